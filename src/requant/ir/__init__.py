@@ -1,0 +1,27 @@
+"""The typed, immutable graph that every stage shares."""
+
+from requant.ir.builder import Builder, Rule, rewrite, rewrite_to_fixed_point
+from requant.ir.graph import Constant, Convert, Graph, Input, Node, Op, Origin, Role, Source, Stage, State
+from requant.ir.types import Dim, DType, Shape, Type
+
+__all__ = [
+    "Builder",
+    "Constant",
+    "Convert",
+    "DType",
+    "Dim",
+    "Graph",
+    "Input",
+    "Node",
+    "Op",
+    "Origin",
+    "Role",
+    "Rule",
+    "Shape",
+    "Source",
+    "Stage",
+    "State",
+    "Type",
+    "rewrite",
+    "rewrite_to_fixed_point",
+]

@@ -1,0 +1,93 @@
+"""Run a float or quantized graph in PyTorch.
+
+A quantized graph is emulated: each operator works on real numbers and its result is rounded to its encoding.
+That predicts a program's error on any target, but it is no target's exact arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from requant.ir.graph import Constant, Graph, Input, Node, Op
+from requant.numerics.encoding import Encoding
+from requant.reset import RESET, Reset
+
+# One call's tensors, by name.
+Feed = Mapping[str, Tensor]
+
+# Sees each computed value before it is rounded. If it returns a tensor, that goes on instead, unrounded.
+Observer = Callable[[Node, Tensor], Tensor | None]
+
+
+def tensor_of(constant: Node) -> Tensor:
+    values = constant.values
+    return torch.from_numpy(values if values.flags.writeable and min(values.strides, default=0) >= 0 else values.copy())
+
+
+def round_to(real: Tensor, encoding: Encoding) -> Tensor:
+    """The nearest numbers that a per-tensor encoding holds."""
+    low, high = encoding.codes.low - encoding.zero_point, encoding.codes.high - encoding.zero_point
+    return (real / encoding.scale).round_().clamp_(low, high).mul_(encoding.scale)
+
+
+class Interpreter:
+    """Holds a value only until its last reader has run."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._constants = {node: tensor_of(node) for node in graph.nodes if node.is_constant}
+        self._steps = [node for node in graph.nodes if not isinstance(node.op, Constant)]
+        self._last_reader = {node: readers[-1] for node, readers in graph.readers.items() if readers}
+
+    def __call__(self, feed: Feed, observe: Observer | None = None) -> dict[str, Tensor]:
+        sizes = {
+            symbol: size
+            for name, node in self.graph.inputs.items()
+            for symbol, size in zip(node.shape, feed[name].shape, strict=True)
+            if isinstance(symbol, sympy.Symbol)
+        }
+        values = dict(self._constants)
+        for node in self._steps:
+            if isinstance(node.op, Input):
+                value = feed[node.op.name].float() if node.is_real else feed[node.op.name]
+            else:
+                op = _bound(node.op, sizes) if sizes else node.op
+                value = op.evaluate(*(values[operand] for operand in node.inputs))
+            if observe is not None and (replacement := observe(node, value)) is not None:
+                value = replacement
+            elif node.type.encoding is not None:
+                value = round_to(value, node.type.encoding)
+            values[node] = value
+            for operand in node.inputs:
+                if self._last_reader[operand] is node and operand not in self.graph.results:
+                    values.pop(operand, None)
+        return {name: values[node] for name, node in self.graph.outputs.items()}
+
+    def stream(self, samples: Iterable[Feed | Reset], observe: Observer | None = None) -> Iterator[dict[str, Tensor]]:
+        """The outputs for samples in time order, with state fed back from each to the next."""
+        start = {state.input: torch.tensor(state.initial) for state in self.graph.state if state.initial is not None}
+        carried = start
+        for sample in samples:
+            if sample is RESET:
+                carried = start
+                continue
+            outputs = self({**sample, **carried}, observe)
+            carried = {state.input: outputs[state.output] for state in self.graph.state}
+            yield outputs
+
+
+def _bound(op: Op, sizes: Mapping[sympy.Symbol, int]) -> Op:
+    """`op` with a number for each symbol in its attributes."""
+
+    def bind(attribute: Any) -> Any:
+        if type(attribute) is tuple:
+            return tuple(map(bind, attribute))
+        return int(attribute.xreplace(sizes)) if isinstance(attribute, sympy.Expr) else attribute
+
+    return replace(op, **{field.name: bind(getattr(op, field.name)) for field in fields(op)})

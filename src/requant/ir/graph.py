@@ -1,0 +1,211 @@
+"""Graphs of single-result nodes. A node is both an operation and the value that it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+from requant.ir.types import DType, Shape, Type
+from requant.numerics.encoding import Array, Encoding
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from requant.ir.builder import Builder
+
+
+class Stage(Enum):
+    FLOAT = auto()  # No encodings, except on constants that arrived quantized.
+    QUANTIZED = auto()  # The same operators with encodings, and Convert between them.
+    INTEGER = auto()  # A target's own operators on plain integers.
+
+
+class Role(Enum):
+    """An operator's quantization rule."""
+
+    COMPUTES = auto()  # Its result has a range of its own.
+    WEIGHTED = auto()  # The same, and it reads (input, weight, bias) with output channels on the weight's axis 0.
+    SELECTS = auto()  # It commutes with rounding and saturation: real operands and result share one encoding.
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operator and its attributes. Axes are never negative, and elementwise operands have one rank."""
+
+    role: ClassVar[Role] = Role.COMPUTES
+    stages: ClassVar[tuple[Stage, ...]] = (Stage.FLOAT, Stage.QUANTIZED)
+
+    @property
+    def kind(self) -> str:
+        """The operator's name in messages and reports."""
+        return type(self).__name__
+
+    def infer(self, *operands: Type) -> Type:
+        """The result's shape and dtype. Raises TypeError for operands that the operator does not take."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Tensor) -> Tensor:
+        """The meaning, on real numbers. It never writes to an operand."""
+        raise NotImplementedError
+
+    def transposed(self, order: tuple[int, ...]) -> Op | None:
+        """The operator that does the same once operands and result are all permuted by `order`."""
+        return None
+
+    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+        """A cheaper node that is exactly equal, such as the operand of an identity."""
+        return None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the user wrote an operation."""
+
+    module: str = ""  # As `named_modules` spells it.
+    line: str = ""  # "model.py:12"
+
+    def __str__(self) -> str:
+        module = f"module {self.module}" if self.module else "the model's forward"
+        return f"{module} ({self.line})" if self.line else module
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A node holds `factor` times the captured value named `value`. The factor broadcasts against it."""
+
+    value: str
+    factor: Array | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """Its name is unique in its graph, and passes to the node that replaces it."""
+
+    op: Op
+    inputs: tuple[Node, ...]
+    type: Type
+    name: str
+    source: Source = Source()
+    origin: Origin | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def is_real(self) -> bool:
+        return self.type.dtype is DType.FLOAT
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.op, Constant)
+
+    @property
+    def encoding(self) -> Encoding:
+        """The encoding of a quantized value."""
+        if self.type.encoding is None:
+            raise TypeError(f"{self!r} is not quantized")
+        return self.type.encoding
+
+    @property
+    def data(self) -> Array:
+        """A constant's elements as they are stored: codes, if it has an encoding."""
+        if not isinstance(self.op, Constant):
+            raise TypeError(f"{self!r} is not a constant")
+        return self.op.data
+
+    @property
+    def values(self) -> Array:
+        """The numbers that a constant stands for."""
+        return self.type.encoding.dequantize(self.data) if self.type.encoding else self.data
+
+    def __repr__(self) -> str:
+        return f"%{self.name} = {self.op.kind}: {self.type}"
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    stages = tuple(Stage)
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """Its array is shared with the user's model and between graphs: never write to it."""
+
+    stages = tuple(Stage)
+    data: Array
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+
+@dataclass(frozen=True)
+class Convert(Op):
+    """Quantize, dequantize or requantize: the types of operand and result say which."""
+
+    stages = (Stage.QUANTIZED,)
+
+    def infer(self, *operands: Type) -> Type:
+        return operands[0]
+
+    def evaluate(self, *operands: Tensor) -> Tensor:
+        return operands[0]
+
+    def transposed(self, order: tuple[int, ...]) -> Op:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """An output that becomes an input of the next call.
+
+    `initial` starts a buffer that the model mutates. It is None where the caller passes the state.
+    """
+
+    input: str
+    output: str
+    initial: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """`nodes` holds the inputs and every node that an output needs, operands first."""
+
+    stage: Stage
+    nodes: tuple[Node, ...] = field(repr=False)
+    inputs: Mapping[str, Node]
+    outputs: Mapping[str, Node]
+    state: tuple[State, ...] = ()
+
+    @cached_property
+    def readers(self) -> Mapping[Node, list[Node]]:
+        """The nodes that read each node, once for each time they do."""
+        readers: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in node.inputs:
+                readers[operand].append(node)
+        return readers
+
+    @cached_property
+    def results(self) -> frozenset[Node]:
+        return frozenset(self.outputs.values())
+
+    @cached_property
+    def operations(self) -> tuple[Node, ...]:
+        """Every node but the inputs and constants."""
+        return tuple(node for node in self.nodes if not isinstance(node.op, Input | Constant))
+
+    def uses(self, node: Node) -> int:
+        return len(self.readers[node]) + (node in self.results)

@@ -1,0 +1,47 @@
+"""A program: the graphs that run, and how the model's arguments and results map onto their tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch.utils._pytree import TreeSpec
+
+from requant.ir.graph import Graph
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One leaf of the model's arguments or result."""
+
+    name: str | None  # The graph's input or output; None for a leaf that is no tensor.
+    dtype: str = ""  # The model's own, as torch spells it: "float16".
+    value: bool | int | float | str | None = None  # What a leaf that is no tensor was fixed to.
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Leaves in pytree order. `input_tree` is that of `(args, kwargs)`."""
+
+    inputs: tuple[Leaf, ...]
+    outputs: tuple[Leaf, ...]
+    input_tree: TreeSpec
+    output_tree: TreeSpec
+    parameters: tuple[str, ...]  # The name under which each positional argument may be passed too.
+
+
+@dataclass(frozen=True)
+class Part:
+    """One graph of a program. It reads the program's inputs and earlier parts' outputs, by name."""
+
+    name: str  # The stem of its files.
+    graph: Graph
+    device: Literal["npu", "host"] = "npu"
+    entry: str = "main"  # Parts of one entry run in order; a language model has two entries.
+
+
+@dataclass(frozen=True)
+class Program:
+    """Parts share constants by holding the same arrays, and a tensor has one encoding in all of them."""
+
+    parts: tuple[Part, ...]

@@ -1,0 +1,1 @@
+"""Number formats and fixed-point arithmetic. Nothing here knows of graphs."""

@@ -1,0 +1,44 @@
+"""The one frozen object behind `compile`, the command line and recipe.json."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from requant.errors import Error
+
+# A target refuses those of these that are not in its `own_options`.
+TARGET_SPECIFIC = ("channels_last", "quantized_io", "system_config", "memory_mode", "vela_config", "max_sram")
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    target: str
+    precision: str = "auto"
+    overrides: dict[str, str] = {}
+    effort: Literal["fast"] = "fast"
+    state: dict[str, int] = {}
+    channels_last: bool | tuple[str, ...] = False
+    quantized_io: bool | tuple[str, ...] = False
+    system_config: str | None = None
+    memory_mode: str | None = None
+    vela_config: Path | None = None
+    max_sram: PositiveInt | None = None
+
+    @classmethod
+    def checked(cls, **values: Any) -> Options:
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problems = {problem["loc"][0]: problem["msg"] for problem in error.errors()}
+            raise Error(
+                " ".join(f"{name}={values.get(str(name))!r}: {why}." for name, why in problems.items())
+            ) from None
+
+
+def chosen(option: bool | tuple[str, ...], name: str) -> bool:
+    """Whether an option that is `True` or a list of names applies to the tensor `name`."""
+    return option if isinstance(option, bool) else name in option

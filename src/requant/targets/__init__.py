@@ -1,0 +1,1 @@
+"""What differs between chips: number formats, accepted operators, files and engines."""

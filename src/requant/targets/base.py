@@ -1,0 +1,94 @@
+"""What every target provides, and what it hands back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from requant.ir import Graph, Node
+from requant.ir.program import Part
+from requant.ir.trace import Trace
+from requant.numerics.encoding import Array
+from requant.options import Options
+from requant.precision import Precision
+from requant.quantize.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as the file holds it: the model's tensor, permuted by `permutation`."""
+
+    dtype: str
+    scale: float | None = None
+    zero_point: int | None = None
+    permutation: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    node: str  # The name of a node of the quantized graph.
+    cycles: int
+    macs: int = 0
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A vendor compiler's estimates for one call. What it does not give is None."""
+
+    cycles: int | None = None
+    milliseconds: float | None = None
+    sram_bytes: int | None = None
+    dram_bytes: int | None = None  # Working memory outside SRAM.
+    flash_bytes: int | None = None  # Weights and commands, wherever they are kept.
+    macs_per_cycle: int | None = None
+    layers: tuple[LayerCost, ...] = ()
+    figures: Mapping[str, int] = field(default_factory=dict)  # Others, under the vendor's names.
+
+
+@dataclass(frozen=True)
+class Built:
+    """One part of a program, compiled."""
+
+    file: str  # The .tosa or .onnx file, one of `files`.
+    files: Mapping[str, bytes] = field(repr=False)
+    inputs: Mapping[str, Port]  # For every input of the graph.
+    outputs: Mapping[str, Port]
+    unread: frozenset[str] = frozenset()  # The inputs that the file leaves out.
+    operators: Mapping[str, int] = field(default_factory=dict)  # How many of each kind the file holds.
+    cost: Cost = Cost()
+    tools: Mapping[str, Any] = field(default_factory=dict)  # Versions and settings, as JSON.
+    notes: tuple[str, ...] = ()  # What the report must tell the user.
+
+
+class Engine(Protocol):
+    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Run one file on its own tensors. Every array has an extra leading axis of independent samples."""
+
+
+class Target(ABC):
+    name: str
+    precisions: tuple[str, ...]
+    scheme: Scheme
+    engines: Mapping[str, str]  # Each engine's name and how the report describes it. The first is the default.
+    own_options: frozenset[str]  # Which of the target-specific options it takes.
+
+    def check(self, options: Options) -> None:  # noqa: B027
+        """Refuse bad settings, before any long work."""
+
+    @abstractmethod
+    def prepare(self, graph: Graph) -> Graph:
+        """Rewrite a float graph into what the chip takes. It runs before calibration, and is idempotent."""
+
+    @abstractmethod
+    def objection(self, node: Node, precision: Precision) -> str | None:
+        """Why an operation of a prepared graph cannot run here, if it cannot."""
+
+    @abstractmethod
+    def build(self, part: Part, options: Options, trace: Trace) -> Built:
+        """Compile a quantized graph."""
+
+    @abstractmethod
+    def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
+        """Make a built file ready to run."""
