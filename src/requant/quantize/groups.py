@@ -1,0 +1,90 @@
+"""Which tensors share an encoding.
+
+An operator that selects has one encoding on all its ports. Along an edge, sharing is only a preference: it is
+broken, and a conversion takes its place, where it would cost another reader resolution or move a pinned encoding.
+
+A group's range is that of the tensors that leave it. Selection commutes with saturation, so a convolution that
+only feeds a ReLU is encoded for what the ReLU keeps, and the ReLU then costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from requant.ir import Graph, Node, Role
+from requant.numerics.encoding import Encoding
+from requant.ops import Pin
+from requant.quantize.statistics import Statistics, passes_through
+from requant.quantize.widths import FLOAT_BITS, Widths, activations
+
+# Sharing may widen a range by this much: about half a bit, for one pass over the tensor saved.
+_TOLERATED_WIDENING = 1.5
+
+
+@dataclass(eq=False)
+class Group:
+    bits: int
+    members: list[Node]
+    exits: Counter[Node] = field(default_factory=Counter)  # How often each member is read from outside.
+    pinned: Encoding | None = None
+
+
+def form_groups(graph: Graph, widths: Widths, statistics: Mapping[Node, Statistics]) -> dict[Node, Group]:
+    groups = {
+        node: Group(bits, [node], Counter({node: max(graph.uses(node), 1)}))
+        for node, bits in widths.of_result.items()
+        if bits != FLOAT_BITS
+    }
+    for node, group in groups.items():
+        if isinstance(node.op, Pin):
+            group.pinned = node.op.encoding
+
+    def merge(first: Group, second: Group) -> Group:
+        if first is not second:
+            first, second = sorted((first, second), key=lambda group: -len(group.members))
+            first.members += second.members
+            first.exits.update(second.exits)
+            first.pinned = first.pinned or second.pinned
+            groups.update(dict.fromkeys(second.members, first))
+        return first
+
+    def tie(operand: Node, node: Node, reads: int) -> None:
+        exits = merge(groups[operand], groups[node]).exits
+        exits[operand] -= reads
+        if exits[operand] <= 0:
+            del exits[operand]
+
+    def span(nodes: Iterable[Node]) -> float:
+        ends = [
+            0.0,
+            *(end for node in nodes if node in statistics for end in (statistics[node].low, statistics[node].high)),
+        ]
+        return max(ends) - min(ends)
+
+    def compatible(first: Group, second: Group) -> bool:
+        return first.bits == second.bits and (None in (first.pinned, second.pinned) or first.pinned == second.pinned)
+
+    def harmless(operand: Node, node: Node, reads: int) -> bool:
+        source, target = groups[operand], groups[node]
+        others = source.exits - Counter({operand: reads})
+        if source is target or (source.pinned and target.pinned) or not (others or source.pinned):
+            return True
+        if source.pinned or target.pinned:
+            return False
+        return span([*others, *target.exits]) <= _TOLERATED_WIDENING * min(span(others), span(target.exits))
+
+    selectors = [node for node in groups if node.op.role is Role.SELECTS or isinstance(node.op, Pin)]
+    for node in sorted(selectors, key=lambda node: not passes_through(node)):
+        for operand, reads in Counter(operand for _, operand in activations(node) if operand in groups).items():
+            if compatible(groups[operand], groups[node]) and (passes_through(node) or harmless(operand, node, reads)):
+                tie(operand, node, reads)
+
+    for state in graph.state:
+        before, after = graph.inputs[state.input], graph.outputs[state.output]
+        if before in groups and after in groups and compatible(groups[before], groups[after]):
+            merge(groups[before], groups[after])
+        elif before in groups and after in statistics:
+            groups[before].exits[after] += 1
+    return groups

@@ -1,0 +1,57 @@
+"""Each layer's own rounding error, estimated from its histogram and its weights without running anything."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant.ir import Graph, Node, Role
+from requant.quantize.plan import Plan
+from requant.quantize.ranges import squared_error
+from requant.quantize.statistics import Statistics
+
+_BEST_DB = 120.0
+_MEAN_SQUARE_PER_MEDIAN_SQUARE = 2.2  # Of a normal distribution.
+_SAMPLED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class LayerError:
+    node: str
+    sqnr: float
+
+
+def layer_errors(plan: Plan, quantized: Graph) -> tuple[LayerError, ...]:
+    """Worst first. Noise is set against a typical element, so that an outlier cannot hide what it drowns."""
+    originals = {node.name: node for node in plan.graph.nodes}
+    errors = []
+    for node in quantized.nodes:
+        original = originals.get(node.name)
+        if original is None or node.is_constant or node.op.role is Role.SELECTS:
+            continue
+        noise = _weight_noise(original, node) if node.op.role is Role.WEIGHTED else 0.0
+        if node.type.encoding is not None and original in plan.statistics:
+            statistics = plan.statistics[original]
+            noise += squared_error(statistics, node.encoding.range, node.encoding.scale) / _typical_square(statistics)
+        if noise:
+            errors.append(LayerError(node.name, min(-10 * math.log10(noise), _BEST_DB)))
+    return tuple(sorted(errors, key=lambda error: error.sqnr))
+
+
+def _typical_square(statistics: Statistics) -> float:
+    values, counts = statistics.histogram
+    order = np.argsort(np.abs(values))
+    squares, counts = values[order] ** 2, np.cumsum(counts[order] * (values[order] != 0))
+    return float(squares[np.searchsorted(counts, counts[-1] / 2)] * _MEAN_SQUARE_PER_MEDIAN_SQUARE) or math.inf
+
+
+def _weight_noise(original: Node, node: Node) -> float:
+    exact, rounded = original.inputs[1], node.inputs[1]
+    if exact.type.encoding or rounded.type.encoding is None or rounded.encoding.axis != 0 or rounded.encoding.block:
+        return 0.0
+    rows = slice(None, None, -(-exact.shape[0] // _SAMPLED_ROWS))
+    weights, codes = (x.data[rows].reshape(len(x.data[rows]), -1).astype(np.float64) for x in (exact, rounded))
+    signal = np.square(weights).sum()
+    return float(np.square(weights - codes * rounded.encoding.scales[rows, None]).sum() / signal) if signal else 0.0

@@ -1,0 +1,150 @@
+"""Decide every activation's encoding, before the graph is edited."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from requant.ir import Graph, Node, Role
+from requant.numerics.encoding import Encoding
+from requant.ops import Argmax, Cast, Compare, Gather, GatherElements, Join, LogSoftmax, Pin, Scale, Softmax, Table
+from requant.precision import Precision
+from requant.quantize.groups import Group, form_groups
+from requant.quantize.ranges import Range, RangePolicy
+from requant.quantize.scheme import Scheme
+from requant.quantize.statistics import HUGE, Statistics, merge_all, passes_through
+from requant.quantize.widths import FLOAT_BITS, assign_widths
+
+# These act on a tensor's largest values, so its range must not clip them.
+_READS_PEAKS = Argmax | Cast | Compare | Join | LogSoftmax | Softmax
+
+
+@dataclass
+class Plan:
+    """An encoding of None stands for float."""
+
+    graph: Graph
+    scheme: Scheme
+    precisions: Mapping[Node, Precision]
+    statistics: Mapping[Node, Statistics]  # Of what is needed of each real value.
+    results: dict[Node, Encoding | None] = field(default_factory=dict)
+    operands: dict[tuple[Node, int], Encoding | None] = field(default_factory=dict)
+    outputs: dict[str, Encoding | None] = field(default_factory=dict)
+    domains: dict[Node, Range] = field(default_factory=dict)  # Of tables.
+    calibrated: list[Node] = field(default_factory=list)  # One node of each group that no pin decides.
+    notes: list[str] = field(default_factory=list)
+
+
+def make_plan(
+    graph: Graph,
+    precisions: Mapping[Node, Precision],
+    statistics: Mapping[str, Statistics],
+    scheme: Scheme,
+    policy: RangePolicy,
+) -> Plan:
+    plan = Plan(graph, scheme, scheme.adjust(graph, precisions), _needed(graph, statistics))
+    widths = assign_widths(graph, plan.precisions, scheme)
+    groups = form_groups(graph, widths, plan.statistics)
+    encodings: dict[Group, Encoding] = {}
+    converted: dict[tuple[Node, int], Encoding] = {}
+
+    def for_reader(operand: Node, bits: int) -> Encoding | None:
+        if bits == FLOAT_BITS:
+            return None
+        if operand.is_constant:
+            return _for_constant(operand, bits, scheme)
+        if widths.of_result[operand] == bits:
+            return plan.results[operand]
+        if (operand, bits) not in converted:
+            converted[operand, bits] = _calibrated(plan, Group(bits, [], Counter([operand])), policy)
+        return converted[operand, bits]
+
+    for node in graph.nodes:
+        if node in groups and groups[node] not in encodings:
+            encodings[groups[node]] = _for_group(plan, groups[node], policy)
+        if node in widths.of_result:
+            plan.results[node] = encodings[groups[node]] if node in groups else None
+        shares = node.op.role is Role.SELECTS or isinstance(node.op, Pin)
+        for index, operand in enumerate(node.inputs):
+            if (bits := widths.of_operand.get((node, index))) is not None:
+                plan.operands[node, index] = plan.results[node] if shares else for_reader(operand, bits)
+        if isinstance(node.op, Table) and node.inputs[0] in plan.statistics:
+            plan.domains[node] = policy.choose(plan.statistics[node.inputs[0]], 16, snug=True)
+
+    for name, node in graph.outputs.items():
+        plan.outputs[name] = for_returned(plan, node)
+    for state in graph.state:
+        plan.outputs[state.output] = plan.results.get(graph.inputs[state.input])
+    return plan
+
+
+def for_returned(plan: Plan, node: Node) -> Encoding | None:
+    """The encoding in which the caller gets a value."""
+    if not (node.is_constant and node.is_real):
+        return plan.results.get(node)
+    bits, given = plan.precisions[node].activations, node.type.encoding
+    if bits is None or (given and plan.scheme.returns_any_constant):
+        return given
+    if given and given.axis is not None:
+        plan.notes.append(f"The constant {node.name} has several scales. It is returned with one, at {bits} bits.")
+    return _for_constant(node, bits, plan.scheme)
+
+
+def _needed(graph: Graph, statistics: Mapping[str, Statistics]) -> dict[Node, Statistics]:
+    needed: dict[Node, Statistics] = {}
+    for node in reversed(graph.nodes):
+        if node.name in statistics and node.is_real and not node.is_constant:
+            needed[node] = statistics[node.name]
+        elif node.is_real and not node.is_constant:
+            kept = [needed[reader] for reader in graph.readers[node] if reader in needed]
+            if kept:
+                needed[node] = merge_all(kept)
+    return needed
+
+
+def _for_group(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
+    if group.pinned is not None:
+        adopted = plan.scheme.adopt(group.pinned)
+        if not np.allclose(adopted.range, group.pinned.range, 1e-6, 0) or adopted.scale != group.pinned.scale:
+            pin = next(member for member in group.members if isinstance(member.op, Pin))
+            plan.notes.append(f"The target cannot hold <{group.pinned}> in {pin.source}. It became <{adopted}>.")
+        return adopted
+    sources = [member for member in group.members if not passes_through(member) or member.inputs[0].is_constant]
+    match sources:
+        case [Node(op=Scale(gain, 0), inputs=(operand,))] if gain > 0 and plan.scheme.absorbs_gains:
+            given = plan.results[operand]
+            if given is not None and given.bits == group.bits and 1 / HUGE < given.scale * gain < HUGE:
+                return given.times(gain)
+        case [Node(op=Gather() | GatherElements(), inputs=(table, _))]:
+            # Calibration meets few of an embedding's rows, and all of them must fit.
+            return _for_constant(table, group.bits, plan.scheme)
+    return _calibrated(plan, group, policy)
+
+
+def _calibrated(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
+    exits = [node for node in group.exits if node in plan.statistics]
+    if not exits:
+        return plan.scheme.activation(group.bits, -1.0, 1.0)
+    plan.calibrated.append(exits[0])
+    readers = [reader for node in exits for reader in plan.graph.readers[node]]
+    low, high = policy.choose(
+        merge_all(plan.statistics[node] for node in exits),
+        group.bits,
+        keep_peaks=not plan.graph.results.isdisjoint(exits) or any(isinstance(x.op, _READS_PEAKS) for x in readers),
+        snug=any(isinstance(node.op, Table) for node in (*readers, *group.members)),
+    )
+    return plan.scheme.activation(group.bits, low, high)
+
+
+def _for_constant(constant: Node, bits: int, scheme: Scheme) -> Encoding:
+    given = constant.type.encoding
+    if given is not None and given.axis is None and (adopted := scheme.adopt(given)).bits == bits:
+        return adopted
+    values = constant.values
+    finite = np.abs(values) < HUGE
+    return scheme.activation(
+        bits, float(values.min(initial=0, where=finite)), float(values.max(initial=0, where=finite))
+    )

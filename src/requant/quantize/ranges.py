@@ -1,0 +1,88 @@
+"""From statistics to the range that an encoding covers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from requant.numerics.encoding import Array
+from requant.quantize.statistics import Statistics
+
+Range = tuple[float, float]
+
+_CANDIDATES = np.geomspace(1, 1 / 16, 64)
+
+
+@dataclass(frozen=True)
+class RangePolicy:
+    method: Literal["minmax", "percentile", "mse"] = "mse"  # For 8-bit tensors that may be clipped.
+    percentile: float = 99.999
+    headroom: float = 2.0  # For 16-bit tensors, where a bit is cheap and clipping is not.
+
+    def choose(self, statistics: Statistics, bits: int, *, keep_peaks: bool = False, snug: bool = False) -> Range:
+        """`keep_peaks`: the largest values carry the meaning. `snug`: headroom costs more than its bit."""
+        if bits > 8:
+            widest = statistics.low * self.headroom, statistics.high * self.headroom
+            return widened(statistics, 10.0, self.headroom) if snug else widest
+        if keep_peaks:
+            return widened(statistics, 0.5, 1.25)
+        if self.method == "mse":
+            return least_squared_error(statistics, (1 << bits) - 1)
+        if self.method == "percentile":
+            return percentile(statistics, self.percentile)
+        return statistics.low, statistics.high
+
+
+def widened(statistics: Statistics, gaps: float, most: float) -> Range:
+    """Each end, moved out by `gaps` times the spread of the most extreme samples, to at most `most` times the peak.
+
+    Data with a hard bound crowds against it and gains little. A long tail is sparse, and gains more.
+    """
+    room = (most - 1) * max(-statistics.low, statistics.high)
+    low = statistics.low - min(gaps * (statistics.lows[-1] - statistics.low), room)
+    high = statistics.high + min(gaps * (statistics.high - statistics.highs[-1]), room)
+    # A tensor that never crossed zero is taken not to.
+    if statistics.low >= 0:
+        low = max(low, statistics.low / most)
+    if statistics.high <= 0:
+        high = min(high, statistics.high / most)
+    return low, high
+
+
+def percentile(statistics: Statistics, percent: float) -> Range:
+    values, counts = statistics.histogram
+    below = np.cumsum(counts) / counts.sum()
+    low, high = np.searchsorted(below, [1 - percent / 100, percent / 100]).clip(max=len(values) - 1)
+    return (
+        statistics.low if low == 0 else float(values[low]),
+        statistics.high if high == len(values) - 1 else float(values[high]),
+    )
+
+
+def least_squared_error(statistics: Statistics, steps: int) -> Range:
+    """The range whose clipping and rounding errors have the least sum of squares."""
+    values, counts = statistics.histogram
+    lows, highs = min(statistics.low, 0) * _CANDIDATES[:, None], max(statistics.high, 0) * _CANDIDATES[None, :]
+    clipping = np.minimum(values - lows, 0) ** 2 @ counts, np.maximum(values - highs.T, 0) ** 2 @ counts
+    errors = clipping[0][:, None] + clipping[1] + _rounding_error(values, counts, (highs - lows) / steps)
+    low, high = np.unravel_index(np.argmin(errors), errors.shape)
+    return float(lows[low, 0]), float(highs[0, high])
+
+
+def squared_error(statistics: Statistics, covered: Range, step: float) -> float:
+    """The mean squared error of rounding to `step` within `covered`."""
+    values, counts = statistics.histogram
+    clipping = (values - values.clip(*covered)) ** 2 @ counts
+    return float((clipping + _rounding_error(values, counts, np.array(step))) / counts.sum())
+
+
+def _rounding_error(values: Array, counts: Array, steps: Array) -> Array:
+    """A value loses step^2 / 12 on average, or all of itself where that is less."""
+    order = np.argsort(np.abs(values))
+    squares, counts = values[order] ** 2, counts[order]
+    small = np.searchsorted(squares, steps**2 / 12)
+    lost, passed = np.append(0, np.cumsum(squares * counts)), np.append(0, np.cumsum(counts))
+    error: Array = lost[small] + (passed[-1] - passed[small]) * steps**2 / 12
+    return error

@@ -1,0 +1,126 @@
+"""What calibration keeps of each tensor: constant memory, one pass, and exactly mergeable.
+
+The histogram's bins are the top bits of a float32, 32 bins to an octave. They need no range in advance,
+so the result does not depend on the order of the samples, or on how they were divided between processes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from requant.ir import Graph, Node, Role
+from requant.ir.evaluate import Feed, Interpreter
+from requant.numerics.encoding import Array
+from requant.ops import Pad
+from requant.reset import Reset
+
+# Anything larger is a mask or an overflow. It saturates, and stays out of every range.
+HUGE = 2.0**100
+
+_DROPPED_BITS = 18
+_BINS = 1 << (32 - _DROPPED_BITS)
+_EXTREMES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    lows: tuple[float, ...]  # The few lowest of the samples' minima, lowest first.
+    highs: tuple[float, ...]  # The few highest of their maxima, highest first.
+    bins: Array  # Only the occupied ones.
+    counts: Array
+    channel_low: Array | None = None
+    channel_high: Array | None = None
+
+    @property
+    def low(self) -> float:
+        return self.lows[0]
+
+    @property
+    def high(self) -> float:
+        return self.highs[0]
+
+    @property
+    def histogram(self) -> tuple[Array, Array]:
+        """The middle of each occupied bin, ascending, and how many elements it holds."""
+        bits = self.bins.astype(np.uint32) << _DROPPED_BITS
+        middles = np.where(bits << 1, bits | 1 << (_DROPPED_BITS - 1), 0).astype(np.uint32).view(np.float32)
+        order = np.argsort(middles, kind="stable")
+        return middles[order].astype(np.float64).clip(self.low, self.high), self.counts[order]
+
+    @classmethod
+    def of(cls, tensor: Tensor, axis: int | None = None) -> Statistics:
+        """Of one sample. With `axis`, the range of each index along it is kept too."""
+        tensor = tensor.detach().float()
+        elements = tensor.cpu().numpy().ravel("K")
+        low, high = float(elements.min()), float(elements.max())
+        if not -HUGE < low <= high < HUGE:
+            return cls.of(tensor.where(tensor.abs() < HUGE, 0.0), axis)
+        counts = np.bincount(np.right_shift(elements.view(np.uint32), _DROPPED_BITS, dtype=np.intp))
+        bins = np.flatnonzero(counts)
+        channels: tuple[Array, ...] = ()
+        if axis is not None:
+            others = [other for other in range(tensor.ndim + 1) if other != axis]
+            channels = tuple(end(tensor[..., None], others).cpu().numpy() for end in (torch.amin, torch.amax))
+        return cls((low,), (high,), bins.astype(np.uint16), counts[bins], *channels)
+
+    def merge(self, other: Statistics) -> Statistics:
+        counts = np.zeros(_BINS, np.int64)
+        counts[self.bins] = self.counts
+        counts[other.bins] += other.counts
+        bins = np.flatnonzero(counts)
+        return Statistics(
+            tuple(sorted(self.lows + other.lows)[:_EXTREMES]),
+            tuple(sorted(self.highs + other.highs, reverse=True)[:_EXTREMES]),
+            bins.astype(np.uint16),
+            counts[bins],
+            _merged(np.minimum, self.channel_low, other.channel_low),
+            _merged(np.maximum, self.channel_high, other.channel_high),
+        )
+
+
+def _merged(choose: np.ufunc, first: Array | None, second: Array | None) -> Array | None:
+    if first is None or second is None or first.shape != second.shape:
+        return None
+    merged: Array = choose(first, second)
+    return merged
+
+
+def merge_all(statistics: Iterable[Statistics]) -> Statistics:
+    return reduce(Statistics.merge, statistics)
+
+
+def passes_through(node: Node) -> bool:
+    """Whether every real number in the result comes from its one real operand, by selection or a clamp."""
+    return node.op.role is Role.SELECTS and sum(x.is_real for x in node.inputs) == 1 and not isinstance(node.op, Pad)
+
+
+def calibrate(
+    graph: Graph, samples: Iterable[Feed | Reset], channels: Mapping[str, int] | None = None
+) -> dict[str, Statistics]:
+    """Statistics by node name. `channels` names the axis, for nodes whose channels are to be watched.
+
+    A value that is only passed through is skipped: what its readers keep of it decides its range.
+    """
+    channels = channels or {}
+    watched = {
+        node
+        for node, readers in graph.readers.items()
+        if node.is_real and (node in graph.results or node.name in channels or not all(map(passes_through, readers)))
+    }
+    found: dict[str, Statistics] = {}
+
+    def observe(node: Node, value: Tensor) -> None:
+        if node in watched:
+            seen = Statistics.of(value, channels.get(node.name))
+            found[node.name] = found[node.name].merge(seen) if node.name in found else seen
+
+    with torch.no_grad():
+        for _ in Interpreter(graph).stream(samples, observe):
+            pass
+    return found

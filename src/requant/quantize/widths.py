@@ -1,0 +1,75 @@
+"""How wide each real tensor is, and how wide each reader wants it.
+
+Wishes flow backwards through operators that only select. So a tensor is narrowed as early as all its
+readers allow, widened as late as possible, and, where the target can, made at the right width to begin with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from requant.ir import Graph, Node, Role
+from requant.ops import Join, Pin
+from requant.precision import Precision
+from requant.quantize.scheme import Scheme
+
+# As a width, a float is wider than any integer.
+FLOAT_BITS = 32
+
+
+@dataclass(frozen=True)
+class Widths:
+    of_result: Mapping[Node, int]  # For every real node but the constants.
+    of_operand: Mapping[tuple[Node, int], int]  # For every real operand but weights, biases and a Join's.
+
+
+def assign_widths(graph: Graph, precisions: Mapping[Node, Precision], scheme: Scheme) -> Widths:
+    def own(node: Node) -> int:
+        if isinstance(node.op, Pin):
+            return scheme.adopt(node.op.encoding).bits
+        return precisions[node].activations or FLOAT_BITS
+
+    def follows(node: Node) -> bool:
+        return node.op.role is Role.SELECTS and own(node) != FLOAT_BITS
+
+    def demand(node: Node, index: int) -> int:
+        if own(node) == FLOAT_BITS or isinstance(node.op, Pin):
+            return own(node)
+        return scheme.operand_bits(node, index, own(node)) or FLOAT_BITS
+
+    wanted = dict.fromkeys(graph.nodes, 0)
+    returned = set(graph.results)  # These reach the caller, who takes whatever width they have.
+    for node in reversed(graph.nodes):
+        if node in returned and (follows(node) or isinstance(node.op, Join)):
+            returned.update(node.inputs)
+        for index, operand in activations(node):
+            wanted[operand] = max(wanted[operand], wanted[node] if follows(node) else demand(node, index))
+
+    of_result: dict[Node, int] = {}
+    of_operand: dict[tuple[Node, int], int] = {}
+    for node in graph.nodes:
+        if node.is_real and not node.is_constant and not isinstance(node.op, Join):
+            wish = max(wanted[node], own(node)) if node in returned or not wanted[node] else wanted[node]
+            given = [of_result[operand] for _, operand in activations(node) if not operand.is_constant]
+            if isinstance(node.op, Pin) or (node.inputs and own(node) == FLOAT_BITS):
+                of_result[node] = own(node)
+            elif follows(node) and given:
+                of_result[node] = max(given) if node in returned else min(wish, max(given))
+            elif follows(node) or not node.inputs:
+                of_result[node] = wish
+            else:
+                of_result[node] = (
+                    scheme.result_bits(node, own(node), None if wish == FLOAT_BITS else wish) or FLOAT_BITS
+                )
+        for index, _ in activations(node):
+            of_operand[node, index] = of_result[node] if follows(node) else demand(node, index)
+    return Widths(of_result, of_operand)
+
+
+def activations(node: Node) -> list[tuple[int, Node]]:
+    """The operands that are encoded as activations, with their positions."""
+    if isinstance(node.op, Join):
+        return []
+    operands = node.inputs[:1] if node.op.role is Role.WEIGHTED else node.inputs
+    return [(index, operand) for index, operand in enumerate(operands) if operand.is_real]
