@@ -1,0 +1,1 @@
+"""Passes that win back the accuracy that quantization costs."""

@@ -1,0 +1,116 @@
+"""Turn every chain or diamond of elementwise operators on one real tensor into one Table.
+
+Each elementwise node whose operands are scalars and functions of one tensor, its root, is a function of that root.
+Each such function that the rest of the graph reads is looked up from the root, so no table reads another. Clamps and
+affine maps alone stay as they are, and so does a Clamp that is all that reads a root: it is free there, and it spends
+the root's codes on the part that matters.
+"""
+
+from __future__ import annotations
+
+from requant import ops
+from requant.ir import Builder, Graph, Node, Stage, Type, rewrite
+from requant.simplify.axes import is_view
+from requant.simplify.edit import remake_chain, scalar
+
+
+def fuse_tables(graph: Graph) -> Graph:
+    """The graph with no Pointwise left."""
+    while True:
+        graph = _tabulate(graph)
+        if not any(isinstance(node.op, ops.Table) and any(map(is_view, graph.readers[node])) for node in graph.nodes):
+            return graph
+        previous, graph = graph, rewrite(graph, _hoist_above_views)
+        if graph is previous:
+            return graph
+
+
+def _tabulate(graph: Graph) -> Graph:
+    roots = _roots(graph)
+    tables: dict[Node, tuple[Node, Graph]] = {}
+    needed = set(graph.results)
+    for node in reversed(graph.nodes):
+        if node not in needed:
+            continue
+        if node in roots and node.is_real and _needs_table(links := _links(node, roots)):
+            tables[node] = roots[node], _body(roots[node], links)
+            needed.add(roots[node])
+        else:
+            needed.update(node.inputs)
+    if not tables:
+        return graph
+
+    builder = Builder(graph.stage)
+    made: dict[Node, Node] = {}
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        made.update(zip(node.inputs, inputs, strict=True))
+        if node not in tables:
+            return builder.copy(node, inputs)
+        root, body = tables[node]
+        return builder.add(ops.Table(body), made[root])
+
+    final = builder.replay(graph, visit)
+    return builder.finish({name: final[node] for name, node in graph.outputs.items()}, graph.state)
+
+
+def _roots(graph: Graph) -> dict[Node, Node]:
+    """The real tensor that each elementwise node is a function of, where there is just one."""
+    roots: dict[Node, Node] = {}
+    for node in graph.operations:
+        if not isinstance(node.op, ops.Elementwise):
+            continue
+        candidates = {roots.get(x, x) for x in node.inputs if scalar(x) is None}
+        if len(candidates) != 1:
+            continue
+        (root,) = candidates
+        leads = isinstance(node.op, ops.Clamp) and node.inputs[0] is root and graph.uses(root) == 1
+        if root.is_real and root.shape == node.shape and not leads:
+            roots[node] = root
+    return roots
+
+
+def _links(last: Node, roots: dict[Node, Node]) -> list[Node]:
+    """The nodes from the root to `last`, operands first."""
+    links: dict[Node, None] = {}
+    pending = [last]
+    while pending:
+        waiting = [x for x in pending[-1].inputs if x is not roots[last] and x in roots and x not in links]
+        if waiting:
+            pending += waiting
+        else:
+            links[pending.pop()] = None
+    return list(links)
+
+
+def _needs_table(links: list[Node]) -> bool:
+    if len(links) == 1 and isinstance(links[0].op, ops.Table):
+        return False
+    clamps = all(isinstance(link.op, ops.Scale | ops.Clamp) for link in links)
+    return not clamps and not all(isinstance(link.op, ops.Scale | ops.Add | ops.Sub) for link in links)
+
+
+def _body(root: Node, links: list[Node]) -> Graph:
+    builder = Builder(Stage.FLOAT)
+    made = {root: builder.input("x", Type(()))}
+    for link in links:
+        builder.at(link.name, link.source)
+        inputs = [made[x] if x in made else builder.constant(x.data.flat[0], dtype=x.dtype) for x in link.inputs]
+        if isinstance(link.op, ops.Table):
+            (made[link],) = builder.inline(link.op.body, *inputs)
+        else:
+            made[link] = builder.add(link.op, *inputs)
+    return builder.finish({"y": made[links[-1]]})
+
+
+def _hoist_above_views(builder: Builder, node: Node) -> Node | None:
+    """Bring a link next to the table that reshapes and permutes part it from."""
+    if not isinstance(node.op, ops.Table | ops.Scale | ops.Clamp):
+        return None
+    x, views = node.inputs[0], []
+    while is_view(x) and builder.is_private(x):
+        views.append(x)
+        x = x.inputs[0]
+    if not (views and isinstance(x.op, ops.Table) and builder.is_private(x)):
+        return None
+    return remake_chain(builder, builder.add(node.op, x), reversed(views))
