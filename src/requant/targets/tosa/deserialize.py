@@ -1,0 +1,150 @@
+"""Read a TOSA 1.0 file of the dialect's operators back into an integer graph, node for node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from tosa_tools import tosa_serializer as ts
+
+from requant.errors import DataError
+from requant.ir import Constant, DType, Graph, Input, Node, Op, Stage, Type
+from requant.numerics.encoding import Array
+from requant.targets.tosa.dialect import I4, I8, I16, I32, I48
+from requant.targets.tosa.flatbuffer import DAMAGE, Table
+from requant.targets.tosa.spelling import SPELLINGS, Attribute, Operand, file_dtype
+
+_DTYPES = {int(file_dtype(dtype)): dtype for dtype in (I4, I8, I16, I32, I48)}
+
+# The fields of the tables of tosa.fbs, in order. A union takes two.
+File = IntEnum("File", "VERSION REGIONS", start=0)
+Region = IntEnum("Region", "NAME BLOCKS", start=0)
+Block = IntEnum("Block", "NAME OPERATORS TENSORS INPUTS OUTPUTS SHAPES", start=0)
+Operator = IntEnum("Operator", "OP ATTRIBUTE_TYPE ATTRIBUTE INPUTS OUTPUTS", start=0)
+Tensor = IntEnum("Tensor", "NAME SHAPE TYPE DATA", start=0)
+Shape = IntEnum("Shape", "NAME RANK DATA", start=0)
+
+
+def deserialize(data: bytes) -> Graph:
+    """Constants are views of `data` wherever NumPy has their type."""
+    with _reading():
+        block = main_block(data)
+        tensors = {tensor.text(Tensor.NAME): tensor for tensor in block.children(Block.TENSORS)}
+        shapes = {shape.text(Shape.NAME): shape.array(Shape.DATA).view("<i8") for shape in block.children(Block.SHAPES)}
+        inputs = {name: Node(Input(name), (), _type(tensors[name]), name) for name in block.texts(Block.INPUTS)}
+        nodes = dict(inputs)
+        for operator in block.children(Block.OPERATORS):
+            kind, (name,) = ts.Op(operator.number(Operator.OP)).name, operator.texts(Operator.OUTPUTS)
+            if name in nodes:
+                raise ValueError(f"{name} is written twice")
+            if kind == "CONST":
+                nodes[name] = Node(Constant(_elements(tensors[name])), (), _type(tensors[name]), name)
+            elif kind != "CONST_SHAPE":
+                nodes[name] = _operation(kind, operator, name, _type(tensors[name]), nodes, shapes)
+        outputs = {name: nodes[name] for name in block.texts(Block.OUTPUTS)}
+    live = {*inputs.values(), *outputs.values()}
+    for node in reversed(nodes.values()):
+        if node in live:
+            live.update(node.inputs)
+    return Graph(Stage.INTEGER, tuple(node for node in nodes.values() if node in live), inputs, outputs)
+
+
+def boundary(data: bytes) -> tuple[dict[str, Type], dict[str, Type]]:
+    """The inputs and the outputs, in order, of a file of any operators."""
+    with _reading():
+        block = main_block(data)
+        tensors = {tensor.text(Tensor.NAME): tensor for tensor in block.children(Block.TENSORS)}
+        inputs, outputs = (
+            {name: _type(tensors[name]) for name in block.texts(side)} for side in (Block.INPUTS, Block.OUTPUTS)
+        )
+    return inputs, outputs
+
+
+def main_block(data: bytes | bytearray) -> Table:
+    if data[4:8] != b"TOSA":
+        raise ValueError("it does not start as one")
+    root = Table(data)
+    if (major := root.child(File.VERSION).number(0, default=-1)) != 1:
+        raise ValueError(f"its major version is {major}")
+    (region,) = root.children(File.REGIONS)
+    (block,) = region.children(Region.BLOCKS)
+    return block
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (*DAMAGE, ZeroDivisionError) as error:
+        cause = f"{error} is not defined" if isinstance(error, KeyError) else error
+        raise DataError(f"The TOSA file is damaged, or requant did not write it ({cause}). Compile again.") from error
+
+
+def _type(tensor: Table) -> Type:
+    shape, code = tuple(tensor.array(Tensor.SHAPE, "<i4").tolist()), tensor.number(Tensor.TYPE)
+    if code not in _DTYPES or min(shape, default=1) < 1:
+        raise ValueError(f"{tensor.text(Tensor.NAME)} is not integers of a fixed shape")
+    return Type(shape, _DTYPES[code])
+
+
+def _elements(tensor: Table) -> Array:
+    type = _type(tensor)
+    count = math.prod(type.shape)
+    raw = tensor.array(Tensor.DATA)[: (count * type.dtype.bits + 7) // 8]
+    if type.dtype is DType.INT4:  # Two to a byte, the low half first.
+        elements = (np.stack([raw << 4, raw], axis=-1).view(np.int8) >> 4).reshape(-1)[:count]
+    elif type.dtype is DType.INT48:  # Six bytes, moved to the top of eight so that the shift extends the sign.
+        elements = np.pad(raw.reshape(-1, 6), ((0, 0), (2, 0))).view("<i8") >> 16
+    else:
+        elements = raw.view(type.dtype.numpy)
+    return elements.reshape(type.shape)
+
+
+def _operation(
+    kind: str, operator: Table, name: str, type: Type, nodes: dict[str, Node], shapes: dict[str, Array]
+) -> Node:
+    if kind not in SPELLINGS:
+        raise ValueError(f"it holds the operator {kind}")
+    spelling, names = SPELLINGS[kind], operator.texts(Operator.INPUTS)
+    tensor_count = len(names) - len(spelling.operands)
+    values: dict[str, Any] = {"name": kind, "dtype": type.dtype}
+    for index, attribute in enumerate(spelling.attributes):
+        if attribute.field:
+            values[attribute.field] = _attribute(attribute, operator.child(Operator.ATTRIBUTE), index, type.dtype)
+    for operand, source in zip(spelling.operands, names[tensor_count:], strict=True):
+        elements = nodes[source].data if operand.dtype else shapes[source]
+        if operand.field:
+            values[operand.field] = _operand(operand, elements, values.get(operand.unsigned_if, False))
+        elif elements.any():
+            raise ValueError(f"the weights of {name} have a zero point")
+    op: Op = spelling.op(**{field.name: values[field.name] for field in fields(spelling.op) if field.name in values})
+    inputs = tuple(nodes[source] for source in names[:tensor_count])
+    if (inferred := op.infer(*(node.type for node in inputs))) != type:
+        raise ValueError(f"{name} is {type}, but its operands give {inferred}")
+    return Node(op, inputs, type, name)
+
+
+def _attribute(attribute: Attribute, table: Table, index: int, dtype: DType) -> object:
+    match attribute.form:
+        case "element":
+            return int.from_bytes(table.array(index)[: dtype.bits // 8].tobytes(), "little", signed=True)
+        case "enum":
+            return {int(code): value for value, code in attribute.choices}[table.number(index)]
+        case "ints":
+            return tuple(table.array(index, "<i4").tolist())
+        case "bool":
+            return table.flag(index)
+    return table.number(index)
+
+
+def _operand(operand: Operand, elements: Array, unsigned: bool) -> object:
+    if unsigned:
+        elements = elements.view(f"u{elements.itemsize}")
+    if operand.form == "pairs":
+        return tuple(map(tuple, elements.reshape(-1, 2).tolist()))
+    return elements.item() if operand.form == "number" else tuple(elements.tolist())

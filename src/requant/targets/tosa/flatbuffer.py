@@ -1,0 +1,57 @@
+"""Read a FlatBuffers table by the position of each field in its schema.
+
+Arm's own TOSA reader prints to stdout, turns every byte of the weights into a list entry, and may end the process on a
+damaged file. Here arrays are views of the file, and an offset that points outside it raises one of `DAMAGE`.
+"""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+from flatbuffers import encode, number_types, packer, table
+from numpy.typing import DTypeLike
+
+from requant.numerics.encoding import Array
+
+DAMAGE = (struct.error, ValueError, TypeError, LookupError, OverflowError)
+
+
+class Table:
+    def __init__(self, data: bytes | bytearray, position: int | None = None) -> None:
+        """The root table, unless `position` is given."""
+        self._data = data
+        self._table = table.Table(data, encode.Get(packer.uoffset, data, 0) if position is None else position)
+
+    def _offset(self, field: int) -> int:
+        return int(self._table.Offset(4 + 2 * field))
+
+    def number(self, field: int, default: int = 0) -> int:
+        return int(self._table.GetSlot(4 + 2 * field, default, number_types.Int32Flags))
+
+    def flag(self, field: int) -> bool:
+        return bool(self._table.GetSlot(4 + 2 * field, False, number_types.BoolFlags))
+
+    def array(self, field: int, dtype: DTypeLike = np.uint8) -> Array:
+        offset = self._offset(field)
+        count, start = (self._table.VectorLen(offset), self._table.Vector(offset)) if offset else (0, 0)
+        return np.frombuffer(self._data, dtype, count, start)
+
+    def text(self, field: int) -> str:
+        return self.array(field).tobytes().decode()
+
+    def child(self, field: int) -> Table:
+        if not (offset := self._offset(field)):
+            raise ValueError("a table is missing")
+        return Table(self._data, self._table.Indirect(self._table.Pos + offset))
+
+    def _entries(self, field: int) -> range:
+        count = len(self.array(field, np.uint32))
+        start = self._table.Vector(self._offset(field)) if count else 0
+        return range(start, start + 4 * count, 4)
+
+    def children(self, field: int) -> list[Table]:
+        return [Table(self._data, self._table.Indirect(entry)) for entry in self._entries(field)]
+
+    def texts(self, field: int) -> list[str]:
+        return [self._table.String(entry).decode() for entry in self._entries(field)]

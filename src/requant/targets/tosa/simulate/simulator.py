@@ -1,0 +1,95 @@
+"""Run a graph's kernels in order, a few samples at a time, holding each value only until its last reader."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from requant.errors import DataError
+from requant.ir import Graph, Node
+from requant.numerics.encoding import Array
+from requant.targets.tosa.simulate.plain import run
+from requant.targets.tosa.simulate.tuned import tune
+from requant.targets.tosa.tensors import checked_input
+
+if TYPE_CHECKING:
+    from requant.targets.tosa.simulate.fuse import Expression
+
+# Samples run together until the largest tensor has this many elements.
+BATCH_ELEMENTS = 2**22
+# NumPy computes about this many elements in the time that numba takes to load. Less work than that never loads it.
+COMPILE_AFTER_ELEMENTS = 2**25
+
+
+class Simulator:
+    """With `plain`, it uses only the kernels that mirror the specification."""
+
+    def __init__(self, graph: Graph, *, plain: bool = False) -> None:
+        self.graph, self.plain = graph, plain
+        sizes = [int(node.type.size) for node in graph.nodes if not node.is_constant]
+        self._batch = max(1, BATCH_ELEMENTS // max(sizes, default=1))
+        self._elements_per_sample, self._elements_done = sum(sizes), 0
+
+    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Every array has an extra leading axis of independent samples. Inputs that nothing reads may be left out."""
+        read = {name: node for name, node in self.graph.inputs.items() if self.graph.uses(node)}
+        arrays = {name: checked_input(inputs, name, node.type, sample_axes=1) for name, node in read.items()}
+        counts = {len(array) for array in (arrays or inputs).values()} or {1}
+        if len(counts) > 1:
+            raise DataError(f"The inputs hold different numbers of samples: {sorted(counts)}.")
+        (count,) = counts
+        self._elements_done += count * self._elements_per_sample
+        loaded = f"{__package__}.machine" in sys.modules
+        worth_loading = self._elements_done >= COMPILE_AFTER_ELEMENTS
+        schedule = self._compiled if not self.plain and (loaded or worth_loading) else self._uncompiled
+
+        outputs = {name: np.empty((count, *node.shape), node.dtype.numpy) for name, node in self.graph.outputs.items()}
+        for start in range(0, count, self._batch):
+            batch = slice(start, start + self._batch)
+            for name, result in schedule({name: array[batch] for name, array in arrays.items()}).items():
+                outputs[name][batch] = result
+        return outputs
+
+    @cached_property
+    def _uncompiled(self) -> _Schedule:
+        return _Schedule(self.graph if self.plain else tune(self.graph, compiled=False), {})
+
+    @cached_property
+    def _compiled(self) -> _Schedule:
+        from requant.targets.tosa.simulate.fuse import fuse
+
+        graph = tune(self.graph, compiled=True)
+        return _Schedule(graph, fuse(graph))
+
+
+class _Schedule:
+    def __init__(self, graph: Graph, expressions: Mapping[Node, Expression]) -> None:
+        self._graph, self._expressions = graph, expressions
+        self._constants = {node: node.data[None] for node in graph.nodes if node.is_constant}
+        inner = {node for expression in expressions.values() for node in expression.nodes[:-1]}
+        self._steps = {
+            node: expressions[node].nodes if node in expressions else [node]
+            for node in graph.operations
+            if node not in inner
+        }
+        last_step = {operand: step for step, nodes in self._steps.items() for node in nodes for operand in node.inputs}
+        self._dead_after: dict[Node, list[Node]] = {step: [] for step in self._steps}
+        for operand, step in last_step.items():
+            if operand not in graph.results:
+                self._dead_after[step].append(operand)
+
+    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        values = self._constants | {self._graph.inputs[name]: array for name, array in inputs.items()}
+        for step, nodes in self._steps.items():
+            if step in self._expressions and (result := self._expressions[step](values)) is not None:
+                values[step] = result
+            else:
+                for node in nodes:
+                    values[node] = run(node, *(values[operand] for operand in node.inputs))
+            for operand in self._dead_after[step]:
+                values.pop(operand, None)
+        return {name: values[node] for name, node in self._graph.outputs.items()}

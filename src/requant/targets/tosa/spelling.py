@@ -1,0 +1,126 @@
+"""How a TOSA 1.0 file spells each operator of the dialect. The writer and the reader both follow this table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tosa_tools import tosa_serializer as ts
+
+from requant.ir import DType, Node
+from requant.targets.tosa import dialect
+from requant.targets.tosa.dialect import I8, I16, I32
+
+
+def file_dtype(dtype: DType) -> Any:
+    """TOSA's integers carry no sign."""
+    return getattr(ts.DType, f"INT{dtype.bits}")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A constant operand, after the tensors, that is a field of the dialect's operator."""
+
+    field: str | None  # None for one that is always 0.
+    dtype: Callable[[Node], DType] | None = None  # None for TOSA's shape type.
+    form: Literal["number", "tuple", "pairs"] = "tuple"
+    unsigned_if: str = ""  # The field that says whether its bits are read without a sign.
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """One entry of the operator's attribute table, in the schema's order."""
+
+    field: str | None  # None for one that follows from the rest, by `derive`.
+    form: Literal["int", "ints", "bool", "element", "enum"]  # An element is bytes in the result's type.
+    choices: tuple[tuple[object, Any], ...] = ()  # For an enum: the field's values, and the file's.
+    derive: Callable[[Node], object] = lambda node: None
+
+
+@dataclass(frozen=True)
+class Spelling:
+    op: type[dialect.TosaOp]
+    attributes: tuple[Attribute, ...] = ()
+    operands: tuple[Operand, ...] = ()
+
+
+def _like_input(field: str | None, index: int = 0, unsigned_if: str = "") -> Operand:
+    return Operand(field, lambda node: node.inputs[index].dtype, "number", unsigned_if)
+
+
+def _like_result(field: str, unsigned_if: str = "") -> Operand:
+    return Operand(field, lambda node: node.dtype, "number", unsigned_if)
+
+
+def _lists(*fields: str) -> tuple[Attribute, ...]:
+    return tuple(Attribute(field, "ints") for field in fields)
+
+
+def _rescale(node: Node) -> dialect.Rescale:
+    assert isinstance(node.op, dialect.Rescale)
+    return node.op
+
+
+_AXIS = Attribute("axis", "int")
+_NAN_MODE = Attribute(None, "enum", derive=lambda node: ts.NanPropagationMode.PROPAGATE)
+_CONVOLUTION = (
+    (
+        *_lists("pad", "stride", "dilation"),
+        Attribute(None, "bool", derive=lambda node: False),  # local_bound concerns floats.
+        Attribute(None, "enum", derive=lambda node: file_dtype(node.dtype)),
+    ),
+    (_like_input("input_zp"), _like_input(None, 1)),
+)
+_MODES = (("NEAREST", ts.ResizeMode.NEAREST), ("BILINEAR", ts.ResizeMode.BILINEAR))
+_ROUNDINGS = ((False, ts.RoundingMode.SINGLE_ROUND), (True, ts.RoundingMode.DOUBLE_ROUND))
+
+SPELLINGS: dict[str, Spelling] = {
+    "CONV2D": Spelling(dialect.Conv2d, *_CONVOLUTION),
+    "DEPTHWISE_CONV2D": Spelling(dialect.DepthwiseConv2d, *_CONVOLUTION),
+    "MATMUL": Spelling(dialect.MatMul, (), (_like_input("a_zp"), _like_input("b_zp", 1))),
+    "MAX_POOL2D": Spelling(dialect.MaxPool2d, (*_lists("kernel", "stride", "pad"), _NAN_MODE)),
+    "AVG_POOL2D": Spelling(
+        dialect.AvgPool2d,
+        (*_lists("kernel", "stride", "pad"), Attribute(None, "enum", derive=lambda node: ts.DType.INT32)),
+        (_like_input("input_zp"), _like_result("output_zp")),
+    ),
+    "RESIZE": Spelling(
+        dialect.Resize, (Attribute("mode", "enum", _MODES),), (Operand("scale"), Operand("offset"), Operand("border"))
+    ),
+    "RESCALE": Spelling(
+        dialect.Rescale,
+        (
+            Attribute("scale32", "bool"),
+            Attribute("double_round", "enum", _ROUNDINGS),
+            Attribute(None, "bool", derive=lambda node: len(_rescale(node).multipliers) > 1),
+            Attribute("input_unsigned", "bool"),
+            Attribute("output_unsigned", "bool"),
+        ),
+        (
+            Operand("multipliers", lambda node: I32 if _rescale(node).scale32 else I16),
+            Operand("shifts", lambda node: I8),
+            _like_input("input_zp", unsigned_if="input_unsigned"),
+            _like_result("output_zp", unsigned_if="output_unsigned"),
+        ),
+    ),
+    "CAST": Spelling(dialect.Cast),
+    "CLAMP": Spelling(dialect.Clamp, (Attribute("low", "element"), Attribute("high", "element"), _NAN_MODE)),
+    "TABLE": Spelling(dialect.Table),
+    **dict.fromkeys(("ABS", "CLZ", "IDENTITY"), Spelling(dialect.Unary)),
+    **dict.fromkeys(("ADD", "SUB", "INTDIV", "LOGICAL_LEFT_SHIFT"), Spelling(dialect.Binary)),
+    **dict.fromkeys(("MAXIMUM", "MINIMUM"), Spelling(dialect.Binary, (_NAN_MODE,))),
+    "ARITHMETIC_RIGHT_SHIFT": Spelling(dialect.Binary, (Attribute("round", "bool"),)),
+    "MUL": Spelling(dialect.Mul, (), (Operand("shift", lambda node: I8, "number"),)),
+    "REDUCE_SUM": Spelling(dialect.Reduce, (_AXIS,)),
+    **dict.fromkeys(("REDUCE_MAX", "REDUCE_MIN"), Spelling(dialect.Reduce, (_AXIS, _NAN_MODE))),
+    "ARGMAX": Spelling(dialect.ArgMax, (_AXIS, _NAN_MODE)),
+    "RESHAPE": Spelling(dialect.Reshape, (), (Operand("shape"),)),
+    "TRANSPOSE": Spelling(dialect.Transpose, _lists("order")),
+    "SLICE": Spelling(dialect.Slice, (), (Operand("start"), Operand("size"))),
+    "CONCAT": Spelling(dialect.Concat, (_AXIS,)),
+    "PAD": Spelling(dialect.Pad, (), (Operand("amounts", form="pairs"), _like_result("value"))),
+    "TILE": Spelling(dialect.Tile, (), (Operand("multiples"),)),
+    "REVERSE": Spelling(dialect.Reverse, (_AXIS,)),
+    "GATHER": Spelling(dialect.Gather),
+}

@@ -1,0 +1,200 @@
+"""Compile a TOSA file with Arm's Vela, in a process of its own: it prints freely, and some graphs crash it."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from requant.errors import Error, ToolError
+from requant.ir import Type
+from requant.targets.base import Cost, LayerCost
+from requant.targets.tosa.deserialize import boundary
+from requant.targets.tosa.devices import DEVICES
+from requant.targets.tosa.vela_settings import Settings
+
+__all__ = ["Settings", "VelaResult", "run_vela", "settings_of", "vela_tflite"]
+
+# How often a smaller arena is tried before Vela is asked for its smallest schedule.
+_ARENA_RETRIES = 4
+_LOG_LINES = 30
+
+
+@dataclass(frozen=True)
+class VelaResult:
+    npz: bytes = field(repr=False)  # Vela's arrays, and `input_name` and `output_name` in the order of the others.
+    cost: Cost
+    settings: Settings  # Those really used.
+
+    @property
+    def tools(self) -> dict[str, Any]:
+        """For the manifest: enough to run Vela again to the same effect."""
+        used = self.settings
+        return {
+            "vela": version("ethos-u-vela"),
+            "accelerator_config": used.device.name,
+            "system_config": used.system_config,
+            "memory_mode": used.memory_mode,
+            "arena_cache_size": used.arena_cache_size,
+            "optimise": used.optimise,
+            "tensor_allocator": used.tensor_allocator,
+            "disabled": list(used.disabled),
+            "vela_config": used.config,
+        }
+
+
+def settings_of(tools: Mapping[str, Any]) -> Settings:
+    """The inverse of `VelaResult.tools`."""
+    same = ("system_config", "memory_mode", "arena_cache_size", "optimise", "tensor_allocator")
+    return Settings(
+        DEVICES[tools["accelerator_config"]],
+        config=tools["vela_config"],
+        disabled=tuple(tools["disabled"]),
+        **{name: tools[name] for name in same},
+    )
+
+
+def run_vela(tosa: bytes, settings: Settings) -> VelaResult:
+    """Vela treats its arena size as an aim, and may overshoot it. So aim lower until the program fits."""
+    limit = settings.sram_limit
+    if limit is None:
+        return _compile(tosa, settings)
+    arena = min(limit, settings.arena_cache_size or limit)
+    reached: list[int] = []
+    for attempt in range(_ARENA_RETRIES + 1):
+        result = _compile(tosa, replace(settings, arena_cache_size=arena))
+        reached.append(result.cost.sram_bytes or 0)
+        if reached[-1] <= limit:
+            return result
+        # Each step is the overshoot or a fiftieth of the limit, and twice that the next time.
+        arena -= max(reached[-1] - limit, limit // 48) << attempt
+        if arena <= 0:
+            break
+    result = _compile(tosa, replace(settings, arena_cache_size=max(arena, 0), optimise="Size"))
+    reached.append(result.cost.sram_bytes or 0)
+    if reached[-1] <= limit:
+        return result
+    raise Error(
+        f"The program needs {min(reached):,} bytes of SRAM at least, and max_sram or the memory mode "
+        f"{settings.memory_mode} allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a "
+        "memory mode that keeps working memory in DRAM."
+    )
+
+
+def vela_tflite(tosa: bytes, settings: Settings) -> bytes:
+    """The same program in Vela's TensorFlow Lite container."""
+    with _vela(tosa, settings, "--output-format=tflite") as folder:
+        return (folder / "model_vela.tflite").read_bytes()
+
+
+def _compile(tosa: bytes, settings: Settings) -> VelaResult:
+    inputs, outputs = boundary(tosa)
+    with _vela(tosa, settings, "--output-format=raw", "--verbose-performance") as folder:
+        with np.load(folder / "model_vela.npz") as file:
+            arrays = {key: file[key] for key in file if not key.endswith("_quantization")}  # Those are pickles.
+        cost = _cost(folder, settings, arrays)
+    for side, tensors in (("input", inputs), ("output", outputs)):
+        _check_boundary(side, tensors, arrays)
+        arrays[f"{side}_name"] = np.array(list(tensors), np.str_)
+    npz = io.BytesIO()
+    np.savez(npz, **arrays)
+    return VelaResult(npz.getvalue(), cost, settings)
+
+
+def _check_boundary(side: str, tensors: Mapping[str, Type], arrays: Mapping[str, Any]) -> None:
+    """Vela lists tensors in the file's order without their names, and leaves out any that it optimized away."""
+    sizes = [int(np.prod(shape)) for shape in arrays[f"{side}_shape"]]
+    found = list(zip(sizes, arrays[f"{side}_elem_size"].tolist(), strict=True))
+    wanted = [(type.size, type.dtype.numpy.itemsize) for type in tensors.values()]
+    if found != wanted:
+        raise ToolError(
+            f"Vela's program does not have the {side}s {', '.join(tensors)}: as (elements, bytes each) they are "
+            f"{wanted}, and it has {found}. This is a bug in requant or Vela; target='tosa' stops before Vela."
+        )
+
+
+@contextmanager
+def _vela(tosa: bytes, settings: Settings, *flags: str) -> Iterator[Path]:
+    """The folder that Vela wrote to."""
+    with TemporaryDirectory(prefix="requant-") as temporary:
+        folder = Path(temporary)
+        (folder / "model.tosa").write_bytes(tosa)
+        if settings.config is not None:
+            (folder / "own.ini").write_text(settings.config, encoding="utf-8")
+        arguments = [
+            str(folder / "model.tosa"),
+            f"--output-dir={folder}",
+            f"--config={'Arm/vela.ini' if settings.config is None else folder / 'own.ini'}",
+            f"--accelerator-config={settings.device.name}",
+            f"--system-config={settings.system_config}",
+            f"--memory-mode={settings.memory_mode}",
+            f"--optimise={settings.optimise}",
+            f"--tensor-allocator={settings.tensor_allocator}",
+            *([] if settings.arena_cache_size is None else [f"--arena-cache-size={settings.arena_cache_size}"]),
+            *(f"--disable-{feature}" for feature in settings.disabled),
+            *flags,
+        ]
+        # -P: a module in the user's working folder must not stand in for one of Vela's.
+        done = subprocess.run(
+            [sys.executable, "-P", "-X", "utf8", "-m", "ethosu.vela", *arguments],
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+        if done.returncode:
+            # The frames of Vela's own traceback tell the user nothing.
+            lines = [line for line in done.stdout.splitlines() if line.strip() and not line.startswith(_FRAMES)]
+            how = f"crashed (signal {-done.returncode})" if done.returncode < 0 else "failed"
+            raise ToolError(f"Vela {how} for {settings.device.name}. Its log ends:\n" + "\n".join(lines[-_LOG_LINES:]))
+        yield folder
+
+
+_FRAMES = ("Traceback (", '  File "', "    ")
+
+
+def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any]) -> Cost:
+    (file,) = folder.glob("model_summary_*.csv")
+    (summary,) = csv.DictReader(filter(None, file.read_text(encoding="utf-8").splitlines()))
+    sram = round(1024 * float(summary["sram_memory_used"]))
+    return Cost(
+        cycles=int(float(summary["cycles_total"])),
+        milliseconds=1000 * float(summary["inference_time"]),
+        sram_bytes=sram,
+        dram_bytes=int(arrays["scratch_size"]) if summary["feature_map_storage_area"] == "DRAM" else 0,
+        flash_bytes=arrays["weight_data"].nbytes + arrays["cmd_data"].nbytes,
+        macs_per_cycle=settings.device.macs,
+        layers=_layers(folder / "model_per-layer.csv"),
+        figures={
+            name: int(float(summary[name])) for name in ("passes_before_fusing", "passes_after_fusing", "nn_macs")
+        },
+    )
+
+
+def _layers(file: Path) -> tuple[LayerCost, ...]:
+    """By the name of the tensor that each pass writes."""
+    header, *rows = file.read_text(encoding="utf-8").splitlines()
+    columns = header.split(",")
+    cycles: Counter[str] = Counter()
+    macs: Counter[str] = Counter()
+    for row in rows:
+        # Vela quotes nothing. The name comes last, and may hold commas or run over a line.
+        cells = dict(zip(columns, row.split(",", len(columns) - 1), strict=False))
+        if "Name" in cells:
+            cycles[cells["Name"]] += int(cells["Op Cycles"])
+            macs[cells["Name"]] += int(cells["MAC Count"])
+    return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles)
