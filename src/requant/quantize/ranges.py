@@ -19,7 +19,8 @@ _CANDIDATES = np.geomspace(1, 1 / 16, 64)
 class RangePolicy:
     method: Literal["minmax", "percentile", "mse"] = "mse"  # For 8-bit tensors that may be clipped.
     percentile: float = 99.999
-    headroom: float = 2.0  # For 16-bit tensors, where a bit is cheap and clipping is not.
+    # For 16-bit tensors, where a bit is cheap and clipping is not. The peak, a mask's 1 say, lands on a code.
+    headroom: float = 32767 / 16384
 
     def choose(self, statistics: Statistics, bits: int, *, keep_peaks: bool = False, snug: bool = False) -> Range:
         """`keep_peaks`: the largest values carry the meaning. `snug`: headroom costs more than its bit."""

@@ -1,0 +1,168 @@
+"""One memory order for every value of a quantized graph, chosen to move the fewest bytes.
+
+A value's order says which of its axes lie where in memory: the file holds `value.permute(order)`. A permutation in
+the model only relabels that, and a reshape does too where the axes that it joins are neighbours in memory. A
+backward walk finds the order that each value's readers wish for. A forward walk gives each operator the order that
+costs least in transposed operands and an unwished result, and builds the graph with only those transposes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Builder, Graph, Input, Node, Role, Shape
+from requant.numerics.encoding import Array
+from requant.ops.normalize import AlongAxis
+from requant.ops.spatial import CHANNELS_LAST
+
+Order = tuple[int, ...]
+
+
+def assign_layout(graph: Graph, boundary: Mapping[str, Order]) -> Graph:
+    """`boundary` gives the order of the inputs and outputs that are not in PyTorch's."""
+    builder = Builder(graph.stage)
+    wishes = _wishes(graph, boundary)
+    orders: dict[Node, Order] = {}
+    made: dict[Node, Node] = {}
+
+    def fetch(node: Node, order: Order) -> Node:
+        if _equivalent(node.shape, orders[node], order):
+            return builder.add(ops.Reshape(_permuted(node.shape, order)), made[node])
+        return builder.add(ops.Permute(tuple(orders[node].index(axis) for axis in order)), made[node])
+
+    def visit(node: Node, operands: list[Node]) -> Node:
+        made.update(zip(node.inputs, operands, strict=True))
+        orders[node] = _identity(node)
+        match node.op:
+            case Input(name):
+                orders[node] = boundary.get(name, orders[node])
+                return builder.input(name, node.type.shaped(_permuted(node.shape, orders[node])))
+            case _ if node.is_constant:
+                return builder.copy(node)
+            case ops.Permute(permutation):
+                orders[node] = tuple(permutation.index(axis) for axis in orders[node.inputs[0]])
+                return operands[0]
+            case ops.Reshape():
+                (x,) = node.inputs
+                wished = _through_reshape(node.shape, x.shape, wishes[node]) if node in wishes else None
+                for source in (orders[x], wished or _identity(x)):
+                    if (order := _through_reshape(x.shape, node.shape, source)) is not None:
+                        orders[node] = order
+                        return builder.add(ops.Reshape(_permuted(node.shape, order)), fetch(x, source))
+            case ops.Linear() if (columns := _flattened_order(node.inputs[0], orders)) is not None:
+                flat, weight, _ = node.inputs
+                rows = builder.add(ops.Reshape(flat.shape), made[flat.inputs[0]])
+                reordered = builder.constant(weight.data[:, columns], weight.type.encoding)
+                return builder.add(node.op, rows, reordered, operands[2], encoding=node.type.encoding)
+        orders[node] = order = _cheapest(node, orders, wishes.get(node))
+        count = len(_tensors(node))
+        operands[:count] = [fetch(x, order) for x in node.inputs[:count]]
+        return builder.add(node.op.transposed(order) or node.op, *operands, encoding=node.type.encoding)
+
+    made.update(builder.replay(graph, visit))
+    outputs = {}
+    for name, node in graph.outputs.items():
+        builder.at(node.name, node.source)
+        outputs[name] = fetch(node, boundary.get(name, _identity(node)))
+    return builder.finish(outputs, graph.state)
+
+
+def _wishes(graph: Graph, boundary: Mapping[str, Order]) -> dict[Node, Order]:
+    """The first reader's wish wins: its transposed copy is there for the later ones to share."""
+    wishes = {node: boundary.get(name, _identity(node)) for name, node in graph.outputs.items()}
+    for node in reversed(graph.operations):
+        wish = wishes.get(node)
+        if isinstance(node.op, ops.Permute):
+            wish = wish and tuple(node.op.order[axis] for axis in wish)
+        elif isinstance(node.op, ops.Reshape):
+            wish = wish and _through_reshape(node.shape, node.inputs[0].shape, wish)
+        elif wish is not None or _innermost(node) is not None or node.op.transposed(_identity(node)[::-1]) is None:
+            wish = _nearest_legal(node, wish or _identity(node))
+        if wish is not None:
+            wishes.update(dict.fromkeys(_tensors(node), wish))
+    return wishes
+
+
+def _cheapest(node: Node, orders: Mapping[Node, Order], wish: Order | None) -> Order:
+    held = [(x, orders[x]) for x in sorted(_tensors(node), key=_bytes, reverse=True) if not x.is_constant]
+    if wish is not None:
+        held.append((node, wish))
+
+    def moved(order: Order) -> int:
+        return sum(_bytes(x) for x, other in held if not _equivalent(x.shape, order, other))
+
+    return min((_nearest_legal(node, order) for _, order in held), key=moved, default=_identity(node))
+
+
+def _nearest_legal(node: Node, order: Order) -> Order:
+    if isinstance(node.op, ops.Spatial):
+        return CHANNELS_LAST
+    last = _innermost(node) or ()
+    order = (*(axis for axis in order if axis not in last), *last)
+    return order if node.op.transposed(order) else _identity(node)
+
+
+def _innermost(node: Node) -> Order | None:
+    """The axes that a lowering needs last."""
+    match node.op:
+        case ops.MatMul():
+            return _identity(node)[-2:]
+        case ops.Linear():
+            return _identity(node)[-1:]
+        case ops.ChannelAffine(axis) | AlongAxis(axis):
+            return (axis,)
+    return None
+
+
+def _tensors(node: Node) -> tuple[Node, ...]:
+    """The operands that take the node's order: not weights, or a list of indices."""
+    return node.inputs[:1] if node.op.role is Role.WEIGHTED or isinstance(node.op, ops.Gather) else node.inputs
+
+
+def _through_reshape(before: Shape, after: Shape, order: Order) -> Order | None:
+    """The order in which a tensor's memory already is that of its reshape, if there is one."""
+    memory = [axis for axis in order if before[axis] != 1]
+    sources, targets = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (before, after))
+    blocks: list[tuple[int, list[int]]] = []
+    while sources:
+        joined, split = [sources.pop(0)], [targets.pop(0)]
+        while difference := math.prod(before[axis] for axis in joined) - math.prod(after[axis] for axis in split):
+            (split if difference > 0 else joined).append((targets if difference > 0 else sources).pop(0))
+        start = memory.index(joined[0])
+        if memory[start : start + len(joined)] != joined:
+            return None
+        blocks.append((start, split))
+    units = [axis for axis, size in enumerate(after) if size == 1]
+    return (*units, *(axis for _, split in sorted(blocks) for axis in split))
+
+
+def _flattened_order(flat: Node, orders: Mapping[Node, Order]) -> Array | None:
+    """If `flat` flattens trailing axes that are shuffled in memory: which feature lies at each place of a row."""
+    if not isinstance(flat.op, ops.Reshape):
+        return None
+    (x,) = flat.inputs
+    if _through_reshape(x.shape, flat.shape, orders[x]) is not None:
+        return None
+    places = np.arange(x.type.size).reshape(x.shape).transpose(orders[x]).reshape(-1, flat.shape[-1])
+    in_rows = np.array_equal(places, places[:1] + flat.shape[-1] * np.arange(len(places))[:, None])
+    return places[0] if in_rows and places[0].max() < flat.shape[-1] else None
+
+
+def _equivalent(shape: Shape, first: Order, second: Order) -> bool:
+    return [axis for axis in first if shape[axis] != 1] == [axis for axis in second if shape[axis] != 1]
+
+
+def _permuted(shape: Shape, order: Order) -> Shape:
+    return tuple(shape[axis] for axis in order)
+
+
+def _identity(node: Node) -> Order:
+    return tuple(range(node.rank))
+
+
+def _bytes(node: Node) -> int:
+    return int(node.type.size * (node.type.encoding or node.dtype).bits + 7) // 8

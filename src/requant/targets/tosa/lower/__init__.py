@@ -1,0 +1,40 @@
+"""Quantized graph, with its layout assigned, to TOSA."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from requant.ir import DType, Graph, Input, Node, Type
+from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.dialect import I8, I32
+from requant.targets.tosa.lower import arithmetic, convolution, logic, movement, reduce  # noqa: F401
+from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.registry import LOWERINGS
+
+
+def storage(type: Type) -> DType:
+    if type.encoding is not None:
+        return next(dtype for dtype in (I8, DType.INT16, I32, DType.INT48) if type.encoding.bits <= dtype.bits)
+    return I8 if type.dtype is DType.BOOL else I32
+
+
+def lower(graph: Graph, chip: Chip) -> Graph:
+    emit = Emitter(chip)
+
+    def visit(node: Node, operands: list[Node]) -> Node:
+        dtype = storage(node.type)
+        if isinstance(node.op, Input):
+            return emit.input(node.op.name, Type(node.shape, dtype))
+        if node.is_constant:
+            # Past int32, a plain integer is a sentinel such as the largest int64.
+            return emit.constant(np.clip(node.data, -(2**30), 2**30) if _too_wide(node) else node.data, dtype=dtype)
+        result = LOWERINGS[type(node.op)].lower(emit, node, *operands)
+        assert result.type == Type(node.shape, dtype), f"{node!r} was lowered to {result!r}"
+        return result
+
+    made = emit.replay(graph, visit)
+    return emit.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+
+
+def _too_wide(constant: Node) -> bool:
+    return constant.dtype is DType.INT64 and not np.array_equal(constant.data, constant.data.astype(np.int32))

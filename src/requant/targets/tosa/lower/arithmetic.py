@@ -1,0 +1,120 @@
+"""Sums, products, bounds and changes of encoding."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Convert, Node
+from requant.numerics.encoding import Encoding
+from requant.targets.tosa import dialect as tosa
+from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.dialect import I8
+from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.registry import lowers
+
+
+@dataclass(frozen=True)
+class Term:
+    """Codes with their meaning."""
+
+    codes: Node
+    scale: float
+    zero_point: int = 0
+
+    @classmethod
+    def of(cls, codes: Node, encoding: Encoding) -> Term:
+        return cls(codes, encoding.scale, encoding.zero_point)
+
+
+def combine(emit: Emitter, name: tosa.BinaryName, a: Term, b: Term) -> tuple[Node, float, int]:
+    """a + b or a - b in int32, with its step and its bound.
+
+    The coarser operand gains 19 bits (14 from int16), so the result stays within 2**28 (2**30). Ethos-U55
+    fuses both RESCALEs only with exactly that factor or, for equal scales, with a small whole one.
+    """
+    coarser = max(a.scale, b.scale)
+    equal = math.isclose(a.scale, b.scale, rel_tol=2**-29)
+    factor = 1 if equal else 1 << (19 if a.codes.dtype is I8 else 14)
+    left, right = (emit.widen(x.codes, x.zero_point, 1 if equal else factor * (x.scale / coarser)) for x in (a, b))
+    return emit.binary(name, left, right), coarser / factor, 2 * factor * (255 if a.codes.dtype is I8 else 2**15)
+
+
+@lowers(Convert)
+def convert(emit: Emitter, node: Node, x: Node) -> Node:
+    given = node.inputs[0].encoding
+    return emit.encode(x, given.scale, node.encoding, input_zp=given.zero_point)
+
+
+@lowers(ops.Add, ops.Sub)
+def add(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+    name: tosa.BinaryName = "ADD" if isinstance(node.op, ops.Add) else "SUB"
+    if not node.is_real:
+        return emit.binary(name, a, b)
+    total, step, bound = combine(emit, name, Term.of(a, node.inputs[0].encoding), Term.of(b, node.inputs[1].encoding))
+    return emit.encode(total, step, node.encoding, bound=bound)
+
+
+@lowers(ops.Scale)
+def scale(emit: Emitter, node: Node, x: Node) -> Node:
+    assert isinstance(node.op, ops.Scale)
+    gain, offset, given = node.op.gain, node.op.offset, node.inputs[0].encoding
+    if gain > 0 and not offset:
+        same_codes = node.encoding == given.times(gain)
+        return x if same_codes else emit.encode(x, given.scale * gain, node.encoding, input_zp=given.zero_point)
+    variable = Term(x, given.scale * abs(gain), given.zero_point)
+    code = 127 * int(np.sign(offset))
+    constant = Term(emit.scalar(code, x, x.dtype), abs(offset) / 127 or variable.scale or 1.0)
+    total, step, bound = combine(emit, "ADD" if gain > 0 else "SUB", constant, variable)
+    return emit.encode(total, step, node.encoding, bound=bound)
+
+
+@lowers(ops.Mul)
+def mul(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+    if not node.is_real:
+        return emit.mul(a, b)
+    left, right = (operand.encoding for operand in node.inputs)
+    if a.dtype is I8:
+        product, bound = emit.mul(emit.widen(a, left.zero_point), emit.widen(b, right.zero_point)), 255**2
+    else:
+        product, bound = emit.mul(a, b), 2**30
+    return emit.encode(product, left.scale * right.scale, node.encoding, bound=bound)
+
+
+def _divider(node: Node, bits: int, chip: Chip) -> str | None:
+    if chip.limited and _shift_of(node.inputs[1]) is None:
+        return f"{chip.name} divides integers only by a constant power of two"
+    return None
+
+
+def _shift_of(divisor: Node) -> int | None:
+    if divisor.is_constant and divisor.data.size == 1 and (value := int(divisor.data.item())) > 1:
+        return value.bit_length() - 1 if value.bit_count() == 1 else None
+    return None
+
+
+@lowers(ops.FloorDiv, limit=_divider)
+def floor_divide(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+    if (shift := _shift_of(node.inputs[1])) is not None:
+        # The shift rounds to nearest, so half a step comes off first.
+        return emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.binary("SUB", a, 1 << (shift - 1)), shift)
+    # INTDIV cuts towards zero: one too high where the remainder's sign is not the divisor's.
+    quotient = emit.binary("INTDIV", a, b)
+    remainder = emit.binary("SUB", a, emit.mul(quotient, b))
+    signs = [emit.binary("MAXIMUM", emit.binary("MINIMUM", x, 1), -1) for x in (remainder, b)]
+    return emit.binary("ADD", quotient, emit.binary("MINIMUM", emit.mul(signs[0], signs[1]), 0))
+
+
+@lowers(ops.Maximum, ops.Minimum)
+def extreme(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+    return emit.extreme("MAXIMUM" if isinstance(node.op, ops.Maximum) else "MINIMUM", a, b)
+
+
+@lowers(ops.Clamp)
+def clamp(emit: Emitter, node: Node, x: Node) -> Node:
+    assert isinstance(node.op, ops.Clamp)
+    low, high = node.encoding.quantize(np.array([node.op.low, node.op.high])).tolist()
+    return emit.clamp(x, low, high)

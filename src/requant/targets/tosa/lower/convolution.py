@@ -1,0 +1,201 @@
+"""Everything that runs on the multiply-accumulate array: convolutions, linear layers, pools and matrix products."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Node
+from requant.numerics.encoding import Array, Encoding
+from requant.ops import Window
+from requant.targets.tosa import dialect as tosa
+from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.dialect import I8, I32, I48
+from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.movement import expanded, strided
+from requant.targets.tosa.lower.registry import lowers
+
+MAX_STRIDE = 3
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A layer's integers. `weights` is [outputs, height, width, inputs]; a depthwise layer has one input."""
+
+    weights: Array
+    bias: Array
+    steps: Array  # What one unit of each output's accumulator stands for.
+    window: Window
+    depthwise: bool = False
+
+    @classmethod
+    def of(cls, node: Node, weights: Array, window: Window, depthwise: bool = False) -> Filter:
+        bias = node.inputs[2]
+        return cls(weights, bias.data, bias.encoding.scales, window, depthwise)
+
+    @classmethod
+    def summing(cls, channels: int, window: Window, step: float) -> Filter:
+        ones = np.ones((channels, *window.kernel, 1), np.int8)
+        return cls(ones, np.zeros(channels, np.int64), np.array([step]), window, depthwise=True)
+
+    def outputs(self, start: int, stop: int) -> Filter:
+        return replace(self, weights=self.weights[start:stop], bias=self.bias[start:stop], steps=self.steps[start:stop])
+
+
+def convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Encoding) -> Node:
+    """The convolution and its RESCALE. Accumulators have 32 bits for int8 inputs and 48 for int16."""
+    for axis in (1, 0):
+        if layer.window.stride[axis] > MAX_STRIDE and not layer.depthwise and layer.window.dilation[axis] == 1:
+            x, layer = fold_into_channels(emit, x, zero_point, layer, axis, layer.window.stride[axis])
+    x, window = fitted(emit, x, layer.window)
+    (top, bottom), (left, right) = window.padding
+    weights = layer.weights
+    if layer.depthwise:
+        weights = weights.reshape(x.shape[3], -1, *window.kernel).transpose(2, 3, 0, 1)
+    kind = tosa.DepthwiseConv2d if layer.depthwise else tosa.Conv2d
+    total = emit.add(
+        kind((top, bottom, left, right), window.stride, window.dilation, zero_point),
+        x,
+        emit.constant(weights, dtype=I8),
+        emit.constant(layer.bias, dtype=I32 if x.dtype is I8 else I48),
+    )
+    weight_sums = np.abs(layer.weights).view(np.uint8).sum((1, 2, 3), dtype=np.int64)
+    bounds = weight_sums * (255 if x.dtype is I8 else 2**15) + np.abs(layer.bias)
+    return emit.encode(total, layer.steps, result, bound=bounds if len(layer.steps) > 1 else bounds.max())
+
+
+def fitted(emit: Emitter, x: Node, window: Window) -> tuple[Node, Window]:
+    """TOSA wants the last window to end on the last row. Drop the padding, then the rows, that none reaches."""
+    padding, stride = [], []
+    for axis, (before, after) in enumerate(window.padding):
+        size, positions = x.shape[1 + axis], window.positions(axis, x.shape[1 + axis])
+        after = (positions - 1) * window.stride[axis] + window.reach(axis) - before - size
+        if size + after < 1:  # Every window lies in the leading padding.
+            before, after = before + size + after - 1, 1 - size
+        x = emit.slice(x, 1 + axis, 0, size + min(after, 0))
+        padding.append((before, max(after, 0)))
+        stride.append(window.stride[axis] if positions > 1 else 1)
+    return x, replace(window, padding=(padding[0], padding[1]), stride=(stride[0], stride[1]))
+
+
+def fold_into_channels(
+    emit: Emitter, x: Node, zero_point: int, layer: Filter, axis: int, factor: int
+) -> tuple[Node, Filter]:
+    """Make `factor` neighbouring rows (axis 0) or columns (1) into channels, which divides the stride by it.
+
+    For columns that is a reshape. Zero taps bring the kernel and its padding to whole multiples.
+    """
+    window = layer.window
+    positions, before = window.positions(axis, x.shape[1 + axis]), window.padding[axis][0]
+    lead = -before % factor
+    kernel = -(-(window.kernel[axis] + lead) // factor)
+    taps = [(0, 0)] * 4
+    taps[1 + axis] = lead, kernel * factor - lead - window.kernel[axis]
+    weights = np.pad(layer.weights, taps)
+
+    x = emit.pad(x, 1 + axis, 0, -x.shape[1 + axis] % factor, zero_point)
+    batch, height, width, channels = x.shape
+    if axis == 1:
+        x = emit.reshape(x, (batch, height, width // factor, factor * channels))
+        weights = weights.reshape(*weights.shape[:2], kernel, factor * channels)
+    else:
+        x = emit.transpose(emit.reshape(x, (batch * height // factor, factor, width, channels)), (0, 2, 1, 3))
+        x = emit.reshape(x, (batch, height // factor, width, factor * channels))
+        weights = weights.reshape(len(weights), kernel, factor, -1, channels).transpose(0, 1, 3, 2, 4)
+        weights = weights.reshape(len(weights), kernel, -1, factor * channels)
+
+    stride, before = window.stride[axis] // factor, (before + lead) // factor
+    after = max((positions - 1) * stride + kernel - before - x.shape[1 + axis], 0)
+    x = emit.slice(x, 1 + axis, 0, max(min(x.shape[1 + axis], (positions - 1) * stride + kernel - before), 1))
+
+    def put(pair: tuple, value: object) -> tuple:  # type: ignore[type-arg]
+        return (pair[0], value) if axis else (value, pair[1])
+
+    folded = Window(
+        put(window.kernel, kernel), put(window.stride, stride), put(window.padding, (before, after)), window.dilation
+    )
+    return x, replace(layer, weights=weights, window=folded)
+
+
+@lowers(ops.Conv)
+def conv(emit: Emitter, node: Node, x: Node, weight: Node, _: Node) -> Node:
+    assert isinstance(node.op, ops.Conv)
+    groups, zero_point = node.op.groups, node.inputs[0].encoding.zero_point
+    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    layer = Filter.of(node, weight.data.transpose(0, 2, 3, 1), node.op.window, depthwise=inputs == 1 < groups)
+    if layer.depthwise:
+        return convolve(emit, x, zero_point, layer, node.encoding)
+    parts = [
+        convolve(
+            emit,
+            emit.slice(x, 3, group * inputs, (group + 1) * inputs),
+            zero_point,
+            layer.outputs(group * outputs, (group + 1) * outputs),
+            node.encoding,
+        )
+        for group in range(groups)
+    ]
+    return emit.concat(parts, 3)
+
+
+@lowers(ops.Linear, ops.ChannelAffine)
+def linear(emit: Emitter, node: Node, x: Node, weight: Node, _: Node) -> Node:
+    """A 1x1 convolution, depthwise for an affine map. Rows lie along the width, where Vela is fastest."""
+    weights = weight.data.reshape(weight.shape[0], 1, 1, -1)
+    layer = Filter.of(node, weights, Window((1, 1)), depthwise=isinstance(node.op, ops.ChannelAffine))
+    if x.rank != 4 or x.shape[0] != 1 or x.shape[2] == 1:
+        x = emit.reshape(x, (1, 1, math.prod(x.shape[:-1]), x.shape[-1]))
+    return emit.reshape(convolve(emit, x, node.inputs[0].encoding.zero_point, layer, node.encoding), node.shape)
+
+
+@lowers(ops.AvgPool)
+def average_pool(emit: Emitter, node: Node, x: Node) -> Node:
+    """A depthwise sum, since AVG_POOL2D rounds to its input's step. That one serves where padding does not count."""
+    assert isinstance(node.op, ops.AvgPool)
+    window, given = node.op.window, node.inputs[0].encoding
+    if node.op.counts_padding or not window.padded:
+        layer = Filter.summing(x.shape[3], window, given.scale / math.prod(window.kernel))
+        return convolve(emit, x, given.zero_point, layer, node.encoding)
+    x, window = fitted(emit, x, window)
+    pad = (*window.padding[0], *window.padding[1])
+    mean = emit.add(tosa.AvgPool2d(window.kernel, window.stride, pad, given.zero_point, given.zero_point), x)
+    return emit.encode(mean, given.scale, node.encoding, input_zp=given.zero_point)
+
+
+@lowers(ops.MaxPool)
+def max_pool(emit: Emitter, node: Node, x: Node) -> Node:
+    assert isinstance(node.op, ops.MaxPool)
+    window = node.op.window
+    if window.dilation == (1, 1) and all(max(window.padding[axis]) < window.kernel[axis] for axis in (0, 1)):
+        x, window = fitted(emit, x, window)
+        return emit.add(tosa.MaxPool2d(window.kernel, window.stride, (*window.padding[0], *window.padding[1])), x)
+    # TOSA's pool has no dilation: take the largest of one strided slice for each tap, an axis at a time.
+    for axis in (0, 1):
+        padded = emit.pad(x, 1 + axis, *window.padding[axis], x.dtype.bounds[0])
+        for tap in range(window.kernel[axis]):
+            start = tap * window.dilation[axis]
+            taken = strided(emit, padded, 1 + axis, start, node.shape[1 + axis], window.stride[axis])
+            x = emit.extreme("MAXIMUM", x, taken) if tap else taken
+    return x
+
+
+def _matmul_width(node: Node, bits: int, chip: Chip) -> str | None:
+    return f"{chip.name} multiplies two tensors only at 8 bits" if chip.limited and bits > 8 else None
+
+
+@lowers(ops.MatMul, limit=_matmul_width)
+def matmul(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+    left, right = (operand.encoding for operand in node.inputs)
+    batch, depth = node.shape[:-2], a.shape[-1]
+    # Where the right side is shared by the last batch axes, as by grouped query heads, those join the left's rows.
+    kept = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
+    a = expanded(emit, a, (*batch, *a.shape[-2:]))
+    b = expanded(emit, b, (*batch[:kept], *b.shape[kept:]))
+    count = math.prod(batch[:kept])
+    a, b = emit.reshape(a, (count, a.type.size // count // depth, depth)), emit.reshape(b, (count, *b.shape[-2:]))
+    total = emit.add(tosa.MatMul(left.zero_point, right.zero_point), a, b)
+    bound = depth * (255**2 if a.dtype is I8 else 2**30)
+    return emit.reshape(emit.encode(total, left.scale * right.scale, node.encoding, bound=bound), node.shape)

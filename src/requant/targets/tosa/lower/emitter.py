@@ -1,0 +1,160 @@
+"""A builder of TOSA whose operators are defined for every input, and spelled so that Vela fuses them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from requant.ir import Builder, DType, Node, Stage
+from requant.ir.types import with_size
+from requant.numerics.encoding import Encoding
+from requant.numerics.fixed_point import multiplier_and_shift
+from requant.targets.tosa import dialect as tosa
+from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.dialect import I32, I48
+
+_NATIVE_RANK = 4
+_LONGEST_LIST = 64  # TOSA's level 8K.
+
+
+class Emitter(Builder):
+    def __init__(self, chip: Chip) -> None:
+        super().__init__(Stage.INTEGER)
+        self.chip = chip
+
+    def scalar(self, value: int, like: Node, dtype: DType = I32) -> Node:
+        """A constant that broadcasts against `like`."""
+        return self.constant(np.full((1,) * like.rank, value), dtype=dtype)
+
+    def rescale(
+        self,
+        x: Node,
+        ratio: ArrayLike,
+        dtype: DType,
+        *,
+        input_zp: int = 0,
+        output_zp: int = 0,
+        bound: ArrayLike | None = None,
+    ) -> Node:
+        """(x - input_zp) * ratio + output_zp, with ties rounded up, saturated to `dtype`.
+
+        Several ratios apply along the last axis. `bound` is the largest |x - input_zp| for any input at all;
+        by default, what x's type allows. TOSA leaves a product past 2**29 undefined (2**31 from 48 bits),
+        so where the bound allows one, x is first clamped to what would saturate anyway.
+        """
+        low, high = x.dtype.bounds
+        bounds = np.asarray(max(high - input_zp, input_zp - low - 1) if bound is None else bound, np.float64)
+        saturating = 2.0**dtype.bits
+        ratios = np.minimum(np.atleast_1d(np.asarray(ratio, np.float64)), min(saturating, 2.0**28))
+        wide = x.dtype is I48
+        multipliers, shifts = multiplier_and_shift(ratios, 15 if wide else 31)
+        if wide and (dtype is not I32) and ((bounds * ratios >= 2.0**30) | (shifts < 2)).any():
+            first = np.minimum(2.0**28 / np.maximum(bounds, 1), 1.0)
+            x = self.rescale(x, first * np.ones_like(ratios), I32, bound=bounds)
+            return self.rescale(x, ratios / first, dtype, output_zp=output_zp, bound=2**28 + 2**14)
+        if not wide and (bounds >= 2.0 ** (shifts - 1)).any():
+            if dtype is I32:
+                raise OverflowError(f"{x!r} times {ratios.max()} has no room in 32 bits")
+            limits = np.minimum(np.ceil(saturating / np.maximum(ratios, 2.0**-30)), high).astype(np.int64)
+            if x.dtype is not I32:
+                x, input_zp = self.rescale(x, 1, I32, input_zp=input_zp), 0
+            limits = limits.reshape((1,) * (x.rank - 1) + (-1,) if x.rank else ())
+            x = self.binary("MINIMUM", x, self.constant(limits, dtype=I32))
+            x = self.binary("MAXIMUM", x, self.constant(-limits, dtype=I32))
+        if x.dtype is dtype and input_zp == output_zp and (ratios == 1).all():
+            return x
+        op = tosa.Rescale(dtype, tuple(multipliers.tolist()), tuple(shifts.tolist()), input_zp, output_zp, not wide)
+        return self.add(op, x)
+
+    def encode(
+        self, x: Node, scale: ArrayLike, to: Encoding, *, input_zp: int = 0, bound: ArrayLike | None = None
+    ) -> Node:
+        """x, whose step is `scale`, as codes of `to`."""
+        ratio = np.asarray(scale, np.float64) / to.scale
+        codes = self.rescale(x, ratio, DType.signed(to.bits), input_zp=input_zp, output_zp=to.zero_point, bound=bound)
+        return self.clamp(codes, to.codes.low, to.codes.high)
+
+    def widen(self, x: Node, zero_point: int = 0, factor: float = 1) -> Node:
+        """(x - zero_point) * factor in int32. Vela fuses a RESCALE into its reader, and never a CAST."""
+        if x.dtype is I32 and (zero_point, factor) == (0, 1):
+            return x
+        return self.rescale(x, factor, I32, input_zp=zero_point)
+
+    def clamp(self, x: Node, low: int, high: int) -> Node:
+        return self.before_reshape(x, lambda source: self.add(tosa.Clamp(low, high), source))
+
+    def lookup(self, x: Node, entries: ArrayLike) -> Node:
+        """An int8 table's entry, or an int16 table's interpolated and rounded to int16."""
+
+        def look_up(source: Node) -> Node:
+            found = self.add(tosa.Table(), source, self.constant(entries, dtype=x.dtype))
+            # Exactly this RESCALE is part of the chip's table unit.
+            return self.rescale(found, 2.0**-7, x.dtype) if found.dtype is I32 else found
+
+        return self.before_reshape(x, look_up)
+
+    def before_reshape(self, x: Node, activation: Callable[[Node], Node]) -> Node:
+        """Apply an activation right after the operator that made x, where Vela can fuse it."""
+        return self.reshape(activation(x.inputs[0]), x.shape) if isinstance(x.op, tosa.Reshape) else activation(x)
+
+    def binary(self, name: tosa.BinaryName, a: Node, b: Node | int) -> Node:
+        """On int32. A right shift rounds ties up."""
+        op = tosa.Binary(name, round=name == "ARITHMETIC_RIGHT_SHIFT")
+        return self.add(op, a, self.scalar(b, a) if isinstance(b, int) else b)
+
+    def mul(self, a: Node, b: Node, shift: int = 0) -> Node:
+        return self.add(tosa.Mul(shift), a, b)
+
+    def extreme(self, name: tosa.BinaryName, a: Node, b: Node) -> Node:
+        """MAXIMUM or MINIMUM of one type. TOSA has them for int32 alone, and Vela fuses the widening away."""
+        result = self.binary(name, self.widen(a), self.widen(b))
+        return result if a.dtype is I32 else self.rescale(result, 1, a.dtype, bound=2**15)
+
+    def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+        return self.add(tosa.Reshape(tuple(shape)), x)
+
+    def transpose(self, x: Node, order: Sequence[int]) -> Node:
+        """With the fewest axes that express it."""
+        shape = [x.shape[axis] for axis in order]
+        kept = [axis for axis in range(x.rank) if x.shape[axis] != 1]
+        moved = [kept.index(axis) for axis in order if axis in kept]
+        if moved == sorted(moved):
+            return self.reshape(x, shape)
+        runs = [[axis] for axis in moved]
+        if len(moved) >= _NATIVE_RANK:
+            runs = [[axis for _, axis in run] for _, run in groupby(enumerate(moved), lambda pair: pair[1] - pair[0])]
+        x = self.reshape(x, [math.prod(x.shape[kept[axis]] for axis in run) for run in sorted(runs)])
+        if x.is_constant:
+            return self.reshape(self.constant(x.data.transpose([sorted(runs).index(run) for run in runs])), shape)
+        return self.reshape(self.add(tosa.Transpose(tuple(sorted(runs).index(run) for run in runs)), x), shape)
+
+    def move_last(self, x: Node, axes: Sequence[int]) -> Node:
+        return self.transpose(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
+
+    def around(self, x: Node, axis: int) -> Node:
+        """x as [before, the axis, after]."""
+        return self.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+
+    def slice(self, x: Node, axis: int, start: int, stop: int) -> Node:
+        if x.rank > _NATIVE_RANK:
+            return self.reshape(
+                self.slice(self.around(x, axis), 1, start, stop), with_size(x.shape, axis, stop - start)
+            )
+        return self.add(tosa.Slice(with_size((0,) * x.rank, axis, start), with_size(x.shape, axis, stop - start)), x)
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        if parts[0].rank > _NATIVE_RANK:
+            joined = self.concat([self.around(part, axis) for part in parts], 1)
+            return self.reshape(joined, with_size(parts[0].shape, axis, joined.shape[1]))
+        while len(parts) > _LONGEST_LIST:
+            parts = [self.concat(parts[i : i + _LONGEST_LIST], axis) for i in range(0, len(parts), _LONGEST_LIST)]
+        return self.add(tosa.Concat(axis), *parts)
+
+    def pad(self, x: Node, axis: int, before: int, after: int, code: int) -> Node:
+        """As a concatenation: Vela folds a PAD of code 0 into the next layer, as if that were its zero point."""
+        sides = [self.constant(np.full(with_size(x.shape, axis, n), code), dtype=x.dtype) for n in (before, after)]
+        return self.concat([part for part in (sides[0], x, sides[1]) if part.shape[axis]], axis)

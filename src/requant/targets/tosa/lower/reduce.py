@@ -1,0 +1,137 @@
+"""Sums, means, extremes and their positions."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from requant import ops
+from requant.ir import DType, Node
+from requant.ops import Window
+from requant.targets.tosa import dialect as tosa
+from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.dialect import I8, I16, I32
+from requant.targets.tosa.lower.convolution import Filter, convolve
+from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.registry import lowers
+
+_KERNEL_AREA, _KERNEL_HEIGHT = 4096, 64
+_LONGEST_SUM = 2**14  # Of int16 codes, this many stay within 2**29.
+_LONGEST_AXIS = 2**16
+_ARGMAX_DEPTH = 127  # Ethos-U55's.
+
+
+@lowers(ops.Sum, ops.Mean)
+def total(emit: Emitter, node: Node, x: Node) -> Node:
+    assert isinstance(node.op, ops.Reduce)
+    axes = node.op.axes
+    if not node.is_real:
+        return emit.reshape(emit.add(tosa.Reduce("REDUCE_SUM", 1), emit.widen(_rows(emit, x, axes))), node.shape)
+    given, count = node.inputs[0].encoding, math.prod(x.shape[axis] for axis in axes)
+    step = given.scale / count if isinstance(node.op, ops.Mean) else given.scale
+    if (image := _as_image(emit, x, axes)) is not None:
+        layer = Filter.summing(image.shape[3], Window((image.shape[1], image.shape[2])), step)
+        if image.shape[1] * image.shape[2] != count:
+            layer = Filter.summing(image.shape[3], Window((1, count)), step)
+        return emit.reshape(convolve(emit, image, given.zero_point, layer, node.encoding), node.shape)
+
+    rows, zero_point = _rows(emit, x, axes), given.zero_point
+    while rows.shape[1] > _LONGEST_SUM:
+        # Means of blocks, kept at 16 bits, which is 7 more than an int8 operand has.
+        blocks = -(-rows.shape[1] // _LONGEST_SUM)
+        length = -(-rows.shape[1] // blocks)
+        padded = emit.reshape(
+            emit.pad(rows, 1, 0, blocks * length - rows.shape[1], zero_point), (rows.shape[0] * blocks, length)
+        )
+        ratio = (128 if rows.dtype is I8 else 1) / length
+        means = emit.rescale(row_sums(emit, padded, zero_point), ratio, I16, bound=length * 2**15)
+        rows, zero_point, step = emit.reshape(means, (rows.shape[0], blocks)), 0, step / ratio
+    bound = rows.shape[1] * (255 if rows.dtype is I8 else 2**15)
+    return emit.reshape(emit.encode(row_sums(emit, rows, zero_point), step, node.encoding, bound=bound), node.shape)
+
+
+def row_sums(emit: Emitter, x: Node, zero_point: int = 0) -> Node:
+    """Along the last axis, in int32."""
+    return emit.add(tosa.Reduce("REDUCE_SUM", x.rank - 1), emit.widen(x, zero_point))
+
+
+def _rows(emit: Emitter, x: Node, axes: tuple[int, ...]) -> Node:
+    count = math.prod(x.shape[axis] for axis in axes)
+    return emit.reshape(emit.move_last(x, axes), (x.type.size // count, count))
+
+
+def _adjacent(x: Node, axes: tuple[int, ...]) -> tuple[int, int, int] | None:
+    """x's shape as [before, reduced, after], if no kept axis lies between the reduced ones."""
+    long = [axis for axis in axes if x.shape[axis] > 1]
+    first, last = long[0], long[-1] + 1
+    if any(x.shape[axis] > 1 and axis not in axes for axis in range(first, last)):
+        return None
+    return math.prod(x.shape[:first]), math.prod(x.shape[first:last]), math.prod(x.shape[last:])
+
+
+def _as_image(emit: Emitter, x: Node, axes: tuple[int, ...]) -> Node | None:
+    """x as NHWC whose whole plane, or whose rows, one depthwise kernel can sum."""
+    sizes = _adjacent(x, axes)
+    if sizes is None or sizes[2] == 1 or sizes[1] > _KERNEL_AREA:
+        return None
+    if x.rank == 4 and axes == (1, 2) and x.shape[1] <= _KERNEL_HEIGHT:
+        return x
+    return emit.reshape(x, (1, *sizes))
+
+
+def _wide_extreme(node: Node, bits: int, chip: Chip) -> str | None:
+    plain = node.inputs[0].dtype not in (DType.FLOAT, DType.BOOL)
+    return f"{chip.name} cannot take the largest or smallest of 32-bit integers" if plain and chip.limited else None
+
+
+@lowers(ops.Amax, ops.Amin, limit=_wide_extreme)
+def extreme(emit: Emitter, node: Node, x: Node) -> Node:
+    assert isinstance(node.op, ops.Reduce)
+    name: Literal["REDUCE_MAX", "REDUCE_MIN"] = "REDUCE_MAX" if isinstance(node.op, ops.Amax) else "REDUCE_MIN"
+    return emit.reshape(extremes(emit, x, node.op.axes, name), node.shape)
+
+
+def extremes(
+    emit: Emitter, x: Node, axes: tuple[int, ...], name: Literal["REDUCE_MAX", "REDUCE_MIN"] = "REDUCE_MAX"
+) -> Node:
+    """Over `axes`, which stay with size 1. The chip reduces the last axis five times slower than any other."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if list(x.shape) == shape:
+        return x
+    sizes = _adjacent(x, axes)
+    if sizes is not None and sizes[2] > 1:
+        columns = emit.reshape(x, sizes)
+    else:
+        rows = _rows(emit, x, axes)
+        columns = emit.reshape(emit.transpose(rows, (1, 0)), (1, rows.shape[1], rows.shape[0]))
+    if columns.shape[1] > _LONGEST_AXIS:
+        starts = range(0, columns.shape[1], _LONGEST_AXIS)
+        pieces = (emit.slice(columns, 1, start, min(start + _LONGEST_AXIS, columns.shape[1])) for start in starts)
+        columns = emit.concat([emit.add(tosa.Reduce(name, 1), piece) for piece in pieces], 1)
+    return emit.reshape(emit.add(tosa.Reduce(name, 1), columns), shape)
+
+
+def _argmax_limit(node: Node, bits: int, chip: Chip) -> str | None:
+    assert isinstance(node.op, ops.Argmax)
+    if chip.limited and node.inputs[0].shape[node.op.axis] >= 2**15:
+        return f"{chip.name} finds the largest of at most 32,767 elements"
+    return _wide_extreme(node, bits, chip)
+
+
+@lowers(ops.Argmax, limit=_argmax_limit)
+def argmax(emit: Emitter, node: Node, x: Node) -> Node:
+    assert isinstance(node.op, ops.Argmax)
+    rows = _rows(emit, x, (node.op.axis,))
+    count = rows.shape[1]
+    if x.dtype is not I32 and (not emit.chip.limited or (x.dtype is I8 and count <= _ARGMAX_DEPTH)):
+        return emit.reshape(emit.add(tosa.ArgMax(1), rows), node.shape)
+    # Each largest element scores its distance from the end, and the highest score names the first of them.
+    shortfall = emit.binary("SUB", emit.widen(rows), emit.widen(extremes(emit, rows, (1,))))
+    largest = emit.binary("MAXIMUM", emit.binary("ADD", shortfall, 1), 0)
+    scores = emit.mul(largest, emit.constant(np.arange(count, 0, -1)[None], dtype=I32))
+    if emit.chip.limited:
+        scores = emit.rescale(scores, 1, I16, bound=count)
+    best = emit.widen(extremes(emit, scores, (1,)))
+    return emit.reshape(emit.binary("SUB", emit.scalar(count, best), best), node.shape)
