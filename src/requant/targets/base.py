@@ -74,6 +74,9 @@ class Target(ABC):
     engines: Mapping[str, str]  # Each engine's name and how the report describes it. The first is the default.
     own_options: frozenset[str]  # Which of the target-specific options it takes.
 
+    def takes(self, precision: Precision) -> bool:
+        return str(precision) in self.precisions
+
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse bad settings, before any long work."""
 

@@ -1,0 +1,7 @@
+"""The passes in order: from a captured graph and samples to built files."""
+
+from requant.pipeline.build import Outcome, build
+from requant.pipeline.checks import check_options
+from requant.pipeline.outputs import Joined
+
+__all__ = ["Joined", "Outcome", "build", "check_options"]

@@ -1,0 +1,69 @@
+"""One compile, pass by pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from requant.ir import Graph
+from requant.ir.evaluate import Feed
+from requant.ir.program import Part, Program
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.pipeline.checks import check_names, finite, objections, refuse
+from requant.pipeline.outputs import Joined, take_apart
+from requant.precision import Precision
+from requant.progress import bar
+from requant.quantize.materialize import materialize
+from requant.quantize.noise import LayerError, layer_errors
+from requant.quantize.plan import make_plan
+from requant.quantize.precisions import assign_precisions, check_overrides
+from requant.quantize.ranges import RangePolicy
+from requant.quantize.statistics import Statistics, calibrate
+from requant.reset import Reset
+from requant.simplify import simplify
+from requant.targets.base import Built, Target
+
+
+@dataclass(frozen=True)
+class Outcome:
+    program: Program
+    built: tuple[Built, ...]  # One for each part.
+    joins: Mapping[str, Joined]
+    float_graph: Graph
+    quantized: Graph  # Its nodes have the names of the float graph's.
+    statistics: Mapping[str, Statistics]
+    precisions: Mapping[str, Precision]
+    layers: tuple[LayerError, ...]
+    notes: tuple[str, ...]
+
+
+def build(graph: Graph, samples: Iterable[Feed | Reset], target: Target, options: Options, trace: Trace) -> Outcome:
+    """`samples` must bear being iterated more than once."""
+    check_names(graph, options)
+    check_overrides(graph, options.overrides)
+    default = Precision.parse("a8w8" if options.precision == "auto" else options.precision)
+
+    graph = trace("simplify", simplify(graph))
+    graph = trace("prepare", target.prepare(graph))
+    refuse(objections(graph, assign_precisions(graph, default, options.overrides), target), target)
+
+    statistics = calibrate(graph, bar(finite(samples), "Calibrating"))
+    precisions = assign_precisions(graph, default, options.overrides)
+    plan = make_plan(graph, precisions, statistics, target.scheme, RangePolicy())
+    quantized = trace("quantize", materialize(plan))
+
+    flat, joins = take_apart(quantized)
+    program = Program((Part("model", flat),))
+    built = tuple(target.build(part, options, trace) for part in program.parts)
+    return Outcome(
+        program,
+        built,
+        joins,
+        graph,
+        quantized,
+        {node.name: seen for node, seen in plan.statistics.items()},
+        {node.name: precision for node, precision in plan.precisions.items()},
+        layer_errors(plan, quantized),
+        tuple(dict.fromkeys(plan.notes)),
+    )

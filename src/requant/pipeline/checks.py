@@ -1,0 +1,84 @@
+"""Refusals that come before the long work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from requant.errors import DataError, Error, UnsupportedError
+from requant.ir import Graph, Node
+from requant.ir.evaluate import Feed
+from requant.ops import Opaque, Pin
+from requant.options import TARGET_SPECIFIC, Options
+from requant.precision import FLOAT, Precision
+from requant.reset import RESET, Reset
+from requant.targets.base import Target
+
+_PLACES_SHOWN = 10
+
+
+def check_options(target: Target, options: Options) -> None:
+    for name in TARGET_SPECIFIC:
+        if name not in target.own_options and getattr(options, name) != Options.model_fields[name].default:
+            raise Error(f"The target {target.name} has no use for {name}. Leave it out, or choose another target.")
+    overrides = (name for name in options.overrides.values() if Precision.parse(name) != FLOAT)
+    for name in ([] if options.precision == "auto" else [options.precision]) + list(overrides):
+        if not target.takes(Precision.parse(name)):
+            raise Error(f"The target {target.name} has no precision {name!r}. It has {', '.join(target.precisions)}.")
+    target.check(options)
+
+
+def check_names(graph: Graph, options: Options) -> None:
+    tensors = {**graph.inputs, **graph.outputs}
+    fitting = {
+        "channels_last": ("rank-4", [name for name, node in tensors.items() if node.rank == 4]),
+        "quantized_io": ("float", [name for name, node in tensors.items() if node.is_real]),
+    }
+    for option, (kind, known) in fitting.items():
+        names = getattr(options, option)
+        for name in () if isinstance(names, bool) else names:
+            if name not in known:
+                choices = f"Those are {', '.join(known)}." if known else "The model has none."
+                raise Error(f"{option} names {name!r}, which is not a {kind} input or output. {choices}")
+
+
+def objections(graph: Graph, precisions: Mapping[Node, Precision], target: Target) -> dict[Node, str]:
+    found = {}
+    for node in graph.operations:
+        if isinstance(node.op, Opaque):
+            found[node] = node.op.reason or "requant has no integer form of it"
+        elif not isinstance(node.op, Pin) and (reason := target.objection(node, precisions[node])):
+            found[node] = reason
+    return found
+
+
+def refuse(objections: Mapping[Node, str], target: Target) -> None:
+    places: dict[tuple[str, str], dict[str, None]] = {}
+    for node, reason in objections.items():
+        places.setdefault((node.op.kind, reason), {})[str(node.source)] = None
+    lines = []
+    for (kind, reason), sources in places.items():
+        lines += [f"  {kind}: {reason}", *(f"    in {source}" for source in list(sources)[:_PLACES_SHOWN])]
+        lines += [f"    and in {len(sources) - _PLACES_SHOWN} more places"] * (len(sources) > _PLACES_SHOWN)
+    if lines:
+        raise UnsupportedError(
+            "\n".join([f"The target {target.name} cannot run these operators:", *lines])
+            + "\nMove them out of the model, spell them with other operators, or choose another target or precision."
+            " A function of one tensor can be added with requant.register_pointwise."
+        )
+
+
+def finite(samples: Iterable[Feed | Reset], masks: Iterable[str] = ()) -> Iterator[Feed | Reset]:
+    """The samples, each checked as it passes. An additive mask may hold minus infinity."""
+    index, masks = 0, set(masks)
+    for sample in samples:
+        if sample is not RESET:
+            for name, tensor in sample.items():
+                if tensor.is_floating_point():
+                    checked = tensor.clamp(min=0) if name in masks else tensor.float()
+                    if not checked.isfinite().all():
+                        found = "NaN" if checked.isnan().any() else "infinity"
+                        raise DataError(f"Calibration sample {index} holds {found} in {name}. Remove or mend it.")
+            index += 1
+        yield sample
+    if not index:
+        raise DataError("The calibration data is empty. Give a few dozen samples like those that the model will see.")

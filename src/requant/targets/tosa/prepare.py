@@ -1,0 +1,159 @@
+"""Float rewrites into what TOSA and the chip take. They run before calibration, so every new tensor gets a range."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+import torch
+
+from requant import ops
+from requant.ir import Builder, Graph, Node, rewrite_to_fixed_point
+from requant.numerics.encoding import Array, Codes, Encoding
+from requant.ops import Window
+from requant.simplify import fuse_tables
+from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.lower.convolution import MAX_STRIDE
+
+_KERNEL_AREA, _KERNEL_HEIGHT = 4096, 64
+_PADDED_POOL = 8  # The largest kernel of an AVG_POOL2D with padding.
+_LONGEST_DOT = 2**15  # So many int8 products fill half of an int32 accumulator, and the bias may fill the rest.
+_LONGEST_TRIANGLE = 1024
+_LARGEST_ENLARGEMENT = 8
+
+
+def prepare(graph: Graph, chip: Chip) -> Graph:
+    rules = tiling_pool, uncounted_padding, large_pool, long_dot_product, running_sum, partial(resize, chip=chip)
+    return fuse_tables(rewrite_to_fixed_point(graph, *rules))
+
+
+def tiling_pool(builder: Builder, node: Node) -> Node | None:
+    """Windows that tile the image with a stride past the chip's are a reduction, one axis at a time."""
+    if not isinstance(node.op, ops.MaxPool | ops.AvgPool):
+        return None
+    window, (x,) = node.op.window, node.inputs
+    striding = any(window.stride[axis] > MAX_STRIDE and node.shape[2 + axis] > 1 for axis in (0, 1))
+    if not striding or window.stride != window.kernel or window.padded or window.dilation != (1, 1):
+        return None
+    for axis, size in zip((2, 3), window.kernel, strict=True):
+        x = builder.add(ops.Slice(axis, 0, node.shape[axis] * size), x)
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        x = builder.add(ops.Reshape((*before, node.shape[axis], size, *after)), x)
+        x = builder.add((ops.Amax if isinstance(node.op, ops.MaxPool) else ops.Mean)((axis + 1,)), x)
+        x = builder.add(ops.Reshape((*before, node.shape[axis], *after)), x)
+    return x
+
+
+def uncounted_padding(builder: Builder, node: Node) -> Node | None:
+    """Where AVG_POOL2D cannot leave the padding out, count it, and correct the border."""
+    if not isinstance(node.op, ops.AvgPool) or node.op.counts_padding or not node.op.window.padded:
+        return None
+    window, (x,) = node.op.window, node.inputs
+    fits = all(max(window.padding[axis]) < window.kernel[axis] <= _PADDED_POOL for axis in (0, 1))
+    if fits and max(window.stride) <= MAX_STRIDE:
+        return None
+    counted = ops.AvgPool(window)
+    share = counted.evaluate(torch.ones(1, 1, *x.shape[2:]))
+    return builder.add(ops.Mul(), builder.add(counted, x), builder.constant(share.reciprocal().numpy()))
+
+
+def large_pool(builder: Builder, node: Node) -> Node | None:
+    """A window too large for one kernel is pooled by rows, and then by columns laid on their side."""
+    if not isinstance(node.op, ops.MaxPool | ops.AvgPool) or _fits(node.op.window) or node.op.window.kernel[0] == 1:
+        return None
+    window, (x,) = node.op.window, node.inputs
+    for axis in (1, 0):
+        line = Window(
+            (1, window.kernel[axis]),
+            (1, window.stride[axis]),
+            ((0, 0), window.padding[axis]),
+            (1, window.dilation[axis]),
+        )
+        x = builder.add(ops.Permute((0, 1, 3, 2)), builder.add(replace(node.op, window=line), x))
+    return x
+
+
+def _fits(window: Window) -> bool:
+    return window.kernel[0] <= _KERNEL_HEIGHT and window.kernel[0] * window.kernel[1] <= _KERNEL_AREA
+
+
+def long_dot_product(builder: Builder, node: Node) -> Node | None:
+    """A layer whose accumulator could overflow is the sum of layers over parts of its input channels."""
+    if not (isinstance(node.op, ops.Linear) or (isinstance(node.op, ops.Conv) and node.op.groups == 1)):
+        return None
+    x, weight, bias = node.inputs
+    channels = weight.shape[1]
+    most = max(_LONGEST_DOT * channels // weight.data[0].size, 1)
+    if channels <= most:
+        return None
+    parts = []
+    for start in range(0, channels, most):
+        stop = min(start + most, channels)
+        piece = builder.add(ops.Slice(x.rank - 1 if isinstance(node.op, ops.Linear) else 1, start, stop), x)
+        offsets = builder.constant(np.zeros_like(bias.values)) if start else bias
+        parts.append(builder.add(node.op, piece, builder.add(ops.Slice(1, start, stop), weight), offsets))
+    return reduce(partial(builder.add, ops.Add()), parts)
+
+
+def running_sum(builder: Builder, node: Node) -> Node | None:
+    """A triangle of ones rounds once. Integers, and long axes, add shifted copies at doubling distances."""
+    if not isinstance(node.op, ops.CumSum):
+        return None
+    axis, (x,) = node.op.axis, node.inputs
+    length = x.shape[axis]
+    if node.is_real and length <= _LONGEST_TRIANGLE:
+        return _along(builder, x, axis, _exact(builder, np.tri(length), 1.0))
+    for power in range((length - 1).bit_length()):
+        amounts = tuple((1 << power if other == axis else 0, 0) for other in range(x.rank))
+        earlier = builder.add(ops.Slice(axis, 0, length - (1 << power)), x)
+        x = builder.add(ops.Add(), x, builder.add(ops.Pad(amounts), earlier))
+    return x
+
+
+def resize(builder: Builder, node: Node, chip: Chip) -> Node | None:
+    """All but whole enlargements become a selection of rows and columns, or a matrix on each axis."""
+    if not isinstance(node.op, ops.Resize):
+        return None
+    (x,) = node.inputs
+    factors = [new / old for new, old in zip(node.shape[2:], x.shape[2:], strict=True)]
+    if factors == [1, 1]:
+        return x
+    whole = node.is_real and all(factor.is_integer() for factor in factors) and not node.op.align_corners
+    if whole and node.op.mode == "nearest":
+        return None
+    if whole and not chip.limited and min(x.shape[2:]) > 1 and {*factors} <= {2, 4, _LARGEST_ENLARGEMENT}:
+        return None
+    if whole and factors == [2, 2]:
+        return _smoothed(builder, builder.add(replace(node.op, mode="nearest"), x))
+    for axis in (3, 2):
+        if x.shape[axis] != node.shape[axis]:
+            basis = torch.eye(x.shape[axis]).reshape(1, x.shape[axis], 1, x.shape[axis])
+            matrix = replace(node.op, size=(1, node.shape[axis])).evaluate(basis)[0, :, 0].T.numpy()
+            if node.op.mode == "nearest":
+                x = builder.add(ops.Gather(axis), x, builder.constant(matrix.argmax(1)))
+            else:
+                x = _along(builder, x, axis, builder.constant(matrix))
+    return x
+
+
+def _smoothed(builder: Builder, x: Node) -> Node:
+    """Nearest doubling becomes bilinear under a [1, 2, 1] filter on each axis, with the border repeated."""
+    for axis in (2, 3):
+        edges = [builder.add(ops.Slice(axis, start, start + 1), x) for start in (0, x.shape[axis] - 1)]
+        x = builder.add(ops.Concat(axis), edges[0], x, edges[1])
+    channels = x.shape[1]
+    taps = _exact(builder, np.tile(np.outer([1, 2, 1], [1, 2, 1]), (channels, 1, 1, 1)), 1 / 16)
+    return builder.add(ops.Conv(Window((3, 3)), channels), x, taps, builder.constant(np.zeros(channels)))
+
+
+def _exact(builder: Builder, codes: Array, scale: float) -> Node:
+    return builder.constant(codes, Encoding.per_axis(Codes.symmetric(8), np.full(len(codes), scale, np.float32), 0))
+
+
+def _along(builder: Builder, x: Node, axis: int, matrix: Node) -> Node:
+    order = list(range(x.rank))
+    order[axis], order[-1] = order[-1], order[axis]
+    swap = ops.Permute(tuple(order))
+    product = builder.add(ops.Linear(), builder.add(swap, x), matrix, builder.constant(np.zeros(matrix.shape[0])))
+    return builder.add(swap, product)
