@@ -1,1 +1,25 @@
 """requant: compile a PyTorch model to an integer program for an edge NPU."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from requant.errors import AccuracyWarning, Error
+from requant.reset import RESET
+
+__all__ = ["RESET", "AccuracyWarning", "Compiled", "Error", "compile", "load", "register_pointwise"]
+
+if TYPE_CHECKING:
+    from requant.api import compile, load
+    from requant.capture import register_pointwise
+    from requant.compiled import Compiled
+else:
+    # These import torch, which takes seconds, so each waits for its first use.
+    _HOMES = {"compile": "api", "load": "api", "Compiled": "compiled", "register_pointwise": "capture"}
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'requant' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"requant.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,142 @@
+"""Decide from one sample how the model is called: with which arguments, in which dtypes and shapes."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from requant.data.arguments import as_tensor, is_array
+from requant.errors import DataError
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Example:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    positions: tuple[str, ...] = ()  # The parameters of `forward` that can be passed by position.
+    notes: tuple[str, ...] = ()
+
+
+def example_for(model: nn.Module | ExportedProgram, sample: Any, *, explicit: bool) -> Example:
+    """`explicit` says that the user gave `sample` as the example."""
+    if isinstance(model, ExportedProgram):
+        return Example(*_exported_inputs(model))
+    forward = inspect.signature(model.forward)
+    (args, kwargs), dropped = _arguments(forward, sample)
+    call, cast = _in_model_dtypes(model, (args, kwargs), explicit)
+    positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    positions = tuple(name for name, parameter in forward.parameters.items() if parameter.kind in positional)
+    return Example(*call, positions, (*dropped, *cast))
+
+
+def _arguments(forward: inspect.Signature, sample: Any) -> tuple[Call, list[str]]:
+    def takes(*args: Any, **kwargs: Any) -> bool:
+        try:
+            forward.bind_partial(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    args: tuple[Any, ...] = tuple(sample) if isinstance(sample, tuple | list) else (sample,)
+    kwargs, notes = {}, []
+    if isinstance(sample, Mapping):
+        # If no key names a parameter, the dict is itself the one argument.
+        kwargs = {key: value for key, value in sample.items() if isinstance(key, str) and takes(**{key: value})}
+        args = () if kwargs else (dict(sample),)
+        if kwargs and (unused := [str(key) for key in sample if key not in kwargs]):
+            notes.append(f"The samples' {', '.join(unused)} went unused: forward has no such parameter.")
+    elif len(args) > 1 and not takes(*args) and takes(*args[:-1]):
+        args = args[:-1]
+        notes.append("The last item of each sample was dropped as a label: forward does not take it.")
+    try:
+        forward.bind(*args, **kwargs)
+    except TypeError as error:
+        raise DataError(
+            f"The example does not fit forward({', '.join(forward.parameters)}): {error}. A sample is a tensor, "
+            "a tuple of positional arguments or a dict of keyword arguments; example= picks the arguments."
+        ) from None
+    if not any(map(is_array, pytree.tree_leaves((args, kwargs)))):
+        raise DataError(
+            f"The example, a {type(sample).__name__}, holds no tensor. "
+            "Pass the tensors or NumPy arrays that the model takes, after any decoding or tokenizing."
+        )
+    return (args, kwargs), notes
+
+
+def _in_model_dtypes(model: nn.Module, call: Call, explicit: bool) -> tuple[Call, list[str]]:
+    """Copies of the tensors. Floats take the weights' dtype, and so do narrow integers that the model cannot take."""
+    floats = [tensor.dtype for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+    real = floats[0] if floats else torch.float32
+
+    def own(value: Any) -> Tensor:
+        try:
+            tensor = as_tensor(value, "a leaf")
+        except DataError as error:
+            raise DataError(f"The example cannot be used: {error}.") from None
+        foreign = tensor.is_floating_point() and tensor.dtype not in floats
+        return tensor.to(real if foreign else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    call = pytree.tree_map_only(np.generic, lambda number: number.item(), call)
+    call = pytree.tree_map_only((Tensor, np.ndarray), own, call)
+    narrow = torch.uint8, torch.int8, torch.int16, torch.uint16
+    if not pytree.tree_any_only(Tensor, lambda tensor: tensor.dtype in narrow, call):
+        return call, []
+
+    widened = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(real) if tensor.dtype in narrow else tensor, call)
+    as_given, as_real = _trial(model, call), _trial(model, widened)
+    if as_given is None and as_real is not None:
+        return widened, ["Integer samples were converted to float as they are, with no scaling."]
+    if as_given is not None and as_real is not None and not explicit and not all(map(_close, as_given, as_real)):
+        raise DataError(
+            "The samples hold integers, and the model gives another result for them than for the same values as "
+            "floats. Pass example= in the dtype that the model is meant to take."
+        )
+    return call, []
+
+
+def _trial(model: nn.Module, call: Call) -> list[Tensor] | None:
+    """The tensors that a copy of the model returns, or None if it fails."""
+    args, kwargs = copy.deepcopy(call)
+    try:
+        twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
+        with torch.no_grad():
+            return [leaf for leaf in pytree.tree_leaves(twin(*args, **kwargs)) if isinstance(leaf, Tensor)]
+    except Exception:
+        return None
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-3, 1e-5, equal_nan=True)
+
+
+def _exported_inputs(program: ExportedProgram) -> Call:
+    """The inputs that it was exported with, or zeros like them where it was saved without."""
+    if program.example_inputs is not None:
+        args, kwargs = program.example_inputs
+        return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), (tuple(args), dict(kwargs)))  # type: ignore[no-any-return]
+    placeholders = program.graph.find_nodes(op="placeholder")
+    values = [
+        node.meta.get("val")
+        for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
+        if spec.kind is InputKind.USER_INPUT
+    ]
+
+    def zeros(like: Tensor) -> Tensor:
+        return torch.zeros(
+            [size.node.hint if isinstance(size, torch.SymInt) else size for size in like.shape], dtype=like.dtype
+        )
+
+    args, kwargs = pytree.tree_unflatten(pytree.tree_map_only(Tensor, zeros, values), program.call_spec.in_spec)
+    return args, kwargs

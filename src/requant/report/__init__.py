@@ -1,0 +1,1 @@
+"""What a compile found: accuracy, cost, and where both go."""

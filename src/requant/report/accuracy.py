@@ -1,0 +1,191 @@
+"""Compare the integer program with the user's float model, sample by sample, in constant memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from requant.data.arguments import batched
+from requant.data.samples import Feeder
+from requant.errors import DataError, Error
+from requant.ir.evaluate import Feed
+from requant.numerics.encoding import Array
+from requant.quantize.statistics import HUGE
+from requant.report.data import OutputAccuracy, decibels
+from requant.reset import RESET, Reset
+from requant.saved.convert import array_of, between, file_inputs, from_file
+from requant.saved.manifest import Fixed, Joined, Manifest, ports_of
+from requant.saved.runner import Runner
+
+Reference = Callable[[], Callable[..., Any]]  # Gives the float model with its buffers as they start.
+
+# The program runs on several samples at once: at most this many, with at most this many input elements.
+_GROUP_SAMPLES = 16
+_GROUP_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    outputs: tuple[OutputAccuracy, ...]
+    samples: int
+    notes: tuple[str, ...]
+
+
+@dataclass
+class _Tally:
+    signal: float = 0.0
+    noise: float = 0.0
+    reals: int = 0
+    masked: int = 0
+    rows: int = 0
+    agreed: int = 0
+    integers: int = 0
+    equal: int = 0
+
+    def add(self, expected: Array, actual: Array, decides: bool) -> None:
+        if expected.dtype.kind != "f":
+            self.integers += expected.size
+            self.equal += int((expected == actual).sum())
+            return
+        usable = np.abs(expected) < HUGE
+        truth = expected[usable].astype(np.float64)
+        self.signal += float(np.square(truth).sum())
+        self.noise += float(np.square(truth - actual[usable]).sum())
+        self.reals += truth.size
+        self.masked += expected.size - truth.size
+        # Rows of scores are [classes], [batch, classes] or [batch, classes, 1, 1].
+        classes = expected.shape[min(1, expected.ndim - 1)] if expected.ndim else 1
+        if decides and classes > 1 and all(size == 1 for size in expected.shape[2:]):
+            same = expected.reshape(-1, classes).argmax(1) == actual.reshape(-1, classes).argmax(1)
+            self.rows += same.size
+            self.agreed += int(same.sum())
+
+    def result(self, name: str, part: int | None) -> OutputAccuracy:
+        return OutputAccuracy(
+            name=name,
+            part=part,
+            sqnr=decibels(self.signal, self.noise) if self.reals else None,
+            agreement=self.agreed / self.rows if self.rows else None,
+            exact=self.equal / self.integers if self.integers else None,
+        )
+
+
+def measure(runner: Runner, reference: Reference, feeder: Feeder, samples: Iterable[Feed | Reset]) -> Accuracy:
+    """With state, each side feeds back its own outputs, so that drift counts."""
+    manifest = runner.manifest
+    passed = [state for state in manifest.state if state.kind == "argument"]
+    ports = {port.name: port for port in manifest.results}
+    tallies: dict[tuple[str, int | None], _Tally] = {}
+    model, count = reference(), 0
+    real_state: dict[str, Tensor] = {}
+    file_state: dict[str, Array] = {}
+    for group in _groups(samples, 1 if manifest.state else _GROUP_SAMPLES):
+        if group is RESET:
+            model, real_state, file_state = reference() if manifest.buffers else model, {}, {}
+            runner.reset()
+            continue
+        values = runner(file_inputs(manifest, group) | file_state)
+        actual = {name: from_file(port, values[name]) for name, port in ports.items()}
+        for index, feed in enumerate(group):
+            expected = _float_outputs(model, feeder, {**feed, **real_state}, count)
+            _compare(manifest, expected, {name: array[index] for name, array in actual.items()}, tallies)
+            real_state = {state.input: expected[state.output] for state in passed}
+            count += 1
+        file_state = {state.input: between(ports[state.output], state, values[state.output]) for state in passed}
+    runner.reset()
+    notes = [
+        f"The float model gives infinity, NaN or a mask value in {name}. Those places are not scored."
+        for name in dict.fromkeys(name for (name, _), tally in tallies.items() if tally.masked)
+    ]
+    return Accuracy(tuple(tally.result(*key) for key, tally in tallies.items()), count, tuple(notes))
+
+
+def independent_rows(manifest: Manifest, reference: Reference, feeder: Feeder, feeds: list[Feed]) -> bool:
+    """Whether a larger batch can only mean several samples: the float model agrees, or takes no larger batch."""
+    batch = feeder.batch
+    results = [entry for entry in manifest.outputs if not isinstance(entry, Fixed)]
+    if batch is None or manifest.buffers or any(entry.shape[:1] != (batch,) for entry in results):
+        return False
+    names = batched({entry.label: entry.shape for entry in manifest.tensors}, batch)
+    first, other = feeds[0], feeds[-1]
+    second = dict(first)
+    for name in names:
+        if not torch.equal(first[name], other[name]) and first[name].shape == other[name].shape:
+            second[name] = other[name]
+        elif first[name].is_floating_point():
+            second[name] = first[name].flip(-1) / 2
+    model = reference()
+    try:
+        together = _float_outputs(model, feeder, {**first, **{n: torch.cat([first[n], second[n]]) for n in names}}, 0)
+    except Error:
+        return True
+    alone = _float_outputs(model, feeder, second, 0)
+    for name, expected in alone.items():
+        tail, expected = together[name][batch:].double().nan_to_num(), expected.double().nan_to_num()
+        if tail.shape != expected.shape or (tail - expected).abs().max() > 1e-2 * expected.abs().max():
+            return False
+    return True
+
+
+def _groups(samples: Iterable[Feed | Reset], most: int) -> Iterator[list[Feed] | Reset]:
+    """Runs of samples with the same shapes."""
+    group: list[Feed] = []
+    for sample in samples:
+        if group and (
+            sample is RESET
+            or len(group) == most
+            or len(group) * sum(tensor.numel() for tensor in sample.values()) >= _GROUP_ELEMENTS
+            or any(tensor.shape != group[0][name].shape for name, tensor in sample.items())
+        ):
+            yield group
+            group = []
+        if sample is RESET:
+            yield RESET
+        else:
+            group.append(sample)
+    if group:
+        yield group
+
+
+def _float_outputs(model: Callable[..., Any], feeder: Feeder, feed: Feed, index: int) -> dict[str, Tensor]:
+    args, kwargs = feeder.call(feed)
+    try:
+        with torch.no_grad():
+            leaves = pytree.tree_leaves(model(*args, **kwargs))
+    except Exception as error:
+        raise DataError(
+            f"The float model fails on sample {index}: {type(error).__name__}: {error}. Mend it or leave it out."
+        ) from error
+    outputs = {leaf.name: value for leaf, value in zip(feeder.signature.outputs, leaves, strict=True) if leaf.name}
+    if any(value.isnan().any() for value in outputs.values()) and any(x.isinf().any() for x in feed.values()):
+        raise DataError(
+            f"Sample {index} holds infinity, and the float model gives NaN for it. Mend it or leave it out."
+        )
+    return outputs
+
+
+def _compare(
+    manifest: Manifest,
+    expected: dict[str, Tensor],
+    actual: dict[str | None, Array],
+    tallies: dict[tuple[str, int | None], _Tally],
+) -> None:
+    fed_back = {state.output for state in manifest.state}
+    for entry in manifest.outputs:
+        if isinstance(entry, Fixed):
+            continue
+        truth = array_of(expected[entry.label])
+        parts = [actual[port.name] for port in ports_of(entry)]
+        if isinstance(entry, Joined):
+            cuts = list(accumulate(part.shape[entry.axis] for part in parts[:-1]))
+            for index, (piece, part) in enumerate(zip(np.split(truth, cuts, entry.axis), parts, strict=True)):
+                tallies.setdefault((entry.label, index), _Tally()).add(piece, part, decides=False)
+        else:
+            tallies.setdefault((entry.label, None), _Tally()).add(truth, parts[0], decides=entry.label not in fed_back)

@@ -1,0 +1,122 @@
+"""The report's facts. They are saved as report.json, so a new field needs a default."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Literal
+
+from pydantic import BaseModel
+
+# JSON has no infinity, so an exact result is given this figure. float32 itself holds about 150 dB.
+EXACT_DB = 200.0
+
+
+def decibels(signal: float, noise: float) -> float:
+    """The ratio of two sums of squares."""
+    if noise == 0:
+        return EXACT_DB
+    ratio = signal / noise
+    return bounded(10 * math.log10(ratio)) if ratio > 0 else -EXACT_DB
+
+
+def bounded(sqnr: float) -> float:
+    return -EXACT_DB if math.isnan(sqnr) else round(min(max(sqnr, -EXACT_DB), EXACT_DB), 2)
+
+
+class OutputAccuracy(BaseModel, frozen=True):
+    """One output, or one part of it, against the float model."""
+
+    name: str
+    part: int | None = None
+    sqnr: float | None = None  # Of real numbers.
+    agreement: float | None = None  # The share of rows of scores whose largest is at the same index.
+    exact: float | None = None  # The share of integers or booleans that are equal.
+
+    @property
+    def title(self) -> str:
+        return self.name if self.part is None else f"{self.name}, part {self.part}"
+
+
+class Histogram(BaseModel, frozen=True):
+    """Calibration values in equal bins from `low` to `high`, and the range that the encoding holds."""
+
+    low: float
+    high: float
+    counts: tuple[int, ...]
+    range: tuple[float, float]
+
+
+class Layer(BaseModel, frozen=True):
+    node: str
+    kind: str
+    module: str = ""
+    line: str = ""
+    activation_bits: int | None = None
+    weight_bits: int | None = None
+    own_sqnr: float | None = None  # Estimated, from its own rounding alone.
+    sqnr_so_far: float | None = None  # Emulated, with every earlier layer's error.
+    clipped: float | None = None  # The share of calibration values outside its range.
+    cycles: int | None = None
+    macs: int | None = None
+    mac_use: float | None = None  # The share of the MAC array that its cycles use.
+    histogram: Histogram | None = None
+
+    @property
+    def title(self) -> str:
+        return self.module or f"{self.node} in forward"
+
+
+class TablePlot(BaseModel, frozen=True):
+    """A function at evenly spaced inputs from `low` to `high`, and what its table gives there."""
+
+    title: str
+    low: float
+    high: float
+    function: tuple[float | None, ...]  # None where it is not finite.
+    table: tuple[float, ...]
+    largest_error: float  # In output steps, over every input code whose true result is in range.
+
+
+class SearchPoint(BaseModel, frozen=True):
+    cost: float
+    sqnr: float
+    label: str = ""
+
+
+class Facts(BaseModel, frozen=True):
+    target: str
+    precision: str
+    engine: str
+    engine_description: str
+    arguments: tuple[str, ...]
+
+    measured_on: Literal["evaluation", "calibration", "example"]
+    samples: int
+    sqnr: float | None  # Of the worst output or part.
+    outputs: tuple[OutputAccuracy, ...]
+    warning: str | None = None
+
+    # The vendor compiler's estimates for one call.
+    cycles: int | None = None
+    milliseconds: float | None = None
+    sram_bytes: int | None = None
+    dram_bytes: int | None = None
+    flash_bytes: int | None = None
+    figures: dict[str, int] = {}
+
+    advice: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    worst_layers: tuple[Layer, ...] = ()
+    layers: tuple[Layer, ...] = ()  # In the order in which they run.
+    tables: tuple[TablePlot, ...] = ()
+    search: tuple[SearchPoint, ...] = ()
+
+
+def worst_of(layers: tuple[Layer, ...], count: int = 5) -> tuple[Layer, ...]:
+    """The noisiest layer of each of the noisiest modules."""
+    modules: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    for index, layer in enumerate(layers):
+        if layer.own_sqnr is not None and layer.own_sqnr < EXACT_DB:
+            modules[layer.title].append((layer.own_sqnr, index))
+    return tuple(layers[index] for _, index in sorted(map(min, modules.values()))[:count])

@@ -1,0 +1,129 @@
+"""Put a compile's findings together, and judge them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from requant.ir.evaluate import Feed
+from requant.options import Options
+from requant.pipeline import Outcome
+from requant.report.accuracy import Accuracy
+from requant.report.data import Facts, Layer, worst_of
+from requant.report.layers import layers_of, tables_of
+from requant.report.report import Report
+from requant.saved.manifest import Manifest
+from requant.targets.base import Target
+
+POOR_DB = 20.0
+AUTO_DB = 25.0  # What "auto" aims for.
+POOR_EXACT = 0.8
+
+
+def gather(
+    outcome: Outcome,
+    manifest: Manifest,
+    target: Target,
+    options: Options,
+    accuracy: Accuracy,
+    *,
+    measured_on: str,
+    traced: Sequence[Feed],
+    notes: Sequence[str],
+) -> Report:
+    layers = layers_of(outcome, traced)
+    engine, description = next(iter(target.engines.items()))
+    all_notes = (*notes, *outcome.notes, *(note for built in outcome.built for note in built.notes), *accuracy.notes)
+    report = Report.model_validate(
+        {
+            "target": target.name,
+            "precision": options.precision,
+            "engine": engine,
+            "engine_description": description,
+            "arguments": [
+                f"{entry.label}: {entry.model_dtype}[{', '.join(map(str, entry.shape))}]" for entry in manifest.tensors
+            ],
+            "measured_on": measured_on,
+            "samples": accuracy.samples,
+            "sqnr": min((output.sqnr for output in accuracy.outputs if output.sqnr is not None), default=None),
+            "outputs": accuracy.outputs,
+            "notes": list(dict.fromkeys(all_notes)),
+            "worst_layers": worst_of(layers),
+            "layers": layers,
+            "tables": tables_of(outcome.quantized),
+            **_cost(outcome),
+        }
+    )
+    shortfall = _shortfall(report)
+    remedies = list(_remedies(report, target)) if shortfall else []
+    worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in report.worst_layers[:3])
+    warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
+    advice = (*remedies, *_other_advice(report, manifest, target))
+    return report.model_copy(update={"warning": warning if shortfall else None, "advice": advice})
+
+
+def _cost(outcome: Outcome) -> dict[str, Any]:
+    """Graphs run one after another: time and weights add up, and working memory is used again."""
+    costs = [built.cost for built in outcome.built]
+    total: dict[str, Any] = {}
+    for name, combine in {
+        "cycles": sum,
+        "milliseconds": sum,
+        "flash_bytes": sum,
+        "sram_bytes": max,
+        "dram_bytes": max,
+    }.items():
+        given = [figure for cost in costs if (figure := getattr(cost, name)) is not None]
+        total[name] = combine(given) if given else None  # type: ignore[operator]
+    names = dict.fromkeys(name for cost in costs for name in cost.figures)
+    return total | {"figures": {name: sum(cost.figures.get(name, 0) for cost in costs) for name in names}}
+
+
+def _shortfall(facts: Facts) -> str | None:
+    floor = AUTO_DB if facts.precision == "auto" else POOR_DB
+    faults = [
+        *(
+            f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {floor:.0f}"
+            for output in facts.outputs
+            if output.sqnr is not None and output.sqnr < floor
+        ),
+        *(
+            f"only {output.exact:.0%} of {output.title} is as in float"
+            for output in facts.outputs
+            if output.exact is not None and output.exact < POOR_EXACT
+        ),
+    ]
+    more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+    return f"The program is far from the float model: {'; '.join(faults[:3])}{more}." if faults else None
+
+
+def _remedies(facts: Facts, target: Target) -> Iterator[str]:
+    def widened(layer: Layer) -> str | None:
+        """The narrowest precision that is wider than the layer's."""
+        if (layer.weight_bits or 8) < 8:
+            return f"a{layer.activation_bits or 8}w8"
+        return "a16w8" if layer.activation_bits == 8 else "a16w16" if layer.weight_bits == 8 else None
+
+    modules = [layer for layer in facts.worst_layers if layer.module and layer.kind != "Input"]
+    if modules and (wider := widened(modules[0])) in target.precisions:
+        yield f'Try overrides={{"{modules[0].module}": "{wider}"}}.'
+    if "a16w8" in target.precisions and not facts.precision.startswith("a16"):
+        yield 'Try precision="a16w8" for the whole model.'
+    yield "Check that the calibration samples are like real inputs, and prepared in the same way."
+
+
+def _other_advice(facts: Facts, manifest: Manifest, target: Target) -> Iterator[str]:
+    if facts.measured_on != "evaluation":
+        yield "Pass evaluation= to measure accuracy on samples that calibration did not see."
+    images = [entry for entry in manifest.tensors if len(entry.shape) == 4 and entry.shape[1] != 1 and entry.name]
+    convolves = any(layer.kind == "Conv" for layer in facts.layers)
+    if facts.cycles and convolves and "channels_last" in target.own_options and any(not x.permutation for x in images):
+        yield "If your data is NHWC, channels_last=True saves the cycles of transposing it."
+    slowest = max(facts.layers, key=lambda layer: layer.cycles or 0, default=None)
+    if facts.cycles and slowest and slowest.cycles and slowest.mac_use is not None:
+        share = slowest.cycles / facts.cycles
+        if share > 0.2 and slowest.mac_use < 0.25:
+            yield (
+                f"For speed, look at {slowest.title}: it takes {share:.0%} of the cycles "
+                f"and uses {slowest.mac_use:.0%} of the MAC array."
+            )

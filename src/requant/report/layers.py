@@ -1,0 +1,139 @@
+"""Where accuracy and time go, layer by layer, and each table beside its function."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from requant.ir import Graph, Input, Node, Role
+from requant.ir.evaluate import Feed, Interpreter, round_to
+from requant.numerics.encoding import Encoding
+from requant.ops import Pointwise, Table
+from requant.pipeline import Outcome
+from requant.quantize.statistics import HUGE, Statistics, passes_through
+from requant.report.data import Histogram, Layer, TablePlot, bounded, decibels
+
+_BINS = 32
+_PLOT_POINTS = 86
+_KEPT_ELEMENTS = 8191  # Of each tensor, to compare.
+
+
+def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
+    """One for each node that rounds or takes cycles. `feeds` are the few samples on which errors are traced."""
+    graph = outcome.quantized
+    own = {layer.node: bounded(layer.sqnr) for layer in outcome.layers}
+    so_far = _errors_so_far(outcome.float_graph, graph, feeds)
+    cycles, macs, capacity = Counter[str](), Counter[str](), Counter[str]()
+    for built in outcome.built:
+        for cost in built.cost.layers:
+            cycles[cost.node] += cost.cycles
+            macs[cost.node] += cost.macs
+            capacity[cost.node] += cost.cycles * (built.cost.macs_per_cycle or 0)
+
+    layers = []
+    for node in graph.nodes:
+        name = node.name
+        if name not in own and name not in cycles and (node.is_constant or node.op.role is Role.SELECTS):
+            continue
+        result = _result_of(node, graph, outcome.statistics)
+        encoding, statistics = result.type.encoding, outcome.statistics.get(result.name)
+        histogram, clipped = _spread(statistics, encoding) if statistics and encoding else (None, None)
+        weight = node.inputs[1].type.encoding if node.op.role is Role.WEIGHTED else None
+        layers.append(
+            Layer(
+                node=name,
+                kind=node.op.kind,
+                module=f"input {name}" if isinstance(node.op, Input) else node.source.module,
+                line=node.source.line,
+                activation_bits=encoding.bits if encoding else None,
+                weight_bits=(weight.codes.high - weight.codes.low).bit_length() if weight else None,
+                own_sqnr=own.get(name),
+                sqnr_so_far=so_far.get(result.name),
+                clipped=clipped,
+                cycles=cycles.get(name),
+                macs=macs.get(name),
+                mac_use=round(macs[name] / capacity[name], 4) if macs[name] and capacity[name] else None,
+                histogram=histogram,
+            )
+        )
+    return tuple(layers)
+
+
+def tables_of(graph: Graph) -> tuple[TablePlot, ...]:
+    return tuple(
+        _table_plot(node)
+        for node in graph.operations
+        if isinstance(node.op, Table | Pointwise) and node.type.encoding and node.inputs[0].type.encoding
+    )
+
+
+def _result_of(node: Node, graph: Graph, statistics: Mapping[str, Statistics]) -> Node:
+    """What is kept of a node's value: a convolution's range is that of the ReLU after it."""
+    while node.name not in statistics and (readers := graph.readers[node]) and passes_through(readers[0]):
+        node = readers[0]
+    return node
+
+
+def _errors_so_far(real: Graph, quantized: Graph, feeds: Sequence[Feed]) -> dict[str, float]:
+    expected, actual = _excerpts(real, feeds), _excerpts(quantized, feeds)
+    errors = {}
+    for name, truth in expected.items():
+        if name in actual and actual[name].shape == truth.shape:
+            usable = truth.abs() < HUGE
+            truth, seen = truth[usable].double(), actual[name][usable].double()
+            errors[name] = decibels(float(truth.square().sum()), float((truth - seen).square().sum()))
+    return errors
+
+
+def _excerpts(graph: Graph, feeds: Sequence[Feed]) -> dict[str, Tensor]:
+    """Elements from all over each real value, as its readers see them."""
+    kept: dict[str, list[Tensor]] = defaultdict(list)
+
+    def observe(node: Node, value: Tensor) -> None:
+        if node.is_real:
+            size = value.numel()
+            # A prime stride visits every channel and position alike.
+            excerpt = value.take(torch.arange(min(size, _KEPT_ELEMENTS)) * 2_147_483_647 % size)
+            kept[node.name].append(round_to(excerpt, node.encoding) if node.type.encoding else excerpt)
+
+    with torch.no_grad():
+        for _ in Interpreter(graph).stream(feeds, observe):
+            pass
+    return {name: torch.cat(excerpts) for name, excerpts in kept.items()}
+
+
+def _spread(statistics: Statistics, encoding: Encoding) -> tuple[Histogram, float]:
+    values, counts = statistics.histogram
+    lowest, highest = encoding.range
+    low, high = min(statistics.low, lowest), max(statistics.high, highest)
+    binned, _ = np.histogram(values, _BINS, (low, high), weights=counts)
+    outside = (values < lowest - encoding.scale / 2) | (values > highest + encoding.scale / 2)
+    histogram = Histogram(
+        low=_short(low), high=_short(high), counts=tuple(binned.tolist()), range=(_short(lowest), _short(highest))
+    )
+    return histogram, _short(counts[outside].sum() / counts.sum())
+
+
+def _table_plot(node: Node) -> TablePlot:
+    source, result = node.inputs[0].encoding, node.encoding
+    x = torch.from_numpy(source.dequantize(np.arange(source.codes.low, source.codes.high + 1))).double()
+    function = node.op.evaluate(x).double()
+    table = round_to(function.nan_to_num(), result)
+    held = (function >= result.range[0]) & (function <= result.range[1])
+    shown = torch.linspace(0, len(x) - 1, _PLOT_POINTS).round().long()
+    return TablePlot(
+        title=f"{node.source.module or node.name} ({node.op.kind}, {source.bits} to {result.bits} bits)",
+        low=_short(x[0].item()),
+        high=_short(x[-1].item()),
+        function=tuple(_short(y) if abs(y) < HUGE else None for y in function[shown].tolist()),
+        table=tuple(map(_short, table[shown].tolist())),
+        largest_error=_short((table - function).abs().where(held, 0.0).max().item() / result.scale),
+    )
+
+
+def _short(number: float) -> float:
+    return float(f"{number:.4g}")

@@ -1,0 +1,88 @@
+"""The report in words, for the terminal and for the head of the page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from requant.report.data import EXACT_DB, Facts, Layer, OutputAccuracy
+
+
+def db(sqnr: float | None) -> str:
+    return "" if sqnr is None else "exact" if sqnr >= EXACT_DB else f"{sqnr:.1f} dB"
+
+
+def percent(share: float | None) -> str:
+    """Never rounded to all or to nothing."""
+    if share is None:
+        return ""
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+
+
+def size(count: int) -> str:
+    return f"{count / 2**20:.2f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
+
+
+def bits(layer: Layer) -> str:
+    activations = f"a{layer.activation_bits}" if layer.activation_bits else ""
+    return activations + (f"w{layer.weight_bits}" if layer.weight_bits else "")
+
+
+def score(output: OutputAccuracy) -> str:
+    measures = {
+        "SQNR {}": db(output.sqnr),
+        "{} of decisions as in float": percent(output.agreement),
+        "{} equal to float": percent(output.exact),
+    }
+    return ", ".join(words.format(figure) for words, figure in measures.items() if figure) or "not scored"
+
+
+def basis(facts: Facts) -> str:
+    if facts.measured_on == "example":
+        return "the example"
+    return f"{facts.samples:,} {facts.measured_on} sample{'s' * (facts.samples != 1)}"
+
+
+def verdict(facts: Facts) -> list[tuple[str, str, str]]:
+    """Each headline figure: its name, its value and how it was found."""
+    rows = []
+    if facts.sqnr is not None:
+        which = "worst output's " * (len(facts.outputs) > 1)
+        rows.append(("Accuracy", db(facts.sqnr), f"{which}SQNR against the float model, on {basis(facts)}"))
+    elif shares := [output.exact for output in facts.outputs if output.exact is not None]:
+        rows.append(("Accuracy", percent(min(shares)), f"equal to the float model, on {basis(facts)}"))
+    if facts.cycles is not None:
+        rows.append(("Cycles", f"{facts.cycles:,}", "Vela's estimate"))
+    if facts.milliseconds is not None:
+        rows.append(("Time", f"{facts.milliseconds:,.{3 if facts.milliseconds < 1 else 2}f} ms", "from those cycles"))
+    memory = [
+        ("SRAM", facts.sram_bytes, "working memory at its peak"),
+        ("DRAM", facts.dram_bytes, "working memory outside SRAM"),
+        ("Flash", facts.flash_bytes, "weights and commands"),
+    ]
+    return rows + [(name, size(count), meaning) for name, count, meaning in memory if count]
+
+
+def text(facts: Facts) -> str:
+    worst = [(layer.title, layer.kind, bits(layer), db(layer.own_sqnr), layer.line) for layer in facts.worst_layers]
+    sections = {
+        f"{facts.target}, precision {facts.precision}": _columns(verdict(facts)),
+        "WARNING": [facts.warning] if facts.warning else [],
+        "What to try next": [advice for advice in facts.advice if advice not in (facts.warning or "")],
+        "Outputs": _columns((output.title, score(output)) for output in facts.outputs),
+        "Worst layers, by an estimate of their own error": _columns(worst),
+        "Program": _columns(
+            [
+                ("Arguments", ", ".join(facts.arguments)),
+                ("Engine", f"{facts.engine}: {facts.engine_description}"),
+                *((name, f"{figure:,}") for name, figure in facts.figures.items()),
+            ]
+        ),
+        "Notes": facts.notes,
+    }
+    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)
+
+
+def _columns(rows: Iterable[Sequence[str]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

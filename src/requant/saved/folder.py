@@ -1,0 +1,196 @@
+"""Write a saved folder whole or not at all, and read one back without trusting it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from requant.errors import DataError, Error
+from requant.saved.manifest import FORMAT_VERSION, Checksum, Manifest
+
+MANIFEST, RECIPE, REPORT, PAGE = "manifest.json", "recipe.json", "report.json", "report.html"
+EXAMPLE = "example.safetensors"
+
+MAX_JSON_BYTES = 64 << 20
+MAX_FOLDER_BYTES = 32 << 30
+
+_STAGING = ".requant-"
+_WAY_OUT = "Copy the folder again, or compile again."
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def json_bytes(data: Any) -> bytes:
+    """Indented JSON, with each list of numbers on one line."""
+    text = re.sub(
+        r"\[\n[-+.,e\d\s]+\]", lambda numbers: f"[{' '.join(numbers[0][1:-1].split())}]", json.dumps(data, indent=2)
+    )
+    return f"{text}\n".encode()
+
+
+def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    checksums = {name: _checksum(files[name]) for name in sorted(files)}
+    listing = json_bytes(manifest.model_copy(update={"files": checksums}).model_dump())
+    contents = {**files, MANIFEST: listing}  # The manifest moves last: until then the folder is known as ours.
+    _check_size(folder, {name: len(data) for name, data in contents.items()})
+    try:
+        folder = folder.resolve()
+        exists = folder.exists()
+        replaced = _own_files(folder, contents) if exists else []
+        staging = (folder if exists else folder.parent) / f"{_STAGING}{secrets.token_hex(8)}"
+        try:
+            staging.mkdir(parents=True)
+            for name, data in contents.items():
+                with (staging / name).open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+            if exists:
+                _swap(folder, staging, replaced, list(contents))
+            else:
+                staging.rename(folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise Error(
+            f"Cannot save to {folder}: {error.strerror or error}. "
+            "Nothing was changed. Free space or choose another folder."
+        ) from error
+
+
+def read_folder(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
+    """The manifest and every file that it lists, checked."""
+    manifest = read_manifest(folder)
+    for name in (REPORT, *(graph.file for graph in manifest.graphs)):
+        if name not in manifest.files:
+            raise DataError(f"{folder / MANIFEST} is damaged: it has no checksum for {name}. {_WAY_OUT}")
+    _check_size(folder, {name: checksum.bytes for name, checksum in manifest.files.items()})
+    files = {}
+    for name, checksum in manifest.files.items():
+        if name == RECIPE:  # It is there to be edited, and nothing runs from it.
+            files[name] = _read(folder / name, MAX_JSON_BYTES)
+            _json(folder / name, files[name])
+            continue
+        files[name] = _read(folder / name, checksum.bytes)
+        if _checksum(files[name]) != checksum:
+            raise DataError(f"{folder / name} is damaged: its checksum is not the manifest's. {_WAY_OUT}")
+    return manifest, files
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not os.path.lexists(path):
+        cause = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
+        raise DataError(
+            f"{folder} is not a saved program: {cause}. Give a folder that `save` or `requant compile` wrote."
+        )
+    data = _read(path, MAX_JSON_BYTES)
+    fields = _json(path, data)
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if type(version) is not int or version < 1:
+        raise DataError(f"{path} is not requant's: it has no valid format_version. Give a folder that requant wrote.")
+    if version > FORMAT_VERSION:
+        raise DataError(
+            f"{folder} has format_version {version}, which is newer than this release reads ({FORMAT_VERSION}). "
+            "Upgrade requant."
+        )
+    return parse(Manifest, path, data)
+
+
+def parse(model: type[Model], path: Path, data: bytes) -> Model:
+    try:
+        return model.model_validate_json(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = "".join(f"{step}: " for step in problem["loc"][:4])
+        raise DataError(f"{path} is damaged: {' '.join((where + problem['msg']).split())}. {_WAY_OUT}") from None
+
+
+def _checksum(data: bytes) -> Checksum:
+    return Checksum(bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+
+def _check_size(folder: Path, sizes: Mapping[str, int]) -> None:
+    for name in (MANIFEST, REPORT):
+        if sizes.get(name, 0) > MAX_JSON_BYTES:
+            raise DataError(
+                f"{folder / name} is over the limit of {MAX_JSON_BYTES >> 20} MiB. Compile a smaller model."
+            )
+    if sum(sizes.values()) > MAX_FOLDER_BYTES:
+        raise DataError(f"{folder} is over the limit of {MAX_FOLDER_BYTES >> 30} GiB. Compile a smaller model.")
+
+
+def _read(path: Path, limit: int) -> bytes:
+    try:
+        status = path.lstat()
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(
+                f"{path} is a link or a special file, which requant does not follow. Copy the file itself there."
+            )
+        if status.st_size > limit:
+            raise DataError(f"{path} is damaged: it is larger than its limit of {limit:,} bytes. {_WAY_OUT}")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing. {_WAY_OUT}") from None
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. {_WAY_OUT}") from error
+
+
+def _json(path: Path, data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is damaged: it is not JSON ({error}). {_WAY_OUT}") from None
+
+
+def _own_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
+    """The files of an earlier save. Refuses if saving here would take anything else from the user."""
+    if not folder.is_dir():
+        raise Error(f"{folder} is a file. Save to a new or empty folder.")
+    present = sorted(name for name in os.listdir(folder) if not name.startswith(_STAGING))
+    if not present:
+        return []
+    try:
+        listed = {*read_manifest(folder).files, MANIFEST}
+    except DataError:
+        raise Error(
+            f"{folder} is not empty, and has no manifest that requant can read. Save to a new or empty folder."
+        ) from None
+    own = [name for name in present if name in listed and not (folder / name).is_dir()]
+    if clashes := [name for name in present if name in contents and name not in own]:
+        raise Error(f"{folder / clashes[0]} is not requant's, and saving would replace it. Move it, or save elsewhere.")
+    return own
+
+
+def _swap(folder: Path, staging: Path, old: list[str], new: list[str]) -> None:
+    """Exchange files by renaming alone, and undo that on any interruption.
+
+    The folder itself stays, since it may hold the user's files, or be a mount point or the working directory.
+    """
+    aside = staging / _STAGING
+    aside.mkdir()
+    moves = [(folder / name, aside / name) for name in old if name not in new]
+    for name in new:
+        moves += [(folder / name, aside / name)] * (name in old) + [(staging / name, folder / name)]
+    begun = []
+    try:
+        for source, destination in moves:
+            begun.append((source, destination))
+            source.replace(destination)
+    except BaseException:
+        for source, destination in reversed(begun):
+            if not os.path.lexists(source):
+                with suppress(OSError):
+                    destination.replace(source)
+        raise

@@ -1,0 +1,172 @@
+"""manifest.json: all that anyone needs to run a saved program. docs/saved-folder.md describes each key.
+
+A folder of this version must open in every later release. So a key keeps its meaning for good, and a new key has a
+default under which older folders mean what they did. Unknown keys are ignored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+
+from requant.data.nesting import Nesting, indices
+from requant.numerics.encoding import Array
+
+FORMAT_VERSION = 1
+
+# No separator and no leading dot: a name cannot lead out of the folder.
+FileName: TypeAlias = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.\-]*$", max_length=200)]
+
+# A free axis is a symbol or an expression in symbols. It is shown and compared, never evaluated.
+Shape: TypeAlias = tuple[NonNegativeInt | str, ...]
+
+Integer: TypeAlias = Literal["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+FileDType: TypeAlias = Integer | Literal["float16", "float32", "float64"]
+ModelDType: TypeAlias = FileDType | Literal["bfloat16"]
+
+
+class Port(BaseModel, frozen=True):
+    """A tensor at the edge of a file. `shape` is the model's; the file holds it permuted by `permutation`."""
+
+    name: str | None
+    shape: Shape
+    dtype: FileDType
+    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    zero_point: int | None = None
+    permutation: tuple[int, ...] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.permutation is not None and sorted(self.permutation) != list(range(len(self.shape))):
+            raise ValueError(f"{list(self.permutation)} does not permute the shape {list(self.shape)}")
+        if (self.scale is None) != (self.zero_point is None):
+            raise ValueError("a scale and a zero point come together")
+        if self.zero_point is not None and not (limits := np.iinfo(self.dtype)).min <= self.zero_point <= limits.max:
+            raise ValueError(f"the zero point {self.zero_point} does not fit {self.dtype}")
+        return self
+
+    @property
+    def file_shape(self) -> Shape:
+        return self.shape if self.permutation is None else tuple(self.shape[axis] for axis in self.permutation)
+
+
+class Tensor(Port, frozen=True):
+    """A leaf of the model's arguments or result."""
+
+    label: str  # Its name in options and reports, whether or not the program reads it.
+    model_dtype: ModelDType
+
+
+class Joined(BaseModel, frozen=True):
+    """An output that the caller concatenates from `parts`."""
+
+    shape: Shape
+    axis: NonNegativeInt
+    parts: tuple[Port, ...] = Field(min_length=1)
+    label: str
+    model_dtype: ModelDType
+
+
+class Fixed(BaseModel, frozen=True):
+    """A leaf that is no tensor. The program holds only for this value."""
+
+    name: None = None
+    shape: None = None
+    dtype: None = None
+    scale: None = None
+    zero_point: None = None
+    permutation: None = None
+    value: bool | int | float | str | None
+
+
+class State(Port, frozen=True):
+    """An output that becomes an input of the next call."""
+
+    input: str
+    output: str
+    kind: Literal["buffer", "argument"]  # The model keeps a buffer to itself; the caller passes an argument.
+    initial: int | float | tuple[int | float, ...]  # The file's elements in the file's order, or one for them all.
+
+    @model_validator(mode="after")
+    def _initial_fits(self) -> Self:
+        sizes = [size for size in self.shape if isinstance(size, int)]
+        if self.kind == "buffer" and len(sizes) != len(self.shape):
+            raise ValueError("a buffer has no free axis")
+        if isinstance(self.initial, tuple) and len(self.initial) != math.prod(sizes):
+            raise ValueError(f"the starting value does not fill the shape {list(self.shape)}")
+        return self
+
+    def start(self) -> Array:
+        shape = [int(size) for size in self.file_shape]
+        return np.broadcast_to(np.array(self.initial).astype(self.dtype), math.prod(shape)).reshape(shape).copy()
+
+
+class GraphFile(BaseModel, frozen=True):
+    """It reads, by name, the program's inputs and state and the outputs of earlier graphs of its entry."""
+
+    file: FileName
+    device: Literal["npu", "host"]
+    entry: str = "main"
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    operators: dict[str, int] = {}
+
+
+class Checksum(BaseModel, frozen=True):
+    bytes: NonNegativeInt
+    sha256: str
+
+
+class Manifest(BaseModel, frozen=True):
+    format_version: int = FORMAT_VERSION
+    generator: Literal["requant"] = "requant"
+    target: str
+    graphs: tuple[GraphFile, ...] = Field(min_length=1)
+    inputs: tuple[Tensor | Fixed, ...]
+    outputs: tuple[Tensor | Joined | Fixed, ...]
+    state: tuple[State, ...] = ()
+    nesting: Nesting
+    batch: PositiveInt | None = None  # The size of the leading axis, if its rows are independent samples.
+    tools: dict[str, Any] = {}
+    files: dict[FileName, Checksum] = {}
+
+    @model_validator(mode="after")
+    def _connected(self) -> Self:
+        arguments = sorted(index for nest in self.nesting.arguments.values() for index in indices(nest))
+        result = sorted(indices(self.nesting.result))
+        if (arguments, result) != (list(range(len(self.inputs))), list(range(len(self.outputs)))):
+            raise ValueError("the nesting does not hold each input and output once")
+        known = {port.name for port in (*self.tensors, *self.state)}
+        for graph in self.graphs:
+            if missing := [port.name for port in graph.inputs if port.name not in known]:
+                raise ValueError(f"nothing gives {graph.file} its input {missing[0]!r}")
+            known |= {port.name for port in graph.outputs}
+        for name in (*(port.name for port in self.results), *(state.output for state in self.state)):
+            if name is None or name not in known:
+                raise ValueError(f"no graph gives the output {name!r}")
+        return self
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The inputs that are tensors."""
+        return [entry for entry in self.inputs if isinstance(entry, Tensor)]
+
+    @property
+    def results(self) -> list[Port]:
+        """The tensors that the model's result is made of."""
+        return [port for entry in self.outputs for port in ports_of(entry)]
+
+    @property
+    def buffers(self) -> list[State]:
+        return [state for state in self.state if state.kind == "buffer"]
+
+
+def ports_of(entry: Tensor | Joined | Fixed) -> Iterator[Port]:
+    if isinstance(entry, Joined):
+        yield from entry.parts
+    elif isinstance(entry, Tensor):
+        yield entry

@@ -1,0 +1,58 @@
+"""Run the graphs of a manifest in order, joined by tensor name, on the files' own tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from requant.errors import Error
+from requant.numerics.encoding import Array
+from requant.saved.convert import between
+from requant.saved.manifest import Manifest, Port
+from requant.targets.base import Engine
+from requant.targets.registry import find_target
+
+
+class Runner:
+    """Holds the buffers between calls. A file is opened when it first runs."""
+
+    def __init__(self, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+        self.manifest = manifest
+        self.files = files
+        self.target = find_target(manifest.target)
+        self._engines: dict[tuple[str, str], Engine] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._buffers = {state.input: state.start()[None] for state in self.manifest.buffers}
+
+    def __call__(
+        self, inputs: Mapping[str, Array], engine: str | None = None, entry: str = "main"
+    ) -> dict[str | None, Array]:
+        """Every graph's outputs, by name. Arrays have a leading axis of samples: one sample, if there are buffers."""
+        manifest = self.manifest
+        ports: dict[str | None, Port] = {port.name: port for port in (*manifest.state, *manifest.tensors)}
+        values: dict[str | None, Array] = {**self._buffers, **inputs}  # type: ignore[dict-item]
+        for graph in manifest.graphs:
+            if graph.entry == entry:
+                feed = {str(port.name): between(ports[port.name], port, values[port.name]) for port in graph.inputs}
+                outputs = self._open(graph.file, engine)(feed)
+                for port in graph.outputs:
+                    ports[port.name], values[port.name] = port, outputs[str(port.name)]
+        self._buffers = {
+            state.input: between(ports[state.output], state, values[state.output]).copy() for state in manifest.buffers
+        }
+        return values
+
+    def _open(self, file: str, engine: str | None) -> Engine:
+        engines = self.target.engines
+        engine = next(iter(engines)) if engine is None else engine
+        if engine not in engines:
+            raise Error(f"{self.target.name} has no engine {engine!r}. Choose among: {', '.join(engines)}.")
+        if (file, engine) not in self._engines:
+            self._engines[file, engine] = self.target.open(file, self.files, engine)
+        return self._engines[file, engine]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens its own engines, which may hold a vendor's handles."""
+        return {**self.__dict__, "_engines": {}}
