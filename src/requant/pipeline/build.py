@@ -10,7 +10,7 @@ from requant.ir.evaluate import Feed
 from requant.ir.program import Part, Program
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline.checks import check_names, finite, objections, refuse
+from requant.pipeline.checks import check_names, finite, objections, refuse, refuse_uncalibrated
 from requant.pipeline.outputs import Joined, take_apart
 from requant.precision import Precision
 from requant.progress import bar
@@ -38,8 +38,10 @@ class Outcome:
     notes: tuple[str, ...]
 
 
-def build(graph: Graph, samples: Iterable[Feed | Reset], target: Target, options: Options, trace: Trace) -> Outcome:
-    """`samples` must bear being iterated more than once."""
+def build(
+    graph: Graph, samples: Iterable[Feed | Reset] | None, target: Target, options: Options, trace: Trace
+) -> Outcome:
+    """`samples` must bear being iterated more than once. None will do if every encoding is pinned."""
     check_names(graph, options)
     check_overrides(graph, options.overrides)
     default = Precision.parse("a8w8" if options.precision == "auto" else options.precision)
@@ -48,9 +50,10 @@ def build(graph: Graph, samples: Iterable[Feed | Reset], target: Target, options
     graph = trace("prepare", target.prepare(graph))
     refuse(objections(graph, assign_precisions(graph, default, options.overrides), target), target)
 
-    statistics = calibrate(graph, bar(finite(samples), "Calibrating"))
+    statistics = {} if samples is None else calibrate(graph, bar(finite(samples), "Calibrating"))
     precisions = assign_precisions(graph, default, options.overrides)
     plan = make_plan(graph, precisions, statistics, target.scheme, RangePolicy())
+    refuse_uncalibrated(plan.uncalibrated)
     quantized = trace("quantize", materialize(plan))
 
     flat, joins = take_apart(quantized)

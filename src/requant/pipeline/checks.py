@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph, Node
@@ -64,6 +65,14 @@ def refuse(objections: Mapping[Node, str], target: Target) -> None:
             "\n".join([f"The target {target.name} cannot run these operators:", *lines])
             + "\nMove them out of the model, spell them with other operators, or choose another target or precision."
             " A function of one tensor can be added with requant.register_pointwise."
+        )
+
+
+def refuse_uncalibrated(nodes: Sequence[Node]) -> None:
+    if nodes:
+        places = (f"{node.op.kind} in {node.source}" if node.inputs else f"input {node.name}" for node in nodes)
+        raise DataError(
+            f"{len(nodes)} tensors have no encoding yet, such as {'; '.join(islice(places, 3))}. Pass calibration data."
         )
 
 

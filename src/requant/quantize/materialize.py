@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from requant.ir import Builder, Graph, Input, Node, Role, Stage
 from requant.ops import Join, Pin, Table
-from requant.quantize.plan import Plan, for_returned
+from requant.quantize.plan import Plan
 from requant.quantize.weights import WeightCache, quantize_weights
 
 
@@ -20,7 +20,7 @@ def materialize(plan: Plan, cache: WeightCache | None = None) -> Graph:
         if node.is_constant:
             return builder.copy(node)
         if isinstance(node.op, Join):
-            parts = (builder.convert(new, for_returned(plan, old)) for old, new in zip(node.inputs, given, strict=True))
+            parts = (builder.convert(new, plan.returned.get(old)) for old, new in zip(node.inputs, given, strict=True))
             return builder.add(node.op, *parts)
         operands = [
             builder.convert(operand, plan.operands[node, index]) if (node, index) in plan.operands else operand
@@ -34,8 +34,9 @@ def materialize(plan: Plan, cache: WeightCache | None = None) -> Graph:
         return builder.add(op, *operands, encoding=plan.results.get(node))
 
     made = builder.replay(plan.graph, visit)
+    fed_back = {state.output: made[plan.graph.inputs[state.input]].type.encoding for state in plan.graph.state}
     outputs = {}
     for name, node in plan.graph.outputs.items():
         builder.at(node.name, node.source)
-        outputs[name] = builder.convert(made[node], plan.outputs[name])
+        outputs[name] = builder.convert(made[node], fed_back.get(name, plan.returned.get(node)))
     return builder.finish(outputs, plan.graph.state)

@@ -32,9 +32,9 @@ class Plan:
     statistics: Mapping[Node, Statistics]  # Of what is needed of each real value.
     results: dict[Node, Encoding | None] = field(default_factory=dict)
     operands: dict[tuple[Node, int], Encoding | None] = field(default_factory=dict)
-    outputs: dict[str, Encoding | None] = field(default_factory=dict)
+    returned: dict[Node, Encoding | None] = field(default_factory=dict)  # As the caller gets them.
     domains: dict[Node, Range] = field(default_factory=dict)  # Of tables.
-    calibrated: list[Node] = field(default_factory=list)  # One node of each group that no pin decides.
+    uncalibrated: list[Node] = field(default_factory=list)  # Neither pinned nor seen in a sample.
     notes: list[str] = field(default_factory=list)
 
 
@@ -46,7 +46,7 @@ def make_plan(
     policy: RangePolicy,
 ) -> Plan:
     plan = Plan(graph, scheme, scheme.adjust(graph, precisions), _needed(graph, statistics))
-    widths = assign_widths(graph, plan.precisions, scheme)
+    widths = assign_widths(graph, plan.precisions, precisions, scheme)
     groups = form_groups(graph, widths, plan.statistics)
     encodings: dict[Group, Encoding] = {}
     converted: dict[tuple[Node, int], Encoding] = {}
@@ -74,18 +74,18 @@ def make_plan(
         if isinstance(node.op, Table) and node.inputs[0] in plan.statistics:
             plan.domains[node] = policy.choose(plan.statistics[node.inputs[0]], 16, snug=True)
 
-    for name, node in graph.outputs.items():
-        plan.outputs[name] = for_returned(plan, node)
-    for state in graph.state:
-        plan.outputs[state.output] = plan.results.get(graph.inputs[state.input])
+    for output in graph.outputs.values():
+        for node in output.inputs if isinstance(output.op, Join) else [output]:
+            bits = precisions[node].activations
+            if node.is_real and node.is_constant:
+                plan.returned[node] = _for_returned_constant(plan, node, bits)
+            elif node.is_real:
+                plan.returned[node] = plan.results[node] or for_reader(node, bits or FLOAT_BITS)
     return plan
 
 
-def for_returned(plan: Plan, node: Node) -> Encoding | None:
-    """The encoding in which the caller gets a value."""
-    if not (node.is_constant and node.is_real):
-        return plan.results.get(node)
-    bits, given = plan.precisions[node].activations, node.type.encoding
+def _for_returned_constant(plan: Plan, node: Node, bits: int | None) -> Encoding | None:
+    given = node.type.encoding
     if bits is None or (given and plan.scheme.returns_any_constant):
         return given
     if given and given.axis is not None:
@@ -127,8 +127,8 @@ def _for_group(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
 def _calibrated(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
     exits = [node for node in group.exits if node in plan.statistics]
     if not exits:
+        plan.uncalibrated += [node for node in group.exits if plan.graph.uses(node)]
         return plan.scheme.activation(group.bits, -1.0, 1.0)
-    plan.calibrated.append(exits[0])
     readers = [reader for node in exits for reader in plan.graph.readers[node]]
     low, high = policy.choose(
         merge_all(plan.statistics[node] for node in exits),

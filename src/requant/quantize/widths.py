@@ -24,7 +24,11 @@ class Widths:
     of_operand: Mapping[tuple[Node, int], int]  # For every real operand but weights, biases and a Join's.
 
 
-def assign_widths(graph: Graph, precisions: Mapping[Node, Precision], scheme: Scheme) -> Widths:
+def assign_widths(
+    graph: Graph, precisions: Mapping[Node, Precision], asked: Mapping[Node, Precision], scheme: Scheme
+) -> Widths:
+    """`asked` holds the precisions before the target's rules. Those may leave an operator in float, but not an input."""
+
     def own(node: Node) -> int:
         if isinstance(node.op, Pin):
             return scheme.adopt(node.op.encoding).bits
@@ -40,7 +44,10 @@ def assign_widths(graph: Graph, precisions: Mapping[Node, Precision], scheme: Sc
 
     wanted = dict.fromkeys(graph.nodes, 0)
     returned = set(graph.results)  # These reach the caller, who takes whatever width they have.
+    kept_float: set[Node] = set()  # These reach an operator that was asked to work in float.
     for node in reversed(graph.nodes):
+        if asked[node].activations is None or (follows(node) and node in kept_float):
+            kept_float.update(node.inputs)
         if node in returned and (follows(node) or isinstance(node.op, Join)):
             returned.update(node.inputs)
         for index, operand in activations(node):
@@ -56,6 +63,8 @@ def assign_widths(graph: Graph, precisions: Mapping[Node, Precision], scheme: Sc
                 of_result[node] = own(node)
             elif follows(node) and given:
                 of_result[node] = max(given) if node in returned else min(wish, max(given))
+            elif not node.inputs and wish == FLOAT_BITS and node not in kept_float:
+                of_result[node] = asked[node].activations or FLOAT_BITS
             elif follows(node) or not node.inputs:
                 of_result[node] = wish
             else:
