@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from requant.errors import Error
 
 # A target refuses those of these that are not in its `own_options`.
-TARGET_SPECIFIC = ("channels_last", "quantized_io", "system_config", "memory_mode", "vela_config", "max_sram")
+TARGET_SPECIFIC = ("channels_last", "quantized_io", "system_config", "memory_mode", "vela_config", "max_sram", "shards")
 
 
 class Options(BaseModel):
@@ -27,6 +27,7 @@ class Options(BaseModel):
     memory_mode: str | None = None
     vela_config: Path | None = None
     max_sram: PositiveInt | None = None
+    shards: PositiveInt = 1
 
     @classmethod
     def checked(cls, **values: Any) -> Options:

@@ -67,6 +67,10 @@ class Type:
         return math.prod(self.shape)
 
     @property
+    def bytes(self) -> Dim:
+        return (self.size * (self.encoding or self.dtype).bits + 7) // 8
+
+    @property
     def static(self) -> bool:
         return all(isinstance(size, int) for size in self.shape)
 

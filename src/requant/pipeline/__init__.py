@@ -2,6 +2,6 @@
 
 from requant.pipeline.build import Outcome, build
 from requant.pipeline.checks import check_options
-from requant.pipeline.outputs import Joined
+from requant.pipeline.edges import Joined
 
 __all__ = ["Joined", "Outcome", "build", "check_options"]

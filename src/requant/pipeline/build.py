@@ -11,7 +11,9 @@ from requant.ir.program import Part, Program
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.pipeline.checks import check_names, finite, objections, refuse, refuse_uncalibrated
-from requant.pipeline.outputs import Joined, take_apart
+from requant.pipeline.edges import Joined, spell_out_edges, take_apart
+from requant.pipeline.partition import partition
+from requant.pipeline.shards import assign_shards
 from requant.precision import Precision
 from requant.progress import bar
 from requant.quantize.materialize import materialize
@@ -57,8 +59,11 @@ def build(
     quantized = trace("quantize", materialize(plan))
 
     flat, joins = take_apart(quantized)
-    program = Program((Part("model", flat),))
-    built = tuple(target.build(part, options, trace) for part in program.parts)
+    graphs = partition(flat, assign_shards(flat, options.shards)) if options.shards > 1 else [flat]
+    names = [f"model_{index}" for index in range(len(graphs))] if graphs[1:] else ["model"]
+    program = Program(tuple(map(Part, names, graphs)))
+    edges = spell_out_edges(options, flat, graphs, joins)
+    built = tuple(target.build(part, edges, trace) for part in program.parts)
     return Outcome(
         program,
         built,

@@ -88,12 +88,14 @@ def _wishes(graph: Graph, boundary: Mapping[str, Order]) -> dict[Node, Order]:
 
 
 def _cheapest(node: Node, orders: Mapping[Node, Order], wish: Order | None) -> Order:
-    held = [(x, orders[x]) for x in sorted(_tensors(node), key=_bytes, reverse=True) if not x.is_constant]
+    held = [
+        (x, orders[x]) for x in sorted(_tensors(node), key=lambda x: x.type.bytes, reverse=True) if not x.is_constant
+    ]
     if wish is not None:
         held.append((node, wish))
 
     def moved(order: Order) -> int:
-        return sum(_bytes(x) for x, other in held if not _equivalent(x.shape, order, other))
+        return sum(x.type.bytes for x, other in held if not _equivalent(x.shape, order, other))
 
     return min((_nearest_legal(node, order) for _, order in held), key=moved, default=_identity(node))
 
@@ -162,7 +164,3 @@ def _permuted(shape: Shape, order: Order) -> Shape:
 
 def _identity(node: Node) -> Order:
     return tuple(range(node.rank))
-
-
-def _bytes(node: Node) -> int:
-    return int(node.type.size * (node.type.encoding or node.dtype).bits + 7) // 8

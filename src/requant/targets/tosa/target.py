@@ -33,7 +33,7 @@ class Tosa(Target):
     precisions: tuple[str, ...] = ("a8w8", "a16w8", "a8w4", "a16w4")
     scheme = TosaScheme()
     engines: Mapping[str, str] = {"simulator": "requant's integer simulator, bit-exact to Arm's TOSA reference model"}
-    own_options = frozenset({"channels_last"})
+    own_options = frozenset({"channels_last", "shards"})
     chip = Chip("TOSA")
 
     def takes(self, precision: Precision) -> bool:
@@ -97,11 +97,7 @@ class EthosU(Tosa):
 
 def _boundary(graph: Graph, options: Options) -> dict[str, Order]:
     names = {name for name, node in {**graph.inputs, **graph.outputs}.items() if node.rank == 4}
-    names = {name for name in names if chosen(options.channels_last, name)}
-    for state in graph.state:
-        if not names.isdisjoint((state.input, state.output)):
-            names |= {state.input, state.output}
-    return dict.fromkeys(names, CHANNELS_LAST)
+    return {name: CHANNELS_LAST for name in names if chosen(options.channels_last, name)}
 
 
 def _port(node: Node, order: Order | None) -> Port:
