@@ -1,0 +1,132 @@
+"""The names of a model's inputs and outputs."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from requant.errors import DataError, Error
+from requant.ir import Node, State
+from requant.ir.program import Leaf
+
+
+class Names:
+    """Hands out unique ASCII identifiers."""
+
+    def __init__(self) -> None:
+        self.taken: list[str] = []
+
+    def claim(self, *parts: object) -> str:
+        stem = re.sub(r"\W", "_", "_".join(map(str, parts)), flags=re.ASCII)
+        stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else f"value_{stem}"
+        name = next(n for i in range(len(self.taken) + 1) if (n := f"{stem}_{i}" if i else stem) not in self.taken)
+        self.taken.append(name)
+        return name
+
+
+def parameter_names(model: nn.Module | ExportedProgram, count: int) -> tuple[str, ...]:
+    """The names of the first `count` positional arguments."""
+    if isinstance(model, ExportedProgram):
+        return tuple(program_parameters(model)[:count])
+    names: list[str] = []
+    for parameter in inspect.signature(model.forward).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}_{index}" for index in range(count)]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    return tuple(names[:count])
+
+
+def program_parameters(program: ExportedProgram) -> list[str]:
+    """The names of the arguments that it was exported with: the positional ones, then the keywords."""
+    signature = program.module_call_graph[0].signature
+    assert signature is not None
+    args, kwargs = signature.in_spec.unflatten([None] * signature.in_spec.num_leaves)
+    positional = signature.forward_arg_names or [f"input_{index}" for index in range(len(args))]
+    return [*positional[: len(args)], *kwargs]
+
+
+def as_exported(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The same arguments as (args, kwargs) in the form that the program was exported with."""
+    names, tree = program_parameters(program), program.call_spec.in_spec
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    if len(args) + len(kwargs) == len(names) and given.keys() == set(names):
+        exported_args, exported_kwargs = tree.unflatten(range(tree.num_leaves))
+        arranged = (
+            tuple(given[name] for name in names[: len(exported_args)]),
+            {name: given[name] for name in exported_kwargs},
+        )
+        by_path = dict(pytree.tree_leaves_with_path(arranged))
+        paths = [path for path, _ in pytree.tree_leaves_with_path((exported_args, exported_kwargs))]
+        if by_path.keys() == set(paths):
+            return tree.unflatten([by_path[path] for path in paths])
+    raise DataError(
+        f"The program was exported with the arguments ({', '.join(names)}), holding {tree.num_leaves} values, and the "
+        "sample does not have that form. Pass samples like the example that it was exported with."
+    )
+
+
+def input_leaves(arguments: Any, parameters: tuple[str, ...], names: Names) -> list[Leaf]:
+    leaves = []
+    for (kind, first, *rest), leaf in pytree.tree_leaves_with_path(arguments):
+        stem = parameters[_key(first)] if _key(kind) == 0 else _key(first)
+        leaves.append(_leaf(leaf, names, stem, *map(_key, rest)))
+    return leaves
+
+
+def output_leaves(tree: pytree.TreeSpec, examples: Iterable[Any], names: Names) -> list[Leaf]:
+    examples = list(examples)
+    # Paths are read from the tree itself: a container may drop or reject stand-ins for its tensors.
+    paths = _paths(tree)
+    stems = [path if path and isinstance(path[0], str) else ("output", *path) for path in paths]
+    return [_leaf(example, names, *stem) for stem, example in zip(stems, examples, strict=True)]
+
+
+def passed_state(
+    state: Mapping[str, int], inputs: Mapping[str, Node], leaves: list[Leaf], outputs: Mapping[str, Node]
+) -> list[State]:
+    pairs: list[State] = []
+    for name, index in state.items():
+        if name not in inputs:
+            raise Error(f"state= names {name!r}, which is not an input. The inputs are: {', '.join(inputs)}.")
+        if not isinstance(index, int) or not -len(leaves) <= index < len(leaves) or not (output := leaves[index].name):
+            choices = ", ".join(f"{index} ({leaf.name})" for index, leaf in enumerate(leaves) if leaf.name)
+            raise Error(f"state= pairs {name} with {index!r}, which is not an output's index. Choose from: {choices}.")
+        if inputs[name].type != outputs[output].type.encoded(None):
+            raise Error(
+                f"state= pairs {name}, which is {inputs[name].type}, with output {index}, which is "
+                f"{outputs[output].type}. Pair it with the output that holds its next value."
+            )
+        if any(pair.output == output for pair in pairs):
+            raise Error(f"state= pairs output {index} with two inputs. Return that value twice, once for each.")
+        pairs.append(State(name, output))
+    return pairs
+
+
+def _paths(tree: pytree.TreeSpec) -> list[tuple[Any, ...]]:
+    if tree.is_leaf():
+        return [()]
+    keys = getattr(tree.context, "_fields", tree.context)
+    if not isinstance(keys, list | tuple) or len(keys) != tree.num_children or any(isinstance(k, list) for k in keys):
+        keys = range(tree.num_children)
+    return [(key, *path) for key, child in zip(keys, tree.children(), strict=True) for path in _paths(child)]
+
+
+def _key(entry: Any) -> Any:
+    return next(getattr(entry, field) for field in ("idx", "key", "name") if hasattr(entry, field))
+
+
+def _leaf(example: Any, names: Names, *stem: object) -> Leaf:
+    if not isinstance(example, Tensor):
+        return Leaf(None, value=example)
+    name = names.claim(*stem)
+    if example.is_complex():
+        raise Error(f"{name} is complex, and a program's inputs and outputs are real. Use torch.view_as_real on it.")
+    return Leaf(name, str(example.dtype).removeprefix("torch."))

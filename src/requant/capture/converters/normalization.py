@@ -1,0 +1,154 @@
+"""Norms, softmax and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from requant import ops
+from requant.capture.call import Call, converts
+from requant.capture.converters.movement import repeated
+from requant.capture.converters.products import matmul, weighted
+from requant.capture.source import source_of
+from requant.capture.training import bound_arguments
+from requant.capture.value import NoCounterpartError, Value, arange, number_in
+from requant.errors import DataError
+from requant.ir import DType
+
+
+def affine(x: Value, axis: int, weight: Value | None, bias: Value | None) -> Value:
+    axis = x.axis(axis)
+    if weight is None and bias is None:
+        return x
+    weight = x.lift(torch.ones(x.fixed(axis))) if weight is None else weight.reshape(-1)
+    bias = None if bias is None else bias.reshape(-1)
+    if weight.is_constant:
+        return weighted(ops.ChannelAffine(axis), x, weight, bias)
+    column = (-1, *(1,) * (x.rank - axis - 1))
+    return x * weight.reshape(*column) if bias is None else x * weight.reshape(*column) + bias.reshape(*column)
+
+
+def _normalized(x: Value, epsilon: float, centred: bool = True) -> Value:
+    return x.apply(ops.Normalize(x.rank - 1, centred, float(epsilon)))
+
+
+def _with_statistics(call: Call, y: Any, rows: Value | None = None, epsilon: float = 0.0) -> Any:
+    """The native forms also return each row's mean and inverse deviation."""
+    if not isinstance(call.node.meta["val"], tuple | list):
+        return y()
+
+    def mean() -> Value:
+        if rows is None:
+            raise NoCounterpartError("the statistics that it saves for training are read")
+        return rows.reduce(ops.Mean, [-1])
+
+    def inverse_deviation() -> Value:
+        return ((-mean() + rows).function("pow", 2).reduce(ops.Mean, [-1]) + epsilon).function("rsqrt")
+
+    return [y, mean, inverse_deviation]
+
+
+def _with_running_statistics(
+    call: Call, x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, epsilon: float
+) -> Value:
+    gain = (variance + epsilon).function("rsqrt")
+    if gain.is_constant and not gain.tensor.isfinite().all():
+        raise DataError(
+            f"The running variance in {source_of(call.node)} is not positive. Load a checkpoint with valid statistics."
+        )
+    gain = gain if weight is None else gain * weight
+    return affine(x, 1, gain, -(mean * gain) if bias is None else bias - mean * gain)
+
+
+@converts(
+    "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+    "_native_batch_norm_legit_functional _batch_norm_no_update instance_norm"
+)
+def batch_norm(call: Call, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> Any:
+    epsilon = bound_arguments(call.node)["eps"]
+    if isinstance(rest[0], Value):
+        return _with_statistics(call, lambda: _with_running_statistics(call, x, weight, bias, *rest[:2], epsilon))
+    if call.name == "instance_norm" or x.shape[0] == 1:
+        y = _normalized(x.regroup(2, x.rank), epsilon).reshape(*x.shape)
+    else:
+        channels = x.transpose(0, 1)
+        y = _normalized(channels.regroup(1, x.rank), epsilon).reshape(*channels.shape).transpose(0, 1)
+    return _with_statistics(call, lambda: affine(y, 1, weight, bias))
+
+
+@converts("layer_norm native_layer_norm")
+def layer_norm(call: Call, x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Any:
+    rows = x.regroup(x.rank - len(shape), x.rank)
+    return _with_statistics(call, lambda: affine(_normalized(rows, eps), -1, weight, bias), rows, eps)
+
+
+@converts("rms_norm _fused_rms_norm")
+def rms_norm(call: Call, x: Value, shape: Sequence[int], weight: Value | None, epsilon: float | None) -> Any:
+    if epsilon is None:
+        epsilon = torch.finfo(torch.promote_types(call.example.dtype, torch.float32)).eps
+    rows = x.regroup(x.rank - len(shape), x.rank)
+    return _with_statistics(call, lambda: affine(_normalized(rows, epsilon, centred=False), -1, weight, None))
+
+
+@converts("group_norm")
+def group_norm(call: Call, x: Value, groups: int, weight: Value | None, bias: Value | None, epsilon: float) -> Any:
+    rows = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
+    return _with_statistics(
+        call, lambda: affine(_normalized(rows, epsilon).reshape(*x.shape), 1, weight, bias), rows, epsilon
+    )
+
+
+converts("native_group_norm")(lambda call, x, weight, bias, *n: group_norm(call, x, n[3], weight, bias, n[4]))
+
+
+def _unit(x: Value, axis: int, floor: float) -> Value:
+    """x divided by its length, where a length below `floor` counts as about `floor`."""
+    size = x.fixed(axis)
+    return x.apply(ops.Normalize(x.axis(axis), False, floor**2 / size)) / math.sqrt(size)
+
+
+@converts("cosine_similarity")
+def cosine_similarity(call: Call, x: Value, y: Value, axis: int, epsilon: float) -> Value:
+    shape = (x + y).shape
+    x, y = (v.with_rank(len(shape)) for v in (x, y))
+    x, y = (v if v.shape[axis] == shape[axis] else repeated(v, axis, shape[axis], each=True) for v in (x, y))
+    return (_unit(x, axis, epsilon) * _unit(y, axis, epsilon)).reduce(ops.Sum, [axis])
+
+
+@converts("softmax _softmax special_softmax _safe_softmax log_softmax _log_softmax special_log_softmax")
+def softmax(call: Call, x: Value, axis: int) -> Value:
+    x = x.real().with_rank(max(x.rank, 1))
+    return x.apply((ops.LogSoftmax if "log" in call.name else ops.Softmax)(x.axis(axis)))
+
+
+def attend(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: Any = None) -> Value:
+    if q.rank > 2 and k.rank > 2 and k.shape[-3] not in (1, q.shape[-3]) and q.shape[-3] != 1:
+        k, v = (repeated(x, -3, q.shape[-3] // x.shape[-3], each=True) for x in (k, v))
+    scores = matmul(q * (q.lift(q.shape[-1]).function("rsqrt") if scale is None else scale), k.transpose())
+    keep = None
+    if mask is not None and mask.dtype is DType.BOOL:
+        keep = mask
+    elif mask is not None and number_in(mask) != 0:
+        scores = scores + mask
+    if causal:
+        rows, columns = (arange(q.builder, size) for size in scores.shape[-2:])
+        earlier = columns <= rows.unsqueeze(1)
+        keep = earlier if keep is None else keep & earlier
+    if keep is None or (keep.is_constant and keep.tensor.all()):
+        return matmul(scores.apply(ops.Softmax(scores.rank - 1)), v)
+    return matmul(scores.apply(ops.Softmax(scores.rank - 1), keep.with_rank(scores.rank).agreeing(scores.shape)), v)
+
+
+@converts("scaled_dot_product_attention")
+def attention(
+    call: Call, q: Value, k: Value, v: Value, mask: Value | None, _: float, causal: bool, scale: Any
+) -> Value:
+    return attend(q, k, v, mask, causal, scale)
+
+
+@converts("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(call: Call, q: Value, k: Value, v: Value, _: float, causal: bool, mask: Value, scale: Any) -> Any:
+    return _with_statistics(call, lambda: attend(q, k, v, mask, causal, scale))

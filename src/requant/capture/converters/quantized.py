@@ -1,0 +1,2 @@
+def weight_only(builder, tensor):
+    return None

@@ -1,0 +1,36 @@
+"""Where the user wrote an operation."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import PureWindowsPath
+
+from torch import fx
+
+from requant.ir import Source
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_LIBRARY = re.compile(
+    r"[/\\](torch|torchao)[/\\]|[/\\]requant[/\\]capture[/\\]|contextlib\.py$|^<(eval_with_key|frozen)"
+)
+
+
+def source_of(node: fx.Node) -> Source:
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    module = next((path for path in reversed(paths) if path and "_empty_nn_module_stack" not in path), "")
+    return Source(module, _line_in(node.meta.get("stack_trace") or ""))
+
+
+def users_line(frames: Iterable[tuple[str, object]]) -> str:
+    """The innermost frame that is the user's. A model made of PyTorch's modules alone has only PyTorch's."""
+    frames = list(frames)
+    own = [frame for frame in frames if not _LIBRARY.search(frame[0])]
+    # A Windows path is split at both kinds of slash, and a .pt2 file may come from anywhere.
+    return next((f"{PureWindowsPath(file).name}:{line}" for file, line in reversed(own or frames)), "")
+
+
+@lru_cache(maxsize=1024)
+def _line_in(stack_trace: str) -> str:
+    return users_line(_FRAME.findall(stack_trace))

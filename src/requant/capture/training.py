@@ -1,0 +1,81 @@
+"""Switching a traced graph from training to inference, where no module is left to call `eval` on."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+from torch._ops import OpOverload
+
+_INFERENCE = {"train": False, "training": False, "use_input_stats": False, "dropout_p": 0.0}
+
+
+def bound_arguments(node: fx.Node) -> dict[str, Any]:
+    """An operator's arguments by name, in the schema's order and with its defaults."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        argument.name: node.args[index]
+        if index < len(node.args)
+        else node.kwargs.get(argument.name, argument.default_value)
+        for index, argument in enumerate(node.target._schema.arguments)
+    }
+
+
+def trains(module: fx.GraphModule) -> bool:
+    return any(_switches(node) for graph in _graphs(module) for node in graph.nodes)
+
+
+def for_inference(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy of the graph in which dropout is off and norms use their running statistics. Tensors are shared."""
+    result = fx.GraphModule(module, copy.deepcopy(module.graph))
+    result.meta.update(module.meta)
+    for name, child in result.named_children():
+        if isinstance(child, fx.GraphModule):
+            setattr(result, name, for_inference(child))
+    for node in list(result.graph.nodes):
+        if switches := _switches(node):
+            for index, name in enumerate(bound_arguments(node)):
+                if name in switches and index < len(node.args):
+                    node.update_arg(index, _INFERENCE[name])
+                elif name in switches:
+                    node.update_kwarg(name, _INFERENCE[name])
+            _keep_statistics(node)
+        elif _counts_batches(node):
+            node.replace_all_uses_with(node.args[0])
+            result.graph.erase_node(node)
+    result.recompile()
+    return result
+
+
+def _graphs(module: fx.GraphModule) -> Iterator[fx.Graph]:
+    return (child.graph for child in module.modules() if isinstance(child, fx.GraphModule))
+
+
+def _switches(node: fx.Node) -> list[str]:
+    """The arguments that make it behave as in training."""
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+        return []
+    if not any(argument.name in _INFERENCE for argument in node.target._schema.arguments):
+        return []
+    arguments = bound_arguments(node)
+    if "norm" in node.target.name() and arguments.get("running_mean") is None:
+        return []  # Without running statistics it uses the batch's own in both modes.
+    return [name for name in _INFERENCE if arguments.get(name)]
+
+
+def _keep_statistics(node: fx.Node) -> None:
+    """A functional batch norm returns its new running mean and variance as results 3 and 4."""
+    if "functional" in str(node.target):
+        for user in list(node.users):
+            if user.target is operator.getitem and user.args[1] in (3, 4):
+                user.replace_all_uses_with(
+                    bound_arguments(node)["running_mean" if user.args[1] == 3 else "running_var"]
+                )
+                node.graph.erase_node(user)
+
+
+def _counts_batches(node: fx.Node) -> bool:
+    return str(node.target).startswith("aten.add") and "num_batches_tracked" in str(node.args[0])
