@@ -53,6 +53,7 @@ def compile(
     memory_mode: str | None = None,
     vela_config: str | os.PathLike[str] | None = None,
     max_sram: int | None = None,
+    shards: int | None = None,
     debug: str | os.PathLike[str] | None = None,
 ) -> Compiled:
     """Compile a PyTorch model to an integer program, and measure it against the float model.
@@ -75,6 +76,7 @@ def compile(
         memory_mode: Ethos-U. Vela's memory mode.
         vela_config: Ethos-U. The path of a Vela `.ini` file that defines those two.
         max_sram: Ethos-U. The most SRAM that the program may use, in bytes.
+        shards: Cut the program into this many graphs.
         debug: A folder that receives the graph after every pass.
 
     Raises:
@@ -101,19 +103,16 @@ def compile(
     captured = capture(opened, call.args, call.kwargs, state=options.state, dynamic_shapes=dynamic_shapes)
     feeder = Feeder(captured.graph, captured.signature, call)
 
-    samples = () if calibrating is None else feeder.repeatable(calibrating)
+    samples = None if calibrating is None else feeder.repeatable(calibrating)
     scored: Iterator[Feed | Reset]
     if evaluating is not None and evaluating is not calibrating:
         measured_on, scored = "evaluation", feeder.feeds(evaluating)
-    elif calibrating is not None:
+    elif samples is not None:
         measured_on, scored = "calibration", iter(samples) if evaluating else _head(samples, _SCORED_SAMPLES)
     else:
         measured_on, scored = "example", iter([feeder.example])
     # Read before the long work, so that a sample of the wrong form is refused at once.
-    opening = [
-        item if item is RESET else {name: x.clone() for name, x in item.items()}
-        for item in _head(scored, _TRACED_SAMPLES)
-    ]
+    opening = list(_head(scored, _TRACED_SAMPLES))
 
     outcome = build(captured.graph, samples, chip, options, Trace(None if debug is None else Path(debug)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from requant.saved import manifest as saved
 from requant.saved.convert import array_of, exactly, from_file, to_file
 from requant.saved.folder import PAGE, REPORT, json_bytes, write_folder
 from requant.saved.runner import Runner
+from requant.targets.tosa.deploy import export
 
 
 class Compiled:
@@ -51,12 +52,18 @@ class Compiled:
         """Restore the buffers that the model mutates to their starting values."""
         self._runner.reset()
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], formats: Iterable[str] = ()) -> None:
         """Write the program, its manifest and its report, all or nothing.
 
         The folder must be new, empty or from an earlier save. Other files in it stay as they are.
+
+        Args:
+            formats: Ethos-U. Also write the program for ExecuTorch ("pte"), TensorFlow Lite Micro ("tflite")
+                or bare metal ("c").
         """
         files = dict(self._runner.files)
+        for format in [formats] if isinstance(formats, str) else formats:
+            files |= export(format, self._manifest.model_dump(mode="json"), self._runner.files)
         files[REPORT] = json_bytes(self.report.to_dict())
         files[PAGE] = page(self.report).encode()
         write_folder(Path(folder), self._manifest, files)

@@ -37,7 +37,7 @@ def converted(value: Any, name: str, dtype: torch.dtype) -> Tensor:
         raise DataError(f"{name} holds complex numbers, where real numbers belong")
     if given.is_floating_point() and given.isnan().any():
         raise DataError(f"{name} holds NaN")
-    tensor = given.to(dtype)
+    tensor = given.to(dtype).contiguous()
     if not dtype.is_floating_point and dtype != given.dtype and (lost := tensor.double() != given.double()).any():
         raise DataError(
             f"{name} holds {given[lost][0].item()}, but the model takes {str(dtype).removeprefix('torch.')} there"

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from requant.data.arguments import as_tensor, is_array
+from requant.data.arguments import as_tensor, converted, is_array
 from requant.errors import DataError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -32,7 +32,10 @@ class Example:
 def example_for(model: nn.Module | ExportedProgram, sample: Any, *, explicit: bool) -> Example:
     """`explicit` says that the user gave `sample` as the example."""
     if isinstance(model, ExportedProgram):
-        return Example(*_exported_inputs(model))
+        exported = _exported_inputs(model)
+        # A static program has settled its shapes. Only a free axis is left for a sample to fix.
+        follows = sample is not None and (explicit or bool(model.range_constraints))
+        return Example(*(_like(model, exported, sample) if follows else exported))
     forward = inspect.signature(model.forward)
     (args, kwargs), dropped = _arguments(forward, sample)
     call, cast = _in_model_dtypes(model, (args, kwargs), explicit)
@@ -119,6 +122,30 @@ def _trial(model: nn.Module, call: Call) -> list[Tensor] | None:
 
 def _close(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-3, 1e-5, equal_nan=True)
+
+
+def _like(program: ExportedProgram, exported: Call, sample: Any) -> Call:
+    """The program's own inputs, with the sample's tensors in their places."""
+    args, kwargs = exported
+    signature = program.module_call_graph[0].signature
+    positional = (signature and signature.forward_arg_names) or [f"input_{index}" for index in range(len(args))]
+    names = [*positional[: len(args)], *kwargs]
+    own = dict(zip(names, (*args, *kwargs.values()), strict=True))
+    items = sample if isinstance(sample, tuple | list) else (sample,)
+    by_name = isinstance(sample, Mapping) and any(name in sample for name in names)
+    given = sample if by_name else dict(zip(names, items, strict=False))
+
+    def replaced(name: str) -> Any:
+        def leaf(old: Any, new: Any) -> Any:
+            return converted(new, name, old.dtype).clone() if isinstance(old, Tensor) else new
+
+        try:
+            return pytree.tree_map(leaf, own[name], given[name]) if name in given else own[name]
+        except (DataError, ValueError) as error:
+            raise DataError(f"The example does not fit the exported program: {error}. Pass one that does.") from None
+
+    values = [replaced(name) for name in names]
+    return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
 
 def _exported_inputs(program: ExportedProgram) -> Call:

@@ -88,6 +88,8 @@ class Feeder:
                 raise DataError(
                     f"{source.role.capitalize()} sample {index} cannot be used: {error}. Mend it or leave it out."
                 ) from None
+            if not source.repeatable:  # A generator may write its next sample over this one.
+                feed = {name: tensor.clone() for name, tensor in feed.items()}
             if self.batch is None:
                 yield feed
                 continue
@@ -102,8 +104,8 @@ class Feeder:
         yield from self._filled(waiting)
 
     def call(self, feed: Feed) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """The model's arguments. They are copies, since a model may write to them."""
-        leaves = [leaf.value if leaf.name is None else feed[leaf.name].clone() for leaf in self.signature.inputs]
+        """The model's arguments."""
+        leaves = [leaf.value if leaf.name is None else feed[leaf.name] for leaf in self.signature.inputs]
         args, kwargs = pytree.tree_unflatten(leaves, self.signature.input_tree)
         return args, kwargs
 

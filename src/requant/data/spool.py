@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from itertools import count
 
 import safetensors.torch
-import torch
 
 from requant.errors import DataError
 from requant.ir.evaluate import Feed
@@ -32,16 +31,14 @@ class Spool:
                 self._file.seek(start)
                 yield safetensors.torch.load(self._file.read(end - start)) if end > start else RESET
             elif (sample := next(self._source, None)) is not None:
-                yield self._keep(sample)
+                self._keep(sample)
+                yield sample
             else:
                 return
 
-    def _keep(self, sample: Feed | Reset) -> Feed | Reset:
-        data = b""
-        if sample is not RESET:
-            # A copy, since a generator may write its next sample over this one.
-            sample = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in sample.items()}
-            data = safetensors.torch.save(sample)
+    def _keep(self, sample: Feed | Reset) -> None:
+        # safetensors refuses tensors that share memory.
+        data = b"" if sample is RESET else safetensors.torch.save({name: x.clone() for name, x in sample.items()})
         try:
             self._file.seek(0, os.SEEK_END)
             self._file.write(data)
@@ -52,4 +49,3 @@ class Spool:
                 "Use fewer samples, or set TMPDIR to a folder with more room."
             ) from error
         self._ends.append(self._ends[-1] + len(data))
-        return sample

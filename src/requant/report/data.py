@@ -84,6 +84,14 @@ class SearchPoint(BaseModel, frozen=True):
     label: str = ""
 
 
+class GraphCost(BaseModel, frozen=True):
+    file: str
+    device: str
+    cycles: int | None = None
+    sram_bytes: int | None = None
+    flash_bytes: int | None = None
+
+
 class Facts(BaseModel, frozen=True):
     target: str
     precision: str
@@ -104,6 +112,7 @@ class Facts(BaseModel, frozen=True):
     dram_bytes: int | None = None
     flash_bytes: int | None = None
     figures: dict[str, int] = {}
+    graphs: tuple[GraphCost, ...] = ()
 
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

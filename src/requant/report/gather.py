@@ -51,6 +51,10 @@ def gather(
             "worst_layers": worst_of(layers),
             "layers": layers,
             "tables": tables_of(outcome.quantized),
+            "graphs": [
+                {"file": built.file, "device": part.device, **vars(built.cost)}
+                for part, built in zip(outcome.program.parts, outcome.built, strict=True)
+            ],
             **_cost(outcome),
         }
     )

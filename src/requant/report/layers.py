@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 from requant.ir import Graph, Input, Node, Role
 from requant.ir.evaluate import Feed, Interpreter, round_to
 from requant.numerics.encoding import Encoding
-from requant.ops import Pointwise, Table
+from requant.ops import Clamp, Pointwise, Table
 from requant.pipeline import Outcome
-from requant.quantize.statistics import HUGE, Statistics, passes_through
+from requant.quantize.statistics import HUGE, Statistics
 from requant.report.data import Histogram, Layer, TablePlot, bounded, decibels
 
 _BINS = 32
@@ -26,7 +26,8 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
     """One for each node that rounds or takes cycles. `feeds` are the few samples on which errors are traced."""
     graph = outcome.quantized
     own = {layer.node: bounded(layer.sqnr) for layer in outcome.layers}
-    so_far = _errors_so_far(outcome.float_graph, graph, feeds)
+    expected, actual = _excerpts(outcome.float_graph, feeds), _excerpts(graph, feeds)
+    fused = _fused_clamps(outcome.float_graph)
     cycles, macs, capacity = Counter[str](), Counter[str](), Counter[str]()
     for built in outcome.built:
         for cost in built.cost.layers:
@@ -39,8 +40,8 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
         name = node.name
         if name not in own and name not in cycles and (node.is_constant or node.op.role is Role.SELECTS):
             continue
-        result = _result_of(node, graph, outcome.statistics)
-        encoding, statistics = result.type.encoding, outcome.statistics.get(result.name)
+        result = fused.get(name, name)
+        encoding, statistics = node.type.encoding, outcome.statistics.get(result)
         histogram, clipped = _spread(statistics, encoding) if statistics and encoding else (None, None)
         weight = node.inputs[1].type.encoding if node.op.role is Role.WEIGHTED else None
         layers.append(
@@ -52,7 +53,7 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
                 activation_bits=encoding.bits if encoding else None,
                 weight_bits=(weight.codes.high - weight.codes.low).bit_length() if weight else None,
                 own_sqnr=own.get(name),
-                sqnr_so_far=so_far.get(result.name),
+                sqnr_so_far=_sqnr(expected.get(result), actual.get(result, actual.get(name))),
                 clipped=clipped,
                 cycles=cycles.get(name),
                 macs=macs.get(name),
@@ -71,22 +72,21 @@ def tables_of(graph: Graph) -> tuple[TablePlot, ...]:
     )
 
 
-def _result_of(node: Node, graph: Graph, statistics: Mapping[str, Statistics]) -> Node:
-    """What is kept of a node's value: a convolution's range is that of the ReLU after it."""
-    while node.name not in statistics and (readers := graph.readers[node]) and passes_through(readers[0]):
-        node = readers[0]
-    return node
+def _fused_clamps(graph: Graph) -> dict[str, str]:
+    """The clamp that each node is judged after: all that is kept of a convolution is what its ReLU lets through."""
+    return {
+        node.inputs[0].name: node.name
+        for node in graph.operations
+        if isinstance(node.op, Clamp) and graph.uses(node.inputs[0]) == 1
+    }
 
 
-def _errors_so_far(real: Graph, quantized: Graph, feeds: Sequence[Feed]) -> dict[str, float]:
-    expected, actual = _excerpts(real, feeds), _excerpts(quantized, feeds)
-    errors = {}
-    for name, truth in expected.items():
-        if name in actual and actual[name].shape == truth.shape:
-            usable = truth.abs() < HUGE
-            truth, seen = truth[usable].double(), actual[name][usable].double()
-            errors[name] = decibels(float(truth.square().sum()), float((truth - seen).square().sum()))
-    return errors
+def _sqnr(expected: Tensor | None, actual: Tensor | None) -> float | None:
+    if expected is None or actual is None or expected.shape != actual.shape:
+        return None
+    usable = expected.abs() < HUGE
+    expected, actual = expected[usable].double(), actual[usable].double()
+    return decibels(float(expected.square().sum()), float((expected - actual).square().sum()))
 
 
 def _excerpts(graph: Graph, feeds: Sequence[Feed]) -> dict[str, Tensor]:

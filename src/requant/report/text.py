@@ -62,6 +62,16 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
     return rows + [(name, size(count), meaning) for name, count, meaning in memory if count]
 
 
+def program(facts: Facts) -> list[tuple[str, str]]:
+    rows = [("Arguments", ", ".join(facts.arguments)), ("Engine", f"{facts.engine}: {facts.engine_description}")]
+    for graph in facts.graphs if len(facts.graphs) > 1 else ():
+        cycles = [f"{graph.cycles:,} cycles"] if graph.cycles else []
+        memory = {"SRAM": graph.sram_bytes, "flash": graph.flash_bytes}
+        sizes = [f"{size(count)} of {name}" for name, count in memory.items() if count]
+        rows.append((graph.file, ", ".join([graph.device, *cycles, *sizes])))
+    return rows + [(name, f"{figure:,}") for name, figure in facts.figures.items()]
+
+
 def text(facts: Facts) -> str:
     worst = [(layer.title, layer.kind, bits(layer), db(layer.own_sqnr), layer.line) for layer in facts.worst_layers]
     sections = {
@@ -70,13 +80,7 @@ def text(facts: Facts) -> str:
         "What to try next": [advice for advice in facts.advice if advice not in (facts.warning or "")],
         "Outputs": _columns((output.title, score(output)) for output in facts.outputs),
         "Worst layers, by an estimate of their own error": _columns(worst),
-        "Program": _columns(
-            [
-                ("Arguments", ", ".join(facts.arguments)),
-                ("Engine", f"{facts.engine}: {facts.engine_description}"),
-                *((name, f"{figure:,}") for name, figure in facts.figures.items()),
-            ]
-        ),
+        "Program": _columns(program(facts)),
         "Notes": facts.notes,
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)

@@ -1,0 +1,46 @@
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import requant
+from tests.support.small_models import cnn, draws, seeded
+
+IMAGES = draws(16, 1, 3, 8, 8)
+
+
+def report_of(model, samples=IMAGES, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", requant.AccuracyWarning)
+        return requant.compile(
+            model, samples, **{"target": "tosa", "precision": "a8w8", "effort": "fast", **options}
+        ).report
+
+
+@pytest.mark.parametrize("name", ["0", "2", "4", "7"])
+def test_a_layer_forced_to_4_bits_is_named_first(name):
+    worst = report_of(cnn(), overrides={name: "a8w4"}).worst_layers[0]
+    assert (worst.module, worst.weight_bits) == (name, 4)
+
+
+@pytest.mark.parametrize("name", ["0", "2", "4"])
+def test_a_layer_with_one_huge_weight_is_named_first(name):
+    model = seeded(lambda: nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(16, 16), nn.Tanh()))))
+    with torch.no_grad():
+        model.get_submodule(name).weight[3, 5] = 300
+    assert report_of(model, draws(32, 1, 16)).worst_layers[0].module == name
+
+
+def test_layers_account_for_the_cycles_and_trace_the_error():
+    report = report_of(cnn(), IMAGES[:2], target="ethos-u55-128")
+    layers = {layer.module: layer for layer in report.layers if layer.weight_bits}
+    assert list(layers) == ["0", "2", "4", "7"]
+    assert all(layer.cycles > 0 and 0 < layer.mac_use <= 1 for layer in layers.values())
+    assert sum(layer.cycles or 0 for layer in report.layers) == pytest.approx(report.cycles, rel=0.1)
+    assert layers["7"].sqnr_so_far == pytest.approx(report.sqnr, abs=2)
+    assert layers["0"].sqnr_so_far > 30 and layers["0"].histogram.range[0] == 0  # Both are taken after its ReLU.
+    assert sum(layers["0"].histogram.counts) == 2 * 8 * 8 * 8
+    (table,) = report.tables
+    assert table.function[-1] == pytest.approx(nn.functional.silu(torch.tensor(table.high)), rel=1e-3)
+    assert table.largest_error <= 0.5

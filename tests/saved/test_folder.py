@@ -1,0 +1,164 @@
+import errno
+import json
+import os
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+import requant
+from tests.support.small_models import contents, draws, linear, mlp
+
+SAMPLES = draws(8, 1, 6)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return requant.compile(mlp(), SAMPLES, target="ethos-u55-128")
+
+
+@pytest.fixture(scope="module")
+def other():
+    return requant.compile(linear(), SAMPLES, target="tosa")
+
+
+@pytest.fixture
+def folder(compiled, tmp_path):
+    compiled.save(tmp_path / "deep" / "out")
+    return tmp_path / "deep" / "out"
+
+
+def edit(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def refusal(folder):
+    with pytest.raises(requant.Error) as caught:
+        requant.load(folder)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_a_loaded_program_runs_reports_and_saves_the_same(compiled, folder, tmp_path):
+    loaded = requant.load(str(folder))
+    assert torch.equal(loaded(SAMPLES[0]), compiled(SAMPLES[0]))
+    assert loaded.report.to_dict() == compiled.report.to_dict()
+    loaded.save(tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(folder)
+    assert {"manifest.json", "recipe.json", "report.html", "model.tosa", "model_vela.npz"} <= set(contents(folder))
+
+
+def test_formats_are_written_from_a_loaded_program_and_a_bad_one_changes_nothing(folder):
+    before = contents(folder)
+    with pytest.raises(requant.Error, match="no format 'hex'"):
+        requant.load(folder).save(folder, formats=["c", "hex"])
+    assert contents(folder) == before
+    requant.load(folder).save(folder, formats=["c", "tflite"])
+    assert set(contents(folder)) - set(before) == {"model.c", "model.h", "model_vela.tflite"}
+
+
+def test_saving_again_drops_stale_files_and_keeps_the_users(other, folder):
+    (folder / "notes.txt").write_text("mine")
+    other.save(folder)
+    assert "model_vela.npz" not in contents(folder) and contents(folder)["notes.txt"] == b"mine"
+    assert torch.equal(requant.load(folder)(SAMPLES[0]), other(SAMPLES[0]))
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])
+def test_a_folder_that_is_not_ours_is_left_alone(compiled, tmp_path, name):
+    (tmp_path / name).write_text('{"format_version": 1}')
+    for destination in tmp_path, tmp_path / name:
+        with pytest.raises(requant.Error, match="new or empty folder"):
+            compiled.save(destination)
+    assert contents(tmp_path) == {name: b'{"format_version": 1}'}
+
+
+def test_a_users_file_is_not_replaced_by_one_of_the_same_name(compiled, other, tmp_path):
+    other.save(tmp_path)
+    (tmp_path / "model_vela.npz").write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(requant.Error, match=r"model_vela\.npz"):
+        compiled.save(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_full_disk_changes_nothing(other, folder, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = contents(folder)
+    monkeypatch.setattr(os, "fsync", full)
+    for destination in folder, folder.with_name("new"):
+        with pytest.raises(requant.Error, match="No space left"):
+            other.save(destination)
+    assert contents(folder) == before and list(folder.parent.iterdir()) == [folder]
+
+
+def test_an_interruption_after_any_rename_leaves_the_earlier_save(other, folder, monkeypatch):
+    before, replace = contents(folder), Path.replace
+    for stop in count():
+        calls = count()
+
+        def interrupted(source, destination, calls=calls, stop=stop):
+            replace(source, destination)
+            if next(calls) == stop:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Path, "replace", interrupted)
+        try:
+            other.save(folder)
+            break
+        except KeyboardInterrupt:
+            assert contents(folder) == before
+    assert stop > len(before)
+
+
+def test_every_damaged_or_missing_file_is_named(folder):
+    for name, data in contents(folder).items():
+        for damaged in data[: len(data) // 2], bytes([data[0] ^ 1]) + data[1:]:
+            (folder / name).write_bytes(damaged)
+            assert f"{name} is damaged" in refusal(folder)
+        (folder / name).unlink()
+        assert name in refusal(folder)
+        (folder / name).write_bytes(data)
+
+
+def test_unknown_keys_and_an_edited_recipe_still_load(compiled, folder):
+    edit(
+        folder, lambda manifest: [part.update(later=1) for part in (manifest, *manifest["inputs"], *manifest["graphs"])]
+    )
+    (folder / "recipe.json").write_text("{}")
+    assert torch.equal(requant.load(folder)(SAMPLES[0]), compiled(SAMPLES[0]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda manifest: manifest.update(format_version=2, graphs=7), "newer"),
+        (lambda manifest: manifest.pop("format_version"), "format_version"),
+        (lambda manifest: manifest.pop("outputs"), "outputs"),
+        (lambda manifest: manifest["inputs"][0].update(scale=0), "scale"),
+        (lambda manifest: manifest["inputs"][0].update(permutation=[0, 0]), "permute"),
+        (lambda manifest: manifest["outputs"][0].update(name="lost"), "lost"),
+        (lambda manifest: manifest["graphs"][0].update(file="../model.tosa"), "file"),
+        (lambda manifest: manifest["files"].update({"../model.tosa": manifest["files"]["model.tosa"]}), "pattern"),
+        (lambda manifest: manifest["files"]["model.tosa"].update(bytes=2**40), "limit"),
+    ],
+)
+def test_a_bad_manifest_is_refused(folder, change, message):
+    edit(folder, change)
+    assert message in refusal(folder)
+
+
+def test_a_link_is_not_followed(folder):
+    (folder / "model.tosa").rename(folder.parent / "model.tosa")
+    (folder / "model.tosa").symlink_to(folder.parent / "model.tosa")
+    assert "link" in refusal(folder)
+
+
+def test_what_is_no_saved_folder_is_refused(tmp_path):
+    assert "no manifest.json" in refusal(tmp_path)
+    assert "no such folder" in refusal(tmp_path / "absent")
