@@ -1,0 +1,124 @@
+"""The commands. Each imports its work only when it runs, so that `--help` does not wait for torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import requant
+from requant.cli import options
+from requant.cli.options import FILE, PATH, Command, flag
+from requant.cli.output import Result, prints
+
+DATA_HELP = """DATA is .npy, .npz, .pt or .safetensors; a picture; text as .txt, .csv, .tsv or .jsonl; or a folder of
+any of those."""
+
+folder_argument = click.argument("folder", metavar="OUT", type=PATH)
+data_argument = click.argument("data", type=PATH)
+engine_option = flag("--engine", str, "NAME", "What runs the program, such as htp. Default: the one in its report.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="requant")
+def main() -> None:
+    """Compile a PyTorch model to an integer program for an edge NPU."""
+
+
+main.command_class = Command
+
+
+@main.command("compile", epilog=DATA_HELP)
+@click.argument("model")
+@click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The folder to save in.")
+@options.together(*options.COMPILE.values())
+@options.model_and_data
+@prints
+def compile_model(model: str, output: Path, **flags: Any) -> Result:
+    """Compile a model, save it, and print the report.
+
+    MODEL is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder.
+    """
+    from requant.cli.job import open_job
+    from requant.targets.registry import find_target
+
+    settings = {name: value for name in options.COMPILE if (value := flags.pop(name)) is not None}
+    find_target(settings["target"])  # A typing error is told before a model is loaded.
+    job = open_job(model, state=settings["state"], **flags)
+    compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
+    compiled.save(output)
+    click.echo(f"Saved in {output}", err=True)
+    return Result(compiled.report.to_dict(), str(compiled.report))
+
+
+@main.command(epilog=DATA_HELP)
+@folder_argument
+@data_argument
+@click.option("-o", "--output", type=PATH, metavar="RESULT", required=True, help=".npy, .npz, .pt or .safetensors.")
+@click.option("--raw", is_flag=True, help="Read and write the file's own integers, in its own order of axes.")
+@engine_option
+@options.data
+@prints
+def run(**arguments: Any) -> Result:
+    """Run a saved program and write its outputs."""
+    from requant.cli.run import run_program
+
+    return run_program(**arguments)
+
+
+@main.command("eval", epilog=DATA_HELP)
+@folder_argument
+@data_argument
+@flag("--model", str, "MODEL", "The float model to compare with, as `requant compile` takes it.")
+@options.weights
+@flag("--classes", options.names, "NAMES", "The labels, in the order of the model's scores.")
+@engine_option
+@options.data
+@prints
+def evaluate(**arguments: Any) -> Result:
+    """Score a saved program against labels, or against the float model."""
+    from requant.cli.score import score_program
+
+    return score_program(**arguments)
+
+
+@main.command()
+@folder_argument
+@prints
+def inspect(folder: Path) -> Result:
+    """Print a saved program's inputs, outputs, operators and encodings."""
+    from requant.cli.describe import describe_program
+
+    return describe_program(folder)
+
+
+@main.command()
+@folder_argument
+@prints
+def report(folder: Path) -> Result:
+    """Print the saved report."""
+    saved = requant.load(folder).report
+    return Result(saved.to_dict(), str(saved))
+
+
+@main.command()
+@folder_argument
+@flag("--device-output", FILE, "FILE", "The board's integers: .npy or .npz, raw bytes, or text.", required=True)
+@flag("--device-input", FILE, "FILE", "Those that it was given, in the same forms. Default: example.safetensors.")
+@flag("--tolerance", click.IntRange(0), "STEPS", "The largest difference that passes.", default=0)
+@prints
+def compare(**arguments: Any) -> Result:
+    """Check a board's output against the simulator. Exits with 1 if they differ."""
+    from requant.cli.compare import compare_outputs
+
+    return compare_outputs(**arguments)
+
+
+@main.command()
+@prints
+def targets() -> Result:
+    """List the targets, their precisions and their defaults."""
+    from requant.cli.describe import describe_targets
+
+    return describe_targets()

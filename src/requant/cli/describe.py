@@ -1,0 +1,47 @@
+"""`requant inspect` and `requant targets`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from requant.cli.output import Result, table
+from requant.saved.folder import read_folder
+from requant.saved.manifest import Fixed, Port, ports_of
+from requant.targets.registry import find_target, target_names
+from requant.targets.tosa.devices import DEVICES
+
+
+def describe_program(folder: Path) -> Result:
+    manifest, _ = read_folder(folder)
+
+    def row(role: str, label: str, port: Port) -> tuple[object, ...]:
+        order = port.permutation and list(port.permutation)
+        name = label if port.name == label else f"{label} ({port.name or 'not read'})"
+        return role, name, list(port.shape), port.dtype, port.scale and f"{port.scale:.9g}", port.zero_point, order
+
+    edges = [
+        ("", "Name", "Shape", "Type", "Scale", "Zero point", "Permutation"),
+        *(row("input", entry.label, entry) for entry in manifest.tensors),
+        *(row("output", e.label, port) for e in manifest.outputs if not isinstance(e, Fixed) for port in ports_of(e)),
+        *(row("state", f"{state.output} -> {state.input}", state) for state in manifest.state),
+    ]
+    sections = [f"Target: {manifest.target}", table(edges)]
+    for graph in manifest.graphs:
+        heading = f"{graph.file} ({graph.device}): {sum(graph.operators.values())} operators"
+        sections.append(f"{heading}\n{table(('', *counted) for counted in graph.operators.items())}")
+    sections.append(table((name, f"{checksum.bytes:,} bytes") for name, checksum in manifest.files.items()))
+    return Result(manifest.model_dump(mode="json"), "\n\n".join(sections))
+
+
+def describe_targets() -> Result:
+    def defaults(name: str) -> dict[str, str]:
+        device = DEVICES.get(name)
+        return {"system_config": device.system_config, "memory_mode": device.memory_mode} if device else {}
+
+    targets = [(name, find_target(name).precisions, defaults(name)) for name in target_names()]
+    rows = [
+        (name, " ".join(precisions), " ".join(f"{key}={value}" for key, value in settings.items()))
+        for name, precisions, settings in targets
+    ]
+    data = [dict(zip(("name", "precisions", "defaults"), target, strict=True)) for target in targets]
+    return Result({"targets": data}, table([("Target", "Precisions", "Defaults"), *rows]))

@@ -1,0 +1,178 @@
+"""Join a model to its data files, as the samples that `requant.compile` takes."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from requant.cli.models import load_model
+from requant.data.example import example_for
+from requant.data.files.dataset import Dataset
+from requant.data.files.fitting import Inputs, Slot, convert, reorder
+from requant.data.files.hub import Preprocessors
+from requant.data.files.reading import Reading, show_shape
+from requant.data.files.shapes import first_arrays, settle, slot_dtype
+from requant.data.files.source import Source
+from requant.errors import DataError
+from requant.numerics.encoding import Array
+
+Sample = tuple[Any, ...] | dict[str, Any]
+Arrange = Callable[[Mapping[str, Array]], Sample]
+MOST_STARRED = 16  # How many arguments data may give to `*args`.
+
+
+@dataclass(frozen=True)
+class Samples:
+    dataset: Dataset
+    arrange: Arrange
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self.arrange(batch.arrays) for batch in self.dataset)
+
+
+@dataclass(frozen=True)
+class Job:
+    model: nn.Module | ExportedProgram
+    example: Sample | None
+    calibration: Iterable[Sample] | None
+    evaluation: Iterable[Sample] | None
+
+
+def open_sources(
+    paths: Sequence[Path | None], preprocessor: str | None, flags: Mapping[str, Any]
+) -> list[Source | None]:
+    """Refuses a flag that none of the data would use."""
+    reading, preprocessors = (
+        Reading(**{name: value for name, value in flags.items() if value is not None}),
+        Preprocessors(preprocessor) if preprocessor else None,
+    )
+    sources = [path and Source(path, reading, preprocessors) for path in paths]
+    opened = [source for source in sources if source]
+    if opened and (unused := sorted(set.intersection(*(source.unused_flags for source in opened)))):
+        flag = unused[0].replace("_", "-")
+        raise DataError(f"--{flag} does not apply to the {opened[0].kind} in {opened[0].path}. Leave it out.")
+    return sources
+
+
+def open_job(
+    name: str,
+    *,
+    weights: Path | None,
+    calibration: Path | None,
+    evaluation: Path | None,
+    example: Path | None,
+    shape: Sequence[tuple[int, ...]],
+    preprocessor: str | None,
+    state: Collection[str] = (),
+    **flags: Any,
+) -> Job:
+    paths = calibration, evaluation, example
+    open_sources(paths, preprocessor, flags)  # Wrong paths are told before a model is downloaded.
+    model, from_hub = load_model(name, weights)
+    *sources, example_source = open_sources(paths, preprocessor or (name if from_hub else None), flags)
+
+    if isinstance(model, ExportedProgram):
+        if shape or example:
+            raise DataError(f"{name} was exported with its inputs' shapes. Leave --shape and --example out.")
+        inputs, arrange = _exported_inputs(model)
+        fixed = None
+    else:
+        inputs, arrange = _module_inputs(model, from_hub)
+        fixed = None
+        if example_source:
+            if shape:
+                raise DataError("--example and --shape both fix the inputs' shapes. Give one of them.")
+            inputs, start = _from_example(example_source, inputs)
+            fixed, complete = arrange(start), arrange
+
+            def arrange(arrays: Mapping[str, Array]) -> Sample:
+                return complete(start | dict(arrays))
+
+    def trial(arrays: Mapping[str, Array]) -> None:
+        assert isinstance(model, nn.Module)
+        # Only the weights are shared: a model may change its buffers.
+        call(copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}), arrange(arrays))
+
+    if inputs.slots:  # State starts from the example's, so the data need not hold it.
+        inputs = replace(inputs, required=tuple(name for name in inputs.slots if name not in state))
+    samples: list[Samples | None] = []
+    for source in sources:
+        settled = source and settle(source, inputs, trial, shape)
+        if settled and not inputs.slots:
+            inputs = replace(settled, required=tuple(settled.slots))
+            found = ", ".join(f"{name} {slot.dtype}{show_shape(slot.shape)}" for name, slot in inputs.slots.items())
+            click.echo(f"Inputs: {found}." + ("" if shape else " --shape sets others."), err=True)
+        samples.append(Samples(Dataset(source, settled), arrange) if source and settled else None)
+    return Job(model, fixed, *samples)
+
+
+def call(function: Callable[..., Any], sample: Sample) -> Any:
+    with torch.no_grad():
+        return function(**sample) if isinstance(sample, dict) else function(*sample)
+
+
+def slot_of(shape: Iterable[int], dtype: str) -> Slot:
+    """NumPy has no bfloat16, so every float waits in float32."""
+    return Slot(tuple(shape), "float32" if "float" in dtype else dtype.removeprefix("torch."))
+
+
+def _module_inputs(model: nn.Module, from_hub: bool) -> tuple[Inputs, Arrange]:
+    kinds = inspect.Parameter
+    parameters = list(inspect.signature(model.forward).parameters.values())
+    positions = [p.name for p in parameters if p.kind in (kinds.POSITIONAL_ONLY, kinds.POSITIONAL_OR_KEYWORD)]
+    positions += [f"{p.name}_{i}" for p in parameters if p.kind is kinds.VAR_POSITIONAL for i in range(MOST_STARRED)]
+    names = [*positions, *(p.name for p in parameters if p.kind is kinds.KEYWORD_ONLY)]
+    required = [p.name for p in parameters if p.default is kinds.empty and p.name in names]
+    if from_hub:  # All of its parameters are optional, and most are switches or labels.
+        required = [str(model.main_input_name)]
+        tensors = [name for name in names if name.endswith(("_ids", "_mask", "_values", "_features"))]
+        names = list(dict.fromkeys(required + tensors))
+    if not names:
+        raise DataError(f"{type(model).__name__}.forward names no input. Give it a parameter for each tensor.")
+    real = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+
+    def arrange(arrays: Mapping[str, Array]) -> Sample:
+        tensors = {name: torch.tensor(a, dtype=real if a.dtype.kind == "f" else None) for name, a in arrays.items()}
+        leading = positions[: len(tensors)]
+        return tuple(tensors[name] for name in leading) if set(leading) == set(tensors) else tensors
+
+    return Inputs(tuple(names), tuple(required)), arrange
+
+
+def _exported_inputs(program: ExportedProgram) -> tuple[Inputs, Arrange]:
+    example = example_for(program, None, explicit=False)
+    leaves, tree = pytree.tree_flatten((example.args, example.kwargs))
+    names = [str(name) for name in program.graph_signature.user_inputs]
+    tensors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, Tensor)}
+    signature = program.module_call_graph[0].signature
+    parameters = (signature and signature.forward_arg_names) or names
+
+    def arrange(arrays: Mapping[str, Array]) -> Sample:
+        given = (
+            torch.tensor(arrays[n], dtype=leaf.dtype) if n in arrays else leaf
+            for n, leaf in zip(names, leaves, strict=True)
+        )
+        args, kwargs = pytree.tree_unflatten(given, tree)
+        return dict(zip(parameters, args, strict=False)) | kwargs if kwargs else tuple(args)
+
+    slots = {name: slot_of(tensor.shape, str(tensor.dtype)) for name, tensor in tensors.items()}
+    return Inputs(tuple(slots), tuple(slots), slots), arrange
+
+
+def _from_example(source: Source, inputs: Inputs) -> tuple[Inputs, dict[str, Array]]:
+    """The example's first record is one sample, exactly as the model takes it."""
+    bound, where = first_arrays(source, inputs)
+    arrays = {name: reorder(array, source.array_reading) for name, array in bound.items()}
+    slots = {name: Slot(array.shape, slot_dtype(array)) for name, array in arrays.items()}
+    values = {name: convert(arrays[name], name, slot, source.array_reading, where) for name, slot in slots.items()}
+    return Inputs(tuple(slots), tuple(slots), slots), values

@@ -1,0 +1,141 @@
+"""The model that a command names: a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from requant.capture import open_model
+from requant.data.files import arrays, hub
+from requant.data.files.reading import first_line
+from requant.errors import DataError
+
+FORMS = "A model is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder."
+FOREIGN = {".onnx": "an ONNX", ".tflite": "a TFLite", ".h5": "a Keras", ".keras": "a Keras", ".pb": "a TensorFlow"}
+WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net")
+# What DataParallel, torch.compile and Lightning put before each name.
+WRAPPERS = (r"", r"^(module\.|_orig_mod\.)+", r"^(module\.|_orig_mod\.)*model\.")
+
+
+def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedProgram, bool]:
+    """The model in eval mode, and whether it is Hugging Face's."""
+    path, suffix = Path(source), Path(source).suffix.lower()
+    if code := re.fullmatch(r"(.+):([A-Za-z_][\w.]*)", source):
+        model = _from_code(*code.groups())
+        if weights:
+            if isinstance(model, ExportedProgram):
+                raise DataError(f"{source} is an exported program, which holds its own weights. Leave --weights out.")
+            load_weights(model, weights)
+        return (model.eval() if isinstance(model, nn.Module) else model), False
+
+    if suffix in FOREIGN:
+        raise DataError(
+            f"{source} is {FOREIGN[suffix]} model, and requant compiles PyTorch. Give the model that it came from, "
+            "as file.py:name or as a .pt2 file from torch.export.save."
+        )
+    if suffix in WEIGHTS:
+        raise DataError(
+            f"{source} is a checkpoint, which does not say what to compute without running its pickle. "
+            f"Give the model's code as file.py:name with --weights {source}, or a .pt2 file from torch.export.save."
+        )
+    if suffix == ".py":
+        raise DataError(f"Say which model of {source} to take, as {source}:name.")
+    if weights:
+        raise DataError(f"--weights is for file.py:name and package.module:name; {source} holds its own.")
+    if suffix == ".pt2" and path.is_file():
+        return open_model(path), False
+    is_id = suffix != ".pt2" and not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    if is_id or (path / "config.json").is_file():
+        return hub.load_model(source), True
+    raise DataError(f"{source} {'is not a model' if path.exists() else 'does not exist'}. {FORMS}")
+
+
+def _from_code(location: str, name: str) -> nn.Module | ExportedProgram:
+    """`name` is a model, or a class or function that makes one from no arguments."""
+    with _users_code(f"Importing {location}"):
+        found: Any = _import(location)
+    for attribute in name.split("."):
+        if not hasattr(found, attribute):
+            raise DataError(f"{location} has no {name}. Name a model, or a class or function that makes one.")
+        found = getattr(found, attribute)
+    if callable(found) and not isinstance(found, nn.Module | ExportedProgram):
+        with _users_code(f"Calling {name}() with no arguments"):
+            found = found()
+    if not isinstance(found, nn.Module | ExportedProgram):
+        raise DataError(f"{location}:{name} gives a {type(found).__name__}. It must give a torch.nn.Module.")
+    return found
+
+
+def _import(location: str) -> ModuleType:
+    """As `python file.py` or `python -m module` would find it, so that its own imports work."""
+    if not location.lower().endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(location)
+    path = Path(location).resolve()
+    if not path.is_file():
+        raise DataError(f"{location} does not exist. {FORMS}")
+    sys.path[:0] = [str(path.parent), str(Path.cwd())]
+    name = path.stem if path.stem not in sys.modules else f"_model_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise DataError(f"{location} is not a Python file. {FORMS}")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _users_code(action: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except (Exception, SystemExit) as error:  # A training script may parse arguments as it is imported.
+        own = [
+            f
+            for f in traceback.extract_tb(error.__traceback__)[1:]
+            if not re.search(r"^<|importlib|site-packages", f.filename)
+        ]
+        where = next(
+            (f" at {frame.filename}:{frame.lineno}" for frame in reversed(own) if frame.filename != __file__), ""
+        )
+        raise DataError(f"{action} failed{where}: {type(error).__name__}: {first_line(error)}.") from error
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    """Every weight must be there, so that none is left random. One of a tied set stands for all."""
+    state = arrays.load(path)
+    for key in CHECKPOINT_KEYS:
+        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
+            state = state[key]
+    if not isinstance(state, Mapping):
+        raise DataError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), ...).")
+
+    own = model.state_dict(keep_vars=True)
+    renamings = ({re.sub(prefix, "", str(name)): value for name, value in state.items()} for prefix in WRAPPERS)
+    state = max(renamings, key=lambda renamed: len(renamed.keys() & own.keys()))
+    given = {id(own[name]) for name in state if name in own}
+    problems = [
+        *(f"it lacks {n}" for n in own if id(own[n]) not in given and not n.endswith("num_batches_tracked")),
+        *(f"the model has no {name}" for name in state if name not in own),
+    ]
+    if not problems:
+        try:
+            model.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            problems = [line.strip().rstrip(".") for line in str(error).splitlines()[1:]] or [first_line(error)]
+    if problems:
+        more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
+        raise DataError(f"{path} is not this model's weights: {problems[0]}{more}. Check the model and --weights.")

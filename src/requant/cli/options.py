@@ -1,0 +1,150 @@
+"""The flags. Each carries the name of the Python argument or the field of `Reading` that it sets.
+
+`--help` imports this file, so it imports nothing heavy.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
+
+PATH = click.Path(path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+SPACED_NUMBERS = ("--mean", "--std", "--resize", "--shape")
+
+
+class Command(click.Command):
+    """Reads `--mean 0.5 0.5 0.5` as `--mean 0.5,0.5,0.5`: click has no option with a free number of values."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for word in args:
+            if joined[-2:-1] and joined[-2] in SPACED_NUMBERS and re.fullmatch(f"{NUMBER},?", word):
+                joined[-1] += f",{word}"
+            else:
+                joined.append(word)
+        return super().parse_args(ctx, joined)
+
+
+def numbers(kind: type, *, positive: bool = False, most: int | None = None) -> Callable[[str], tuple[Any, ...]]:
+    def parse(text: str) -> tuple[Any, ...]:
+        words = re.split(r"[\s,x]+", text.strip("()[], "))
+        if not all(re.fullmatch(r"\d+" if kind is int else NUMBER, word) for word in words):
+            raise ValueError(f"{text!r} is not {'whole ' if kind is int else ''}numbers with commas between them.")
+        if positive and min(map(kind, words)) <= 0:
+            raise ValueError(f"{text!r} must be above 0.")
+        if most and len(words) > most:
+            raise ValueError(f"{text!r} has more than {most} numbers.")
+        return tuple(map(kind, words))
+
+    return parse
+
+
+def names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def all_or_names(text: str) -> bool | tuple[str, ...]:
+    return True if text == "*" else names(text)
+
+
+def pair(kind: type) -> Callable[[str], tuple[str, Any]]:
+    def parse(text: str) -> tuple[str, Any]:
+        key, sign, value = text.rpartition("=")
+        if not sign:
+            raise ValueError(f"{text!r} has no '='.")
+        return key, kind(value)
+
+    return parse
+
+
+def size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d[\d_]*)\s*(?:([KM])i?B?|B)?", text.strip(), re.IGNORECASE)):
+        raise ValueError(f"{text!r} is not a size, such as 393216, 384KiB or 2MiB.")
+    return int(match[1]) << {"": 0, "K": 10, "M": 20}[(match[2] or "").upper()]
+
+
+def delimiter(text: str) -> str:
+    if len(character := {"tab": "\t", "\\t": "\t"}.get(text, text)) != 1 or character in '"\r\n':
+        raise ValueError(f"{text!r} is not one character, or the word tab.")
+    return character
+
+
+def flag(name: str, kind: Any, metavar: str | None, about: str, **more: Any) -> Decorator:
+    return click.option(name, type=kind, metavar=metavar, help=about, **more)
+
+
+def mapping(name: str, kind: type, metavar: str, about: str) -> Decorator:
+    return flag(
+        name, pair(kind), metavar, f"{about} Repeatable.", multiple=True, callback=lambda *given: dict(given[2])
+    )
+
+
+def switch(name: str, about: str) -> Decorator:
+    """On for every tensor, or for those that it names."""
+    return flag(name, all_or_names, "[NAMES]", about, is_flag=False, flag_value="*")
+
+
+def together(*decorators: Decorator) -> Callable[[Function], Function]:
+    def apply(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+# Passed to `requant.compile` where given, so its defaults are the only ones. A new option is one line here.
+COMPILE = {
+    "target": flag("--target", str, "NAME", "The chip: see `requant targets`.", required=True),
+    "precision": flag("--precision", str, "NAME", "Such as a8w8 or a16w8. Default: auto."),
+    "overrides": mapping("--overrides", str, "GLOB=PRECISION", "Another precision for the modules that match."),
+    "effort": flag("--effort", str, "NAME", "How much time to spend on accuracy and cycles."),
+    "state": mapping("--state", int, "INPUT=OUTPUT", "An input that is fed from the output of that index."),
+    "channels_last": switch("--channels-last", "Rank-4 inputs and outputs, or those named, are NHWC in the program."),
+    "quantized_io": switch("--quantized-io", "HTP and cpu: inputs and outputs, or those named, are integers."),
+    "system_config": flag("--system-config", str, "NAME", "Vela's system configuration."),
+    "memory_mode": flag("--memory-mode", str, "NAME", "Vela's memory mode."),
+    "vela_config": flag("--vela-config", PATH, "FILE", "Vela's .ini file."),
+    "max_sram": flag("--max-sram", size, "BYTES", "Ethos-U: the most SRAM to use. K is 1,024 and M is 1,024 K."),
+    "debug": flag("--debug", PATH, "DIR", "Write the graph after every pass here."),
+}
+
+weights = flag("--weights", FILE, "FILE", "A state dict or .safetensors, for a model given as code.")
+
+data = together(
+    flag("--limit", click.IntRange(1), "N", "Read only the first N samples."),
+    flag("--columns", names, "NAMES", "The arrays or text columns that are the model's inputs, in order."),
+    flag("--labels", str, "NAME|FILE", "The array, column or file that holds the labels."),
+    flag("--layout", click.Choice(["nchw", "nhwc"], case_sensitive=False), None, "The order of an array's axes."),
+    flag("--resize", numbers(int, positive=True, most=2), "N|H,W", "Scale pictures, then cut out the middle."),
+    flag(
+        "--pixel-range", click.FloatRange(0, min_open=True), "N", "What a pixel of 255 becomes. Pictures' default: 1."
+    ),
+    flag("--mean", numbers(float), "NUMBERS", "Subtract this, for each channel or for all."),
+    flag("--std", numbers(float, positive=True), "NUMBERS", "Then divide by this."),
+    flag("--preprocessor", str, "ID|DIR", "Use this Hugging Face model's tokenizer or image processor."),
+    flag("--max-length", click.IntRange(1), "N", "Pad or cut text to N tokens. Default: the model's input, or 128."),
+    click.option("--header/--no-header", default=None, help="Whether a table's first row names its columns."),
+    flag("--delimiter", delimiter, "CHARACTER", "What stands between a table's cells."),
+    flag("--encoding", str, "NAME", "Of text files. Default: UTF-8."),
+)
+
+model_and_data = together(
+    flag("--calibration", PATH, "DATA", "Samples like those that the model will see."),
+    flag("--evaluation", PATH, "DATA", "Other samples, on which accuracy is measured."),
+    flag("--example", PATH, "DATA", "One sample, exactly as the model takes it."),
+    flag(
+        "--shape", numbers(int, positive=True), "SIZES", "An input's shape, with its batch. Repeatable.", multiple=True
+    ),
+    weights,
+    data,
+)

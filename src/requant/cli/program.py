@@ -1,0 +1,103 @@
+"""A saved program on a user's data: what `run` and `eval` share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import requant
+from requant.cli.job import open_sources, slot_of
+from requant.data.files.dataset import Batch, Dataset
+from requant.data.files.fitting import Inputs
+from requant.data.files.shapes import settle
+from requant.data.nesting import fill
+from requant.errors import DataError
+from requant.numerics.encoding import Array
+from requant.saved.convert import array_of, from_file
+from requant.saved.folder import read_manifest
+from requant.saved.manifest import Fixed, Joined, Manifest, Tensor, ports_of
+
+
+@dataclass
+class Stepper:
+    """Calls the program or the float model on batch after batch, and feeds back state that the data leaves out."""
+
+    manifest: Manifest
+    function: Callable[[dict[str, Any]], Any]  # Takes the arguments by name.
+    raw: bool = False
+
+    def __post_init__(self) -> None:
+        self._state = {
+            state.input: state.start() if self.raw else from_file(state, state.start()[None])[0]
+            for state in self.manifest.state
+            if state.kind == "argument"
+        }
+
+    def __call__(self, batch: Batch) -> dict[str, Array]:
+        """Each output tensor by its label; raw ones by their names in the file. Filling rows are left out."""
+        manifest = self.manifest
+
+        def leaf(entry: Tensor | Fixed) -> Any:
+            if isinstance(entry, Fixed):
+                return entry.value
+            dtype = getattr(torch, entry.dtype if self.raw else entry.model_dtype)
+            value = batch.arrays.get(entry.label, self._state.get(entry.name or entry.label))
+            # What is still missing is an input that the program does not read.
+            shape = [int(size) for size in entry.shape] if value is None else []
+            return torch.zeros(shape, dtype=dtype) if value is None else torch.tensor(value, dtype=dtype)
+
+        leaves = [leaf(entry) for entry in manifest.inputs]
+        with torch.no_grad():
+            result = self.function({name: fill(nest, leaves) for name, nest in manifest.nesting.arguments.items()})
+        tensors = [array_of(leaf) for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        entries = [entry for entry in manifest.outputs if not isinstance(entry, Fixed)]
+        names = [str(port.name) for port in manifest.results] if self.raw else [entry.label for entry in entries]
+        if len(tensors) != len(names):
+            raise DataError(f"The model returns {len(tensors)} tensors, and the program {len(names)}. Check --model.")
+        outputs = dict(zip(names, tensors, strict=True))
+
+        keys = {port.name: str(port.name) if self.raw else entry.label for entry in entries for port in ports_of(entry)}
+        self._state = {s.input: outputs[keys[s.output]].copy() for s in manifest.state if s.input in self._state}
+        return {name: array[: batch.rows] if manifest.batch else array for name, array in outputs.items()}
+
+
+class Program:
+    def __init__(self, folder: Path, engine: str | None = None, raw: bool = False) -> None:
+        compiled = requant.load(folder)
+        self.manifest, self.raw = read_manifest(folder), raw
+        self.engine = engine or compiled.report.engine
+        self.step = Stepper(self.manifest, lambda named: compiled.run(**named, raw=raw, engine=engine), raw)
+
+    def dataset(self, data: Path, preprocessor: str | None, flags: Mapping[str, Any]) -> Dataset:
+        (source,) = open_sources([data], preprocessor, flags)
+        assert source is not None
+        tensors = self.manifest.tensors
+        shapes = {entry.label: entry.file_shape if self.raw else entry.shape for entry in tensors}
+        fed_back = {state.input for state in self.manifest.state}
+        required = tuple(entry.label for entry in tensors if entry.name is not None and entry.name not in fed_back)
+        dtypes = {entry.label: entry.dtype if self.raw else entry.model_dtype for entry in tensors}
+        static = all(isinstance(size, int) for shape in shapes.values() for size in shape)
+        slots = {name: slot_of(map(int, shape), dtypes[name]) for name, shape in shapes.items()} if static else {}
+
+        def trial(arrays: Mapping[str, Array]) -> None:
+            """Free axes take their sizes from the data."""
+            for name, array in arrays.items():
+                pairs = zip(shapes[name], array.shape, strict=True)
+                if any(size != given for size, given in pairs if isinstance(size, int)):
+                    raise DataError(f"the program takes {name} as {list(shapes[name])}")
+
+        inputs = settle(source, Inputs(tuple(shapes), required, slots), trial)
+        return Dataset(source, inputs, independent_rows=self.manifest.batch is not None)
+
+
+def part_edges(entry: Tensor | Joined) -> tuple[list[int], int]:
+    """Where, and along which axis, an output is cut into its parts."""
+    if isinstance(entry, Tensor):
+        return [], 0
+    sizes = [int(part.shape[entry.axis]) for part in entry.parts]
+    return [sum(sizes[:count]) for count in range(1, len(sizes))], entry.axis

@@ -1,0 +1,89 @@
+"""`requant run`."""
+
+from __future__ import annotations
+
+import secrets
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from requant.cli.output import Result, table
+from requant.cli.program import Program
+from requant.data.files.reading import first_line
+from requant.errors import Error
+from requant.numerics.encoding import Array
+from requant.progress import bar
+
+Outputs = Mapping[str, Array]
+
+
+def _write_npz(file: BinaryIO, outputs: Outputs) -> None:
+    """As numpy.savez does, which cannot take an array named `file`."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+WRITERS: dict[str, Callable[[BinaryIO, Outputs], object]] = {
+    ".npy": lambda file, outputs: np.save(file, next(iter(outputs.values()))),
+    ".npz": _write_npz,
+    ".pt": lambda file, outputs: torch.save({name: torch.from_numpy(array) for name, array in outputs.items()}, file),
+    ".safetensors": lambda file, outputs: file.write(safetensors.numpy.save(dict(outputs))),
+}
+
+
+def run_program(
+    folder: Path, data: Path, output: Path, raw: bool, engine: str | None, preprocessor: str | None, **flags: Any
+) -> Result:
+    suffix = output.suffix.lower()
+    if suffix not in WRITERS:
+        raise Error(f"The result's name, {output}, must end in one of {', '.join(WRITERS)}.")
+    if output.resolve() == data.resolve():
+        raise Error(f"Writing to {output} would replace the data. Choose another name.")
+    program = Program(folder, engine, raw)
+    if output.resolve() in {(folder / name).resolve() for name in program.manifest.files}:
+        raise Error(f"{output} is part of the saved program. Choose another name.")
+    dataset = program.dataset(data, preprocessor, flags)
+
+    results, samples, lead = [], 0, next(iter(dataset.inputs.slots.values())).rows
+    for batch in bar(dataset, "Running"):
+        results.append(program.step(batch))
+        samples += batch.rows
+        if suffix == ".npy" and len(results[0]) > 1:
+            raise Error(f"The program has {len(results[0])} outputs, and .npy holds one. Write to .npz instead.")
+
+    def joined(pieces: list[Array]) -> Array:
+        """Along the batch axis, where an output has one."""
+        return np.concatenate(pieces) if program.manifest.batch or pieces[0].shape[:1] == (lead,) else np.stack(pieces)
+
+    outputs = {name: joined([result[name] for result in results]) for name in results[0]}
+    _write(output, outputs)
+    described = [{"name": name, "shape": list(a.shape), "dtype": a.dtype.name} for name, a in outputs.items()]
+    return Result(
+        {"file": str(output), "samples": samples, "engine": program.engine, "outputs": described},
+        f"Wrote {output}: {samples} samples on the {program.engine}\n{table(('', *d.values()) for d in described)}",
+    )
+
+
+def _write(path: Path, outputs: Outputs) -> None:
+    """Whole or not at all."""
+    partial = path.parent / f".requant-{secrets.token_hex(8)}"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as file:
+                WRITERS[path.suffix.lower()](file, outputs)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise Error(
+            f"Cannot write {path}: {cause}. Nothing was changed. Free space or choose another place."
+        ) from error

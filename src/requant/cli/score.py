@@ -1,0 +1,134 @@
+"""`requant eval`: top-1 accuracy against labels, and each output against the float model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.export import ExportedProgram
+
+from requant.cli.models import load_model
+from requant.cli.output import Result, table
+from requant.cli.program import Program, Stepper, part_edges
+from requant.data.files.labels import class_indices
+from requant.data.files.reading import first_line
+from requant.errors import DataError
+from requant.numerics.encoding import Array
+from requant.progress import bar
+from requant.report.accuracy import Tally
+from requant.saved.manifest import Fixed, Manifest
+
+
+def score_program(
+    folder: Path,
+    data: Path,
+    model: str | None,
+    weights: Path | None,
+    classes: Sequence[str] | None,
+    engine: str | None,
+    preprocessor: str | None,
+    **flags: Any,
+) -> Result:
+    program = Program(folder, engine)
+    manifest, reference = program.manifest, None
+    if model:
+        loaded, from_hub = load_model(model, weights)
+        reference = _float_model(loaded, manifest)
+        if from_hub:
+            preprocessor, classes = preprocessor or model, classes or _class_names(loaded)
+    elif weights:
+        raise DataError("--weights is for the float model. Give --model too.")
+
+    entries = [entry for entry in manifest.outputs if not isinstance(entry, Fixed)]
+    tallies: dict[tuple[str, int | None], Tally] = defaultdict(Tally)
+    scores: dict[str, list[Array]] = defaultdict(list)
+    labels: list[Any] = []
+    for batch in bar(program.dataset(data, preprocessor, flags), "Scoring"):
+        labels += batch.labels
+        if labels[0] is None and (reference is None or flags["labels"]):
+            raise DataError(
+                f"{data} has no labels, one for each sample. Use class folders, or name an array, a column or a file "
+                "with --labels; or compare with the float model by giving --model alone."
+            )
+        results = {"accuracy": program.step(batch)} | ({"float_accuracy": reference(batch)} if reference else {})
+        for key, outputs in results.items():
+            if labels[0] is not None:
+                scores[key].append(outputs[entries[0].label])
+        for entry in entries if reference else ():
+            actual, expected = (outputs[entry.label] for outputs in results.values())
+            if actual.shape != expected.shape:
+                raise DataError(
+                    f"{model} returns {list(expected.shape)}, and the program {list(actual.shape)}. Check --model."
+                )
+            edges, axis = part_edges(entry)
+            parts = zip(*(np.split(x, edges, axis) if edges else [x] for x in (expected, actual)), strict=True)
+            for index, pair in enumerate(parts):
+                tallies[entry.label, index if edges else None].add(
+                    *pair, decides=actual.ndim == 2 and actual.shape[1] > 1
+                )
+
+    facts: dict[str, Any] = {"samples": len(labels), "engine": program.engine}
+    rows: list[tuple[str, object]] = [("Samples", len(labels)), ("Engine", program.engine)]
+    if scores:
+        if any(label is None for label in labels):
+            raise DataError(f"Some samples in {data} have no label. Give each one, or leave those out.")
+        for key, title in zip(scores, ("Top-1 accuracy", "Top-1 accuracy in float"), strict=False):
+            facts[key], order = _accuracy(scores[key], labels, classes or ())
+            rows.append((title, f"{facts[key]:.2%}"))
+        if order and not classes:
+            facts["classes"] = list(order)
+            rows.append(("Classes, taken in sorted order", ", ".join(order[:10]) + ", ..." * (len(order) > 10)))
+    if tallies:
+        outputs_ = [tally.result(*key) for key, tally in tallies.items()]
+        facts["sqnr"] = min((output.sqnr for output in outputs_ if output.sqnr is not None), default=None)
+        facts["outputs"] = [output.model_dump() for output in outputs_]
+        for output in outputs_:
+            figures = (output.sqnr, "SQNR", "{:.2f} dB"), (output.agreement, "Decisions as in float", "{:.2%}")
+            for value, title, form in (*figures, (output.exact, "Integers as in float", "{:.2%}")):
+                rows += [] if value is None else [(f"{title}, {output.title}", form.format(value))]
+    return Result(facts, table(rows))
+
+
+def _accuracy(outputs: list[Array], labels: Sequence[Any], classes: Sequence[str]) -> tuple[float, Sequence[str]]:
+    """The first output is a score for each class, or the class itself."""
+    scores = np.concatenate([np.atleast_1d(output) for output in outputs])
+    width = scores.size // len(labels)
+    if scores.dtype.kind != "f" and scores.size == len(labels):
+        decisions, width = scores.ravel(), len(classes) or None  # type: ignore[assignment]
+    elif width > 1 and len(scores) == len(labels) and width in scores.shape[1:]:
+        decisions = scores.reshape(-1, width).argmax(1)
+    else:
+        raise DataError(
+            f"The first output, {list(outputs[0].shape)}, is not a score for each class, so labels cannot judge it. "
+            "Give --model and data without labels, or write the outputs with `requant run`."
+        )
+    indices, order = class_indices(labels, width, classes)
+    return float(np.mean(decisions == indices)), order
+
+
+def _class_names(model: Any) -> list[str]:
+    names = [name for _, name in sorted((getattr(model.config, "id2label", None) or {}).items())]
+    return [] if names[:1] == ["LABEL_0"] else names  # Those are placeholders.
+
+
+def _float_model(model: nn.Module | ExportedProgram, manifest: Manifest) -> Stepper:
+    nesting = manifest.nesting
+    positional = list(takewhile(nesting.arguments.__contains__, nesting.positions))
+    if isinstance(model, ExportedProgram):  # It must be called exactly as it was exported.
+        positional = positional[: model.call_spec.in_spec.child(0).num_children]
+    module = model.module() if isinstance(model, ExportedProgram) else model
+
+    def call(named: dict[str, Any]) -> Any:
+        try:
+            return module(*[named.pop(name) for name in positional], **named)
+        except Exception as error:
+            raise DataError(
+                f"The float model fails on the program's inputs: {first_line(error)}. Check --model."
+            ) from error
+
+    return Stepper(manifest, call)

@@ -1,0 +1,1 @@
+"""Data files as users have them, read into the tensors that a model takes."""

@@ -1,0 +1,132 @@
+"""Fit a file's arrays to a model's inputs: which array is which, then its shape and its type."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from requant.data.files.pictures import MODES, normalize
+from requant.data.files.reading import LABEL_NAMES, Reading, Record, show_shape
+from requant.errors import DataError
+from requant.numerics.encoding import Array
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One input tensor. Its first axis is taken for the batch."""
+
+    shape: tuple[int, ...]
+    dtype: str  # As NumPy spells it.
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def channel_axis(self) -> int:
+        return -1 if len(self.shape) == 4 and self.shape[1] not in MODES and self.shape[3] in MODES else 1
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The tensors that a model may be given, in order. `slots` is empty while their shapes are not known."""
+
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    slots: Mapping[str, Slot] = field(default_factory=dict)
+
+
+def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Array], Array | None]:
+    """The arrays by input name, and the labels."""
+    arrays, labels = dict(record.arrays), record.labels
+    holds = (
+        f"{record.where} holds {', '.join(f'{key} {show_shape(a.shape)}' for key, a in arrays.items()) or 'nothing'}"
+    )
+    wanted = [reading.labels] if reading.labels else [name for name in LABEL_NAMES if name not in inputs.names]
+    keys = {str(key).casefold(): key for key in arrays if key not in reading.columns}
+    if found := [keys[name.casefold()] for name in wanted if name.casefold() in keys and len(arrays) > 1]:
+        labels = arrays.pop(found[0])
+
+    if reading.columns:
+        if missing := [name for name in reading.columns if name not in arrays]:
+            raise DataError(f"--columns names {missing[0]!r}, but {holds}.")
+        arrays = {index: arrays[name] for index, name in enumerate(reading.columns)}
+    named = {name: arrays[name] for name in inputs.names if name in arrays}
+    if named and set(inputs.required) <= set(named):
+        if (unused := [str(key) for key in arrays if key not in named]) and not inputs.slots:
+            warnings.warn(f"{record.where}: the model has no input for {', '.join(unused)}.", stacklevel=1)
+        return named, labels
+
+    if len(arrays) == 1 or all(isinstance(key, int) for key in arrays):
+        ordered = [arrays[key] for key in sorted(arrays)]
+        if len(ordered) == len(inputs.names) + 1 and labels is None and not reading.columns:
+            labels = ordered.pop()
+        if max(len(inputs.required), 1) <= len(ordered) <= len(inputs.names):
+            return dict(zip(inputs.names, ordered, strict=False)), labels
+    raise DataError(
+        f"{holds}, and the model takes {', '.join(inputs.required or inputs.names)}. "
+        "Name the arrays after its inputs, or list them in order with --columns."
+    )
+
+
+def reorder(array: Array, reading: Reading) -> Array:
+    """From the file's order of axes to PyTorch's."""
+    return np.moveaxis(array, -1, -3) if reading.layout == "nhwc" and array.ndim >= 3 else array
+
+
+def as_rows(array: Array, name: str, slot: Slot, reading: Reading, where: str) -> Array:
+    """View an array as [any number, *slot.shape[1:]]. Nothing is read yet."""
+    if array.dtype.kind not in "biuf":
+        raise DataError(f"{where} holds {array.dtype} for {name}, not real numbers.")
+    array = reorder(array, reading) if len(slot.shape) == 4 else array
+    if _fits(array.shape, slot.shape):
+        if reading.layout is None and len(slot.shape) == 4 and slot.shape[1] == slot.shape[2] == slot.shape[3] > 1:
+            warnings.warn(
+                f"The shape of {name}, {show_shape(slot.shape)}, reads as NCHW and as NHWC. The data is taken as NCHW; "
+                "--layout nchw or --layout nhwc settles it.",
+                stacklevel=1,
+            )
+        return array.reshape(-1, *slot.shape[1:])
+    problem = f"{where} has shape {show_shape(array.shape)}, and the model takes {name} as {show_shape(slot.shape)}."
+    if reading.layout == "nhwc":
+        raise DataError(f"{problem} That is after --layout nhwc moved the last axis.")
+    if array.ndim >= 3 and _fits(np.moveaxis(array, -1, -3).shape, slot.shape):
+        raise DataError(f"{problem} If its channels come last (NHWC, not NCHW), give --layout nhwc.")
+    raise DataError(f"{problem} Save samples of that shape, one for each file or stacked along the first axis.")
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether it is one row, a stack of rows or a stack of whole batches. Axes of size 1 may come and go."""
+
+    def core(sizes: tuple[int, ...]) -> list[int]:
+        return [size for size in sizes if size != 1]
+
+    if shape[1:] == wanted:
+        return True
+    return core(wanted[1:]) in (core(shape[1:]), core(shape) if len(shape) < len(wanted) or shape[:1] == (1,) else None)
+
+
+def convert(rows: Array, name: str, slot: Slot, reading: Reading, where: str) -> Array:
+    """Read rows into the slot's type. A value that would change its meaning is refused."""
+    real = np.dtype(slot.dtype).kind == "f"
+    if real and (reading.mean or reading.std or reading.pixel_range):
+        rows = normalize(rows, reading, slot.channel_axis, where)
+    elif real and rows.dtype == np.uint8:
+        raise DataError(
+            f"{where} holds uint8, and the model takes {name} as {slot.dtype}. Say how to scale it: "
+            "--pixel-range 1 divides by 255, --pixel-range 255 keeps the values, and --mean and --std normalize."
+        )
+    with np.errstate(all="ignore"):
+        result = np.array(rows, slot.dtype, order="C")
+    if real and not np.isfinite(result).all():
+        raise DataError(
+            f"{where}: {name} holds NaN, infinity or a number too large for {slot.dtype}. Remove that sample."
+        )
+    if not real and not np.array_equal(result, rows):
+        raise DataError(
+            f"{where}: the model takes {name} as {slot.dtype}, which cannot hold these {rows.dtype} values."
+        )
+    return result

@@ -1,0 +1,56 @@
+"""Which files a path stands for."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+from requant.data.files import arrays, pictures, texts
+from requant.errors import DataError
+
+Kind = Literal["arrays", "pictures", "texts"]
+SUFFIXES: dict[Kind, tuple[str, ...]] = {
+    "arrays": arrays.SUFFIXES,
+    "pictures": pictures.SUFFIXES,
+    "texts": texts.SUFFIXES,
+}
+KINDS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes}
+FORMATS = (
+    f"Data is {', '.join((*arrays.SUFFIXES, *texts.SUFFIXES))}, a picture such as .jpg or .png, or a folder of those."
+)
+
+
+def data_files(path: Path, besides: Path | None = None) -> tuple[Kind, list[Path]]:
+    """The file itself, or a folder's files of its commonest kind, at any depth, with 2 before 10."""
+    if not path.exists():
+        raise DataError(f"{path} does not exist.")
+    files = [path]
+    if path.is_dir():
+        files = [file for file in path.rglob("*") if file.is_file() and not _hidden(file.relative_to(path))]
+    skipped = besides and besides.resolve()
+    kinds = {
+        file: KINDS[suffix] for file in files if (suffix := file.suffix.lower()) in KINDS and file.resolve() != skipped
+    }
+    if not kinds:
+        raise DataError(f"{path} holds no data that requant reads. {FORMATS}")
+
+    counts = Counter(kinds.values())
+    # Text beside tensors or pictures is a README or a list of labels.
+    kind = max(counts, key=lambda kind: (kind != "texts", counts[kind], kind == "arrays"))
+    if others := sorted(file for file in kinds if kinds[file] not in (kind, "texts")):
+        warnings.warn(
+            f"Reading the {kind} in {path}, and not {len(others)} other file(s), such as {others[0]}.", stacklevel=1
+        )
+    return kind, sorted((file for file in kinds if kinds[file] == kind), key=_natural)
+
+
+def _hidden(relative: Path) -> bool:
+    return any(part.startswith((".", "__")) for part in relative.parts)
+
+
+def _natural(path: Path) -> tuple[list[str | int], Path]:
+    pieces = re.split(r"(\d+)", path.as_posix())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path
