@@ -118,19 +118,20 @@ class Emitter(Builder):
         return self.add(tosa.Reshape(tuple(shape)), x)
 
     def transpose(self, x: Node, order: Sequence[int]) -> Node:
-        """With the fewest axes that express it."""
+        """Vela is fastest on three axes. Past that, those that stay together are joined."""
         shape = [x.shape[axis] for axis in order]
-        kept = [axis for axis in range(x.rank) if x.shape[axis] != 1]
-        moved = [kept.index(axis) for axis in order if axis in kept]
+        if x.is_constant:
+            return self.constant(x.data.transpose(order), dtype=x.dtype)
+        moved = [axis for axis in order if x.shape[axis] != 1]
         if moved == sorted(moved):
             return self.reshape(x, shape)
-        runs = [[axis] for axis in moved]
-        if len(moved) >= _NATIVE_RANK:
-            runs = [[axis for _, axis in run] for _, run in groupby(enumerate(moved), lambda pair: pair[1] - pair[0])]
-        x = self.reshape(x, [math.prod(x.shape[kept[axis]] for axis in run) for run in sorted(runs)])
-        if x.is_constant:
-            return self.reshape(self.constant(x.data.transpose([sorted(runs).index(run) for run in runs])), shape)
-        return self.reshape(self.add(tosa.Transpose(tuple(sorted(runs).index(run) for run in runs)), x), shape)
+        if x.rank < _NATIVE_RANK or (x.rank == _NATIVE_RANK and order[0] == 0 and x.shape[0] == 1):
+            return self.add(tosa.Transpose(tuple(order)), x)
+        ranks = [sorted(moved).index(axis) for axis in moved]
+        neighbours = groupby(range(len(moved)), lambda place: ranks[place] - place)
+        runs = [[moved[place] for place in places] for _, places in neighbours]
+        x = self.reshape(x, [math.prod(x.shape[axis] for axis in run) for run in sorted(runs)])
+        return self.reshape(self.add(tosa.Transpose(tuple(map(sorted(runs).index, runs))), x), shape)
 
     def move_last(self, x: Node, axes: Sequence[int]) -> Node:
         return self.transpose(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])

@@ -9,6 +9,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import DType, Node
+from requant.numerics.encoding import Codes, Encoding
 from requant.ops import Window
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
@@ -17,7 +18,8 @@ from requant.targets.tosa.lower.convolution import Filter, convolve
 from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.lower.registry import lowers
 
-_KERNEL_AREA, _KERNEL_HEIGHT = 4096, 64
+_KERNEL_HEIGHT = 64
+_SMALLEST_POOLED_PLANE = 32
 _LONGEST_SUM = 2**14  # Of int16 codes, this many stay within 2**29.
 _LONGEST_AXIS = 2**16
 _ARGMAX_DEPTH = 127  # Ethos-U55's.
@@ -32,10 +34,7 @@ def total(emit: Emitter, node: Node, x: Node) -> Node:
     given, count = node.inputs[0].encoding, math.prod(x.shape[axis] for axis in axes)
     step = given.scale / count if isinstance(node.op, ops.Mean) else given.scale
     if (image := _as_image(emit, x, axes)) is not None:
-        layer = Filter.summing(image.shape[3], Window((image.shape[1], image.shape[2])), step)
-        if image.shape[1] * image.shape[2] != count:
-            layer = Filter.summing(image.shape[3], Window((1, count)), step)
-        return emit.reshape(convolve(emit, image, given.zero_point, layer, node.encoding), node.shape)
+        return emit.reshape(_pooled(emit, image, given.zero_point, step, node.encoding), node.shape)
 
     rows, zero_point = _rows(emit, x, axes), given.zero_point
     while rows.shape[1] > _LONGEST_SUM:
@@ -72,13 +71,28 @@ def _adjacent(x: Node, axes: tuple[int, ...]) -> tuple[int, int, int] | None:
 
 
 def _as_image(emit: Emitter, x: Node, axes: tuple[int, ...]) -> Node | None:
-    """x as NHWC whose whole plane, or whose rows, one depthwise kernel can sum."""
+    """x as NHWC whose plane is to be summed, where pooling beats a transpose and REDUCE_SUM."""
     sizes = _adjacent(x, axes)
-    if sizes is None or sizes[2] == 1 or sizes[1] > _KERNEL_AREA:
+    if sizes is None or sizes[0] > 1 or sizes[2] == 1 or sizes[1] > _LONGEST_AXIS:
         return None
-    if x.rank == 4 and axes == (1, 2) and x.shape[1] <= _KERNEL_HEIGHT:
-        return x
-    return emit.reshape(x, (1, *sizes))
+    if x.rank == 4 and axes == (1, 2) and 1 < x.shape[1] <= _KERNEL_HEIGHT and x.shape[2] > 1:
+        return x if x.dtype is I16 or sizes[1] >= _SMALLEST_POOLED_PLANE else None
+    return emit.reshape(x, (1, *sizes)) if x.dtype is I16 else None
+
+
+def _pooled(emit: Emitter, x: Node, zero_point: int, step: float, result: Encoding) -> Node:
+    """AVG_POOL2D rounds to its operand's step, which loses too much at 8 bits.
+
+    So int8 columns are first averaged by a depthwise layer, which keeps 7 more bits.
+    """
+    _, height, width, channels = x.shape
+    if x.dtype is I8:
+        finer = Encoding.per_tensor(Codes.full(16), 2**-7)
+        x, step = (
+            convolve(emit, x, zero_point, Filter.summing(channels, Window((height, 1)), 1 / height), finer),
+            step / 128,
+        )
+    return emit.encode(emit.add(tosa.AvgPool2d((x.shape[1], width)), x), step * height * width, result)
 
 
 def _wide_extreme(node: Node, bits: int, chip: Chip) -> str | None:
@@ -100,7 +114,13 @@ def extremes(
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if list(x.shape) == shape:
         return x
-    sizes = _adjacent(x, axes)
+    sizes, (axis, *others) = _adjacent(x, axes), axes
+    if x.rank <= 4 and not others and x.shape[axis] <= _LONGEST_AXIS:
+        # With no reshape, which Vela would copy for: x usually has another reader.
+        if axis == x.rank - 1 and x.rank > 1 and x.shape[-2] > 1:
+            x, axis = emit.transpose(x, (*range(axis - 1), axis, axis - 1)), axis - 1
+        if axis == x.rank - 2 or x.type.size == x.shape[axis]:
+            return emit.reshape(emit.add(tosa.Reduce(name, axis), x), shape)
     if sizes is not None and sizes[2] > 1:
         columns = emit.reshape(x, sizes)
     else:
