@@ -1,18 +1,37 @@
 """Rewrites from float graphs to float graphs that mean the same, and are cheaper or quantize better."""
 
+from collections.abc import Mapping
+
 from requant.ir import Graph, rewrite_to_fixed_point
-from requant.simplify import arithmetic
+from requant.simplify import arithmetic, broadcast, logic, norms, seams
 from requant.simplify.affine import fold_into_producer, fold_into_readers
+from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
 from requant.simplify.padding import fold_padding, merge_pads
+from requant.simplify.prune import prune_channels
 from requant.simplify.tables import fuse_tables
 
-__all__ = ["fuse_tables", "simplify"]
+__all__ = ["bound_mask_inputs", "fuse_tables", "mask_input_candidates", "prune_channels", "simplify"]
+
+_SPELLING = (*arithmetic.RULES, *broadcast.RULES, *logic.RULES, *seams.RULES, *norms.RULES, merge_pads, fold_padding)
 
 
 def simplify(graph: Graph) -> Graph:
     """Apply every rewrite that suits all targets, until none applies."""
     while True:
-        graph = rewrite_to_fixed_point(graph, *arithmetic.RULES, merge_pads, fold_padding, fold_into_producer)
-        previous, graph = graph, fold_into_readers(graph)
+        # Norms and masks come first: they are found by their spelling, which folding would blur.
+        graph = rewrite_to_fixed_point(graph, *_SPELLING)
+        previous, graph = graph, logic.drop_guards(split_masks(graph), mask_input_candidates(graph))
+        if graph is previous:
+            graph = fold_into_readers(rewrite_to_fixed_point(graph, fold_into_producer))
         if graph is previous:
             return graph
+
+
+def bound_mask_inputs(graph: Graph, ranges: Mapping[str, tuple[float, float, float]]) -> Graph:
+    """Keep the masks that arrive in float inputs out of every range.
+
+    `ranges` has, for some of `mask_input_candidates`, the samples' lowest value, their lowest value above -10,000, and
+    their highest. An input whose samples hold no mask stays as it is.
+    """
+    bounded = clamp_mask_inputs(graph, ranges)
+    return graph if bounded is graph else simplify(bounded)

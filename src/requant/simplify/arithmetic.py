@@ -9,7 +9,6 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Builder, Node, Rule
-from requant.ir.types import broadcast
 from requant.simplify.affine import Affine
 from requant.simplify.axes import compact
 from requant.simplify.edit import is_plain, scalar
@@ -80,30 +79,13 @@ def same_operands(builder: Builder, node: Node) -> Node | None:
 
 def named_power(builder: Builder, node: Node) -> Node | None:
     match node.op:
+        case ops.Pointwise("pow", (2,)) if node.inputs[0].op == ops.Pointwise("abs"):
+            return builder.add(node.op, node.inputs[0].inputs[0])
         case ops.Pointwise("pow", (1,)):
             return node.inputs[0]
         case ops.Pointwise("pow", (0.5 | -0.5 | -1 as exponent,)):
             return builder.add(ops.Pointwise({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent]), node.inputs[0])
     return None
-
-
-def implicit_broadcast(builder: Builder, node: Node) -> Node | None:
-    """An operator that broadcasts needs no Expand before it."""
-    if len(node.inputs) < 2 or not isinstance(node.op, ops.Elementwise | ops.MatMul | ops.Softmax):
-        return None
-    inputs = list(node.inputs)
-    for index, operand in enumerate(node.inputs):
-        if not isinstance(operand.op, ops.Expand) or (isinstance(node.op, ops.Softmax) and index == 0):
-            continue
-        trial = [*inputs[:index], operand.inputs[0], *inputs[index + 1 :]]
-        if isinstance(node.op, ops.MatMul):
-            fits = trial[index].shape[-2:] == operand.shape[-2:]
-            fits = fits and broadcast(*(x.shape[:-2] for x in trial)) == node.shape[:-2]
-        else:
-            fits = broadcast(*(x.shape for x in trial)) == node.shape
-        if fits:
-            inputs = trial
-    return None if tuple(inputs) == node.inputs else builder.add(node.op, *inputs)
 
 
 def global_pool(builder: Builder, node: Node) -> Node | None:
@@ -140,7 +122,6 @@ RULES: tuple[Rule, ...] = (
     merge_clamps,
     same_operands,
     named_power,
-    implicit_broadcast,
     global_pool,
     scaled_sum,
     merge_reductions,

@@ -62,7 +62,7 @@ def reshaped(array: Array, old: Shape, new: Shape) -> Array | None:
     if array.size == 1:
         return array.reshape((1,) * len(new))
     spread, result = list(array.shape), [1] * len(new)
-    for old_axes, new_axes in _groups(old, new):
+    for old_axes, new_axes in groups(old, new):
         if math.prod(array.shape[old_axes]) > 1:
             if not all(isinstance(size, int) for size in (*old[old_axes], *new[new_axes])):
                 return None
@@ -88,7 +88,7 @@ def is_view(node: Node) -> bool:
     return isinstance(node.op, Reshape | Permute)
 
 
-def _groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+def groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of axes that hold the same elements before and after a reshape."""
     ends = {math.prod(new[:end]): end for end in range(len(new) + 1)}
     old_start = new_start = 0

@@ -1,0 +1,133 @@
+"""Trace each output channel of a weighted layer to the weighted layers that read it.
+
+Every channel gets a number. A value that carries channels holds their numbers along one axis. Channels that are added
+or multiplied together become one. A channel is fixed once it reaches anything that could not follow a change to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Graph, Node, Role
+from requant.numerics.encoding import Array
+from requant.simplify.axes import along, channel_axis, is_view, same_axis, to_result, varying
+from requant.simplify.edit import is_plain
+
+
+@dataclass(frozen=True)
+class Lanes:
+    axis: int
+    channels: Array  # The channel at each index of `axis`.
+    picks: Array | None = None  # The operand's index for each, where a Slice or Reshape changes them.
+
+
+class ChannelTrace:
+    """`passes` says which elementwise and weighted operators channels go through, each staying itself.
+
+    The other weighted layers end channels and start new ones. An operand of a Concat that carries none is one channel.
+    """
+
+    def __init__(self, graph: Graph, passes: Callable[[Node], bool]) -> None:
+        self.lanes: dict[Node, Lanes] = {}
+        self.sources: set[Node] = set()
+        self.sinks: set[Node] = set()
+        self.guests: dict[tuple[Node, int], int] = {}  # By Concat and operand: the channel that stands for all of it.
+        self._passes = passes
+        self._parents: list[int] = []
+        stuck = []
+        for node in graph.operations:
+            if (lanes := self._follow(node)) is not None:
+                self.lanes[node] = lanes
+                continue
+            if is_free_layer(node):
+                x, axis = node.inputs[0], channel_axis(node)
+                self.sources.add(node)
+                self.lanes[node] = Lanes(axis, self._new(node.shape[axis]))
+                if x in self.lanes and self.lanes[x].axis == axis:
+                    self.sinks.add(node)
+                    continue
+            stuck += node.inputs
+        roots = np.array([self._root(channel) for channel in range(len(self._parents))], np.intp)
+        self.lanes = {node: replace(lanes, channels=roots[lanes.channels]) for node, lanes in self.lanes.items()}
+        self.guests = {place: int(roots[channel]) for place, channel in self.guests.items()}
+        self.fixed = np.zeros(len(roots), bool)
+        for node in (*stuck, *graph.results):
+            if node in self.lanes:
+                self.fixed[self.lanes[node].channels] = True
+
+    def _follow(self, node: Node) -> Lanes | None:
+        op, x = node.op, self.lanes.get(node.inputs[0]) if node.inputs else None
+        axes = {self.lanes[part].axis for part in node.inputs if part in self.lanes}
+        if isinstance(op, ops.Concat) and node.is_real and axes <= {op.axis} and isinstance(node.shape[op.axis], int):
+            return Lanes(op.axis, np.concatenate([self._part(node, i, op.axis) for i in range(len(node.inputs))]))
+        if x is None:
+            return None
+        if is_view(node):
+            return _through_view(node, x)
+        match op:
+            case ops.Slice(axis, int(start), int(stop), 1) if axis == x.axis:
+                return Lanes(axis, x.channels[start:stop], np.arange(start, stop))
+            case ops.Slice(axis) | ops.Flip(axis) | ops.Gather(axis):
+                passes = axis != x.axis
+            case ops.Reduce(axes):
+                passes = x.axis not in axes
+            case ops.Pad(amounts, value):
+                passes = value == 0 and not any(amounts[x.axis])
+            case ops.MaxPool() | ops.AvgPool() | ops.Resize():
+                passes = x.axis == 1 and not op.channels_last
+            case ops.Conv() | ops.ChannelAffine() if is_free_layer(node) and channel_axis(node) == x.axis:
+                repeats = node.shape[x.axis] // len(x.channels)
+                return Lanes(x.axis, x.channels.repeat(repeats)) if self._passes(node) else None
+            case ops.Concat(axis):
+                passes = axis != x.axis and self._unite(node, x)
+            case _:
+                passes = isinstance(op, ops.Elementwise) and self._passes(node) and self._unite(node, x)
+        return Lanes(x.axis, x.channels) if passes else None
+
+    def _part(self, concat: Node, index: int, axis: int) -> Array:
+        part = concat.inputs[index]
+        if part in self.lanes:
+            return self.lanes[part].channels
+        (self.guests[concat, index],) = channel = self._new(1)
+        return channel.repeat(part.shape[axis])
+
+    def _unite(self, node: Node, first: Lanes) -> bool:
+        others = [self.lanes.get(x) for x in node.inputs[1:]]
+        if not all(x and x.axis == first.axis and len(x.channels) == len(first.channels) for x in others):
+            return False
+        for other in filter(None, others):
+            for left, right in zip(first.channels.tolist(), other.channels.tolist(), strict=True):
+                self._parents[self._root(right)] = self._root(left)
+        return True
+
+    def _new(self, count: int) -> Array:
+        start = len(self._parents)
+        self._parents += range(start, start + count)
+        return np.arange(start, start + count)
+
+    def _root(self, channel: int) -> int:
+        parents = self._parents
+        while parents[channel] != channel:
+            parents[channel] = parents[parents[channel]]
+            channel = parents[channel]
+        return channel
+
+
+def is_free_layer(node: Node) -> bool:
+    """Whether it is a weighted layer whose weights may be changed."""
+    return node.op.role is Role.WEIGHTED and all(map(is_plain, node.inputs[1:]))
+
+
+def _through_view(view: Node, x: Lanes) -> Lanes | None:
+    if isinstance(view.op, ops.Permute):
+        return Lanes(view.op.order.index(x.axis), x.channels)
+    if (axis := same_axis(view.inputs[0].shape, view.shape, x.axis)) is not None:
+        return Lanes(axis, x.channels)
+    indices = to_result(view, along(np.arange(len(x.channels)), x.axis, view.inputs[0].rank))
+    if indices is None or len(axes := varying(indices)) != 1:
+        return None
+    return Lanes(axes.pop(), x.channels[indices.reshape(-1)], indices.reshape(-1))

@@ -1,0 +1,131 @@
+"""Remove the channels that are constant, or that no layer reads.
+
+A channel is constant if its weights are zero, or weigh only constant channels. A layer that reads one takes its effect
+into the bias, unless zero padding would make that differ at the border. Layers that arrived quantized stay whole.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from requant import ops
+from requant.ir import Builder, Graph, Node, Role, rewrite
+from requant.ir.types import with_size
+from requant.numerics.encoding import Array
+from requant.simplify.axes import channel_axis
+from requant.simplify.channels import ChannelTrace
+from requant.simplify.edit import response
+
+# Weights below this fraction of their layer's largest count as zero. Float32 resolves 60 times less.
+_NEGLIGIBLE = 1e-9
+
+
+def prune_channels(graph: Graph) -> Graph:
+    while True:
+        previous, graph = graph, _prune_once(graph)
+        if graph is previous:
+            return graph
+
+
+def _is_channelwise(node: Node) -> bool:
+    if isinstance(node.op, ops.Conv):
+        return node.op.groups > 1 and node.inputs[1].shape[1] == 1
+    return node.is_real and not isinstance(node.op, ops.Where)
+
+
+def _prune_once(graph: Graph) -> Graph:
+    trace = ChannelTrace(graph, _is_channelwise)
+    needed = trace.fixed.copy()
+    needed[list(trace.guests.values())] = True
+    constants: dict[Node, Array] = {}  # Each channel's value, or NaN if it varies.
+    for node, lanes in trace.lanes.items():
+        if node.op.role is not Role.WEIGHTED:
+            constants[node] = _moved_constants(node, trace, constants)
+            continue
+        x = node.inputs[0]
+        reads = x in trace.lanes and trace.lanes[x].axis == lanes.axis
+        given = constants[x] if reads else np.full(x.shape[lanes.axis], np.nan)
+        constants[node], read = _layer_constants(node, given)
+        if node in trace.sinks:
+            needed[trace.lanes[x].channels[read]] = True
+        if node in trace.sources and isinstance(node.op, ops.Conv | ops.ChannelAffine) and _groups(node) > 1:
+            needed[lanes.channels] = True
+            needed[trace.lanes[x].channels if reads else []] = True
+    for lanes in trace.lanes.values():
+        needed[lanes.channels[0]] |= not needed[lanes.channels].any()
+    if all(needed[lanes.channels].all() for lanes in trace.lanes.values()):
+        return graph
+    originals = {node.name: node for node in trace.lanes}
+
+    def narrow(builder: Builder, current: Node) -> Node | None:
+        if (node := originals.get(current.name)) is None:
+            return None
+        x, axis = node.inputs[0], trace.lanes[node].axis
+        rows = needed[trace.lanes[node].channels]
+        columns = needed[trace.lanes[x].channels] if x in trace.lanes else np.ones(1, bool)
+        if rows.all() and columns.all():
+            return None
+        op, inputs = node.op, list(current.inputs)
+        if isinstance(op, ops.Reshape):
+            op = ops.Reshape(with_size(op.shape, axis, int(rows.sum())))
+        elif isinstance(op, ops.Slice) and op.axis == axis:
+            op = ops.Slice(axis, int(columns[: op.start].sum()), int(columns[: op.stop].sum()))
+        elif op.role is Role.WEIGHTED:
+            weight, bias = (operand.data for operand in node.inputs[1:])
+            if node in trace.sinks and not columns.all():
+                bias = bias + response(node, np.where(columns, 0, np.nan_to_num(constants[x])))
+                weight = weight[:, columns]
+            elif isinstance(op, ops.Conv) and node not in trace.sources:
+                op = replace(op, groups=int(columns.sum()))
+            inputs[1:] = builder.constant(np.ascontiguousarray(weight[rows])), builder.constant(bias[rows])
+        return builder.add(op, *inputs)
+
+    return rewrite(graph, narrow)
+
+
+def _groups(layer: Node) -> int:
+    if isinstance(layer.op, ops.ChannelAffine):
+        return int(layer.shape[channel_axis(layer)])
+    return layer.op.groups if isinstance(layer.op, ops.Conv) else 1
+
+
+def _layer_constants(layer: Node, given: Array) -> tuple[Array, Array]:
+    """The constant value of each output channel, and which input channels the layer cannot do without."""
+    weight, bias = (operand.data for operand in layer.inputs[1:])
+    groups = _groups(layer)
+    magnitudes = np.abs(weight.reshape(groups, len(weight) // groups, len(given) // groups, -1))
+    weighs = (magnitudes > _NEGLIGIBLE * magnitudes.max()).any(axis=3)
+    padded = isinstance(layer.op, ops.Conv) and layer.op.window.padded
+    varies = given != 0 if padded else np.isnan(given)
+    live = weighs & varies.reshape(groups, 1, -1)
+    constant = ~live.any(axis=2).reshape(-1)
+    values = np.full(len(bias), np.nan)
+    if constant.any():
+        values[constant] = (bias + response(layer, np.where(varies, 0, given)))[constant]
+    return values, live.any(axis=1).reshape(-1)
+
+
+def _moved_constants(node: Node, trace: ChannelTrace, constants: dict[Node, Array]) -> Array:
+    lanes, op = trace.lanes[node], node.op
+    if isinstance(op, ops.Concat) and op.axis == lanes.axis:
+        return np.concatenate([constants.get(x, np.full(x.shape[op.axis], np.nan)) for x in node.inputs])
+    operands = [constants[x] for x in node.inputs if x.is_real]
+    x = operands[0]
+    if np.isnan(x).all():
+        return np.full(len(lanes.channels), np.nan)
+    match op:
+        case ops.Elementwise():
+            values = op.evaluate(*map(torch.from_numpy, operands)).numpy()
+            return np.where(np.isnan(operands).any(axis=0) | np.isinf(values), np.nan, values)
+        case ops.Concat():
+            return np.where((np.array(operands) == x).all(axis=0), x, np.nan)
+        case ops.Reshape() | ops.Slice() if lanes.picks is not None:
+            return x[lanes.picks]
+        case ops.Pad() | ops.Sum() | ops.L2Norm():
+            return np.where(x == 0, x, np.nan)
+        case ops.AvgPool(window, True) if window.padded:
+            return np.where(x == 0, x, np.nan)
+    return x
