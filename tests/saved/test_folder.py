@@ -142,6 +142,7 @@ def test_unknown_keys_and_an_edited_recipe_still_load(compiled, folder):
         (lambda manifest: manifest.pop("outputs"), "outputs"),
         (lambda manifest: manifest["inputs"][0].update(scale=0), "scale"),
         (lambda manifest: manifest["inputs"][0].update(permutation=[0, 0]), "permute"),
+        (lambda manifest: manifest["outputs"][0].update(scale=0.5), "not as its graph"),
         (lambda manifest: manifest["outputs"][0].update(name="lost"), "lost"),
         (lambda manifest: manifest["graphs"][0].update(file="../model.tosa"), "file"),
         (lambda manifest: manifest["files"].update({"../model.tosa": manifest["files"]["model.tosa"]}), "pattern"),

@@ -39,7 +39,7 @@ class Accuracy:
 
 
 @dataclass
-class _Tally:
+class Tally:
     signal: float = 0.0
     noise: float = 0.0
     reals: int = 0
@@ -82,7 +82,7 @@ def measure(runner: Runner, reference: Reference, feeder: Feeder, samples: Itera
     manifest = runner.manifest
     passed = [state for state in manifest.state if state.kind == "argument"]
     ports = {port.name: port for port in manifest.results}
-    tallies: dict[tuple[str, int | None], _Tally] = {}
+    tallies: dict[tuple[str, int | None], Tally] = {}
     model, count = reference(), 0
     real_state: dict[str, Tensor] = {}
     file_state: dict[str, Array] = {}
@@ -175,7 +175,7 @@ def _compare(
     manifest: Manifest,
     expected: dict[str, Tensor],
     actual: dict[str | None, Array],
-    tallies: dict[tuple[str, int | None], _Tally],
+    tallies: dict[tuple[str, int | None], Tally],
 ) -> None:
     fed_back = {state.output for state in manifest.state}
     for entry in manifest.outputs:
@@ -186,6 +186,6 @@ def _compare(
         if isinstance(entry, Joined):
             cuts = list(accumulate(part.shape[entry.axis] for part in parts[:-1]))
             for index, (piece, part) in enumerate(zip(np.split(truth, cuts, entry.axis), parts, strict=True)):
-                tallies.setdefault((entry.label, index), _Tally()).add(piece, part, decides=False)
+                tallies.setdefault((entry.label, index), Tally()).add(piece, part, decides=False)
         else:
-            tallies.setdefault((entry.label, None), _Tally()).add(truth, parts[0], decides=entry.label not in fed_back)
+            tallies.setdefault((entry.label, None), Tally()).add(truth, parts[0], decides=entry.label not in fed_back)

@@ -64,7 +64,7 @@ class Layer(BaseModel, frozen=True):
 
     @property
     def title(self) -> str:
-        return self.module or f"{self.node} in forward"
+        return f"argument {self.node}" if self.kind == "Input" else self.module or f"{self.node} in forward"
 
 
 class TablePlot(BaseModel, frozen=True):
@@ -103,6 +103,7 @@ class Facts(BaseModel, frozen=True):
     samples: int
     sqnr: float | None  # Of the worst output or part.
     outputs: tuple[OutputAccuracy, ...]
+    worst_layers: tuple[Layer, ...] = ()
     warning: str | None = None
 
     # The vendor compiler's estimates for one call.
@@ -116,7 +117,6 @@ class Facts(BaseModel, frozen=True):
 
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    worst_layers: tuple[Layer, ...] = ()
     layers: tuple[Layer, ...] = ()  # In the order in which they run.
     tables: tuple[TablePlot, ...] = ()
     search: tuple[SearchPoint, ...] = ()

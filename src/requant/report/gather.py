@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -108,9 +110,9 @@ def _remedies(facts: Facts, target: Target) -> Iterator[str]:
             return f"a{layer.activation_bits or 8}w8"
         return "a16w8" if layer.activation_bits == 8 else "a16w16" if layer.weight_bits == 8 else None
 
-    modules = [layer for layer in facts.worst_layers if layer.module and layer.kind != "Input"]
+    modules = [layer for layer in facts.worst_layers if layer.module]
     if modules and (wider := widened(modules[0])) in target.precisions:
-        yield f'Try overrides={{"{modules[0].module}": "{wider}"}}.'
+        yield f"Try overrides={json.dumps({glob.escape(modules[0].module): wider}, ensure_ascii=False)}."
     if "a16w8" in target.precisions and not facts.precision.startswith("a16"):
         yield 'Try precision="a16w8" for the whole model.'
     yield "Check that the calibration samples are like real inputs, and prepared in the same way."
@@ -128,6 +130,6 @@ def _other_advice(facts: Facts, manifest: Manifest, target: Target) -> Iterator[
         share = slowest.cycles / facts.cycles
         if share > 0.2 and slowest.mac_use < 0.25:
             yield (
-                f"For speed, look at {slowest.title}: it takes {share:.0%} of the cycles "
+                f"For speed, look at the {slowest.kind} at {slowest.title!r}: it takes {share:.0%} of the cycles "
                 f"and uses {slowest.mac_use:.0%} of the MAC array."
             )

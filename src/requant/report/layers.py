@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from requant.ir import Graph, Input, Node, Role
+from requant.ir import Graph, Node, Role
 from requant.ir.evaluate import Feed, Interpreter, round_to
 from requant.numerics.encoding import Encoding
 from requant.ops import Clamp, Pointwise, Table
@@ -20,12 +20,15 @@ from requant.report.data import Histogram, Layer, TablePlot, bounded, decibels
 _BINS = 32
 _PLOT_POINTS = 86
 _KEPT_ELEMENTS = 8191  # Of each tensor, to compare.
+_LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one sample.
 
 
 def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
     """One for each node that rounds or takes cycles. `feeds` are the few samples on which errors are traced."""
     graph = outcome.quantized
     own = {layer.node: bounded(layer.sqnr) for layer in outcome.layers}
+    if sum(node.data.size for node in graph.nodes if node.is_constant) > _LARGE_MODEL:
+        feeds = feeds[:1]
     expected, actual = _excerpts(outcome.float_graph, feeds), _excerpts(graph, feeds)
     fused = _fused_clamps(outcome.float_graph)
     cycles, macs, capacity = Counter[str](), Counter[str](), Counter[str]()
@@ -48,7 +51,7 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
             Layer(
                 node=name,
                 kind=node.op.kind,
-                module=f"input {name}" if isinstance(node.op, Input) else node.source.module,
+                module=node.source.module,
                 line=node.source.line,
                 activation_bits=encoding.bits if encoding else None,
                 weight_bits=(weight.codes.high - weight.codes.low).bit_length() if weight else None,

@@ -50,6 +50,10 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
         rows.append(("Accuracy", db(facts.sqnr), f"{which}SQNR against the float model, on {basis(facts)}"))
     elif shares := [output.exact for output in facts.outputs if output.exact is not None]:
         rows.append(("Accuracy", percent(min(shares)), f"equal to the float model, on {basis(facts)}"))
+    for layer in facts.worst_layers[:1]:
+        rows.append(
+            ("Worst layer", db(layer.own_sqnr), f"{layer.title} ({layer.kind}, {bits(layer)}), by its own error")
+        )
     if facts.cycles is not None:
         rows.append(("Cycles", f"{facts.cycles:,}", "Vela's estimate"))
     if facts.milliseconds is not None:

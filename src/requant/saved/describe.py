@@ -101,9 +101,9 @@ def _state(pair: GraphState, port: Port, example: Feed) -> State:
     elements = to_file(port, np.asarray(start)[None]).ravel()
     elements = elements.astype(np.uint8) if elements.dtype == np.bool_ else elements
     return State(
-        **{**dict(port), "name": pair.input},
+        **{**dict(port), "name": pair.input if port.name == pair.input else None},
         input=pair.input,
         output=pair.output,
         kind="argument" if pair.initial is None else "buffer",
-        initial=elements[0].item() if (elements == elements[0]).all() else elements.tolist(),
+        initial=elements[0].item() if len(np.unique(elements)) == 1 else elements.tolist(),
     )

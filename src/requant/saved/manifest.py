@@ -50,6 +50,10 @@ class Port(BaseModel, frozen=True):
         return self
 
     @property
+    def key(self) -> tuple[object, ...]:
+        return self.name, self.shape, self.dtype, self.scale, self.zero_point, self.permutation
+
+    @property
     def file_shape(self) -> Shape:
         return self.shape if self.permutation is None else tuple(self.shape[axis] for axis in self.permutation)
 
@@ -94,9 +98,10 @@ class State(Port, frozen=True):
     @model_validator(mode="after")
     def _initial_fits(self) -> Self:
         sizes = [size for size in self.shape if isinstance(size, int)]
-        if self.kind == "buffer" and len(sizes) != len(self.shape):
+        static = len(sizes) == len(self.shape)
+        if self.kind == "buffer" and not static:
             raise ValueError("a buffer has no free axis")
-        if isinstance(self.initial, tuple) and len(self.initial) != math.prod(sizes):
+        if static and isinstance(self.initial, tuple) and len(self.initial) != math.prod(sizes):
             raise ValueError(f"the starting value does not fill the shape {list(self.shape)}")
         return self
 
@@ -148,6 +153,11 @@ class Manifest(BaseModel, frozen=True):
         for name in (*(port.name for port in self.results), *(state.output for state in self.state)):
             if name is None or name not in known:
                 raise ValueError(f"no graph gives the output {name!r}")
+        # Each edge is written twice, so a damaged figure shows.
+        edges = {port.key for graph in self.graphs for port in (*graph.inputs, *graph.outputs)}
+        for port in (*self.tensors, *self.results, *self.state):
+            if port.name is not None and port.key not in edges:
+                raise ValueError(f"{port.name!r} is not as its graph has it")
         return self
 
     @property
