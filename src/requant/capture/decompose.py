@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any
 
@@ -14,29 +15,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from requant.capture.aliasing import has_visible_writes
 from requant.capture.training import bound_arguments
 
-_VIEW_COPIES = frozenset(
-    [
-        "alias",
-        "as_strided",
-        "detach",
-        "diagonal",
-        "expand",
-        "narrow",
-        "permute",
-        "select",
-        "slice",
-        "split",
-        "split_with_sizes",
-        "squeeze",
-        "t",
-        "transpose",
-        "unbind",
-        "unfold",
-        "unsqueeze",
-        "view",
-        "view_as_complex",
-        "view_as_real",
-    ]
+_VIEW_COPY = re.compile(
+    r"(alias|as_strided|detach|diagonal|expand|narrow|permute|select|slice|split\w*|squeeze|t|transpose|unbind|unfold"
+    r"|unsqueeze|view\w*)_copy"
 )
 
 
@@ -47,7 +28,7 @@ def operator_names(operator: OpOverload) -> tuple[str, str]:
     if name.startswith("__"):
         name = name.strip("_").removeprefix("i" if operator._schema.is_mutable else "")
     name = name.removesuffix("_")
-    if name.removesuffix("_copy") in _VIEW_COPIES:
+    if _VIEW_COPY.fullmatch(name):
         name = name.removesuffix("_copy")
     if operator.namespace != "aten":
         name = f"{operator.namespace}::{name}"

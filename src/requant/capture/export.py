@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import logging
 import os
 import re
@@ -43,6 +44,8 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
     path = Path(model).expanduser()
     if path.suffix.lower() in _OTHER_FORMATS:
         raise DataError(f"{path} holds {_OTHER_FORMATS[path.suffix.lower()]}; requant reads PyTorch. {_HOW_TO_SAVE}.")
+    # A quantized program names operators that exist only once this module has defined them.
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
     try:
         with path.open("rb") as file, _quietly():
             return torch.export.load(file)

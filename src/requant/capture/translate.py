@@ -113,9 +113,8 @@ class Translator:
         if isinstance(node.target, HigherOrderOperator) and node.target.name() in _WRAPPERS:
             body, *operands = args[_WRAPPERS[node.target.name()] :]
             return self.run(body, operands)
-        if self._is_constant(node):
-            if not any(_is_symbolic(leaf) for leaf in _flat([args, list(kwargs.values())])):
-                return self._evaluate(node, args, kwargs)
+        if not any(map(_is_symbolic, _flat([args, list(kwargs.values())]))) and self._is_constant(node):
+            return self._evaluate(node, args, kwargs)
         stem = (
             self._decomposing[0][1] if self._decomposing else ".".join(filter(None, (source.module, _short_name(node))))
         )
@@ -152,7 +151,7 @@ class Translator:
     def _is_constant(self, node: fx.Node) -> bool:
         """Whether running it on constant operands gives all that there is to know about its result."""
         if isinstance(node.target, OpOverload):
-            return not is_random(node) and "dequantize" not in node.target.name()
+            return not is_random(node) and not any(word in node.target.name() for word in ("dequantize", "fake_quant"))
         return not isinstance(node.target, HigherOrderOperator)
 
     def _evaluate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from requant.capture.converters import (
     arithmetic,
+    attention,
     convolution,
     indexing,
     movement,
@@ -9,6 +10,7 @@ from requant.capture.converters import (
     pointwise,
     pooling,
     products,
+    recurrent,
     reduction,
 )
 from requant.capture.converters.arithmetic import python_arithmetic
@@ -18,6 +20,7 @@ from requant.capture.converters.quantized import weight_only
 __all__ = [
     "Complex",
     "arithmetic",
+    "attention",
     "convolution",
     "indexing",
     "movement",
@@ -26,6 +29,7 @@ __all__ = [
     "pooling",
     "products",
     "python_arithmetic",
+    "recurrent",
     "reduction",
     "weight_only",
 ]

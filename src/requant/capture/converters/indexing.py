@@ -1,4 +1,4 @@
-"""Reading and writing at indices. A write is a new tensor, chosen element by element from the old one and the update."""
+"""Reading and writing at indices. A write is a new tensor, chosen from the old one and the update."""
 
 from __future__ import annotations
 

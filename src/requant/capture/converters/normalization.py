@@ -1,4 +1,4 @@
-"""Norms, softmax and attention."""
+"""Norms and softmax."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ import torch
 from requant import ops
 from requant.capture.call import Call, converts
 from requant.capture.converters.movement import repeated
-from requant.capture.converters.products import matmul, weighted
+from requant.capture.converters.products import weighted
 from requant.capture.source import source_of
 from requant.capture.training import bound_arguments
-from requant.capture.value import NoCounterpartError, Value, arange, number_in
+from requant.capture.value import NoCounterpartError, Value
 from requant.errors import DataError
-from requant.ir import DType
 
 
 def affine(x: Value, axis: int, weight: Value | None, bias: Value | None) -> Value:
@@ -35,7 +34,7 @@ def _normalized(x: Value, epsilon: float, centred: bool = True) -> Value:
     return x.apply(ops.Normalize(x.rank - 1, centred, float(epsilon)))
 
 
-def _with_statistics(call: Call, y: Any, rows: Value | None = None, epsilon: float = 0.0) -> Any:
+def with_statistics(call: Call, y: Any, rows: Value | None = None, epsilon: float = 0.0) -> Any:
     """The native forms also return each row's mean and inverse deviation."""
     if not isinstance(call.node.meta["val"], tuple | list):
         return y()
@@ -70,19 +69,19 @@ def _with_running_statistics(
 def batch_norm(call: Call, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> Any:
     epsilon = bound_arguments(call.node)["eps"]
     if isinstance(rest[0], Value):
-        return _with_statistics(call, lambda: _with_running_statistics(call, x, weight, bias, *rest[:2], epsilon))
+        return with_statistics(call, lambda: _with_running_statistics(call, x, weight, bias, *rest[:2], epsilon))
     if call.name == "instance_norm" or x.shape[0] == 1:
         y = _normalized(x.regroup(2, x.rank), epsilon).reshape(*x.shape)
     else:
         channels = x.transpose(0, 1)
         y = _normalized(channels.regroup(1, x.rank), epsilon).reshape(*channels.shape).transpose(0, 1)
-    return _with_statistics(call, lambda: affine(y, 1, weight, bias))
+    return with_statistics(call, lambda: affine(y, 1, weight, bias))
 
 
 @converts("layer_norm native_layer_norm")
 def layer_norm(call: Call, x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Any:
     rows = x.regroup(x.rank - len(shape), x.rank)
-    return _with_statistics(call, lambda: affine(_normalized(rows, eps), -1, weight, bias), rows, eps)
+    return with_statistics(call, lambda: affine(_normalized(rows, eps), -1, weight, bias), rows, eps)
 
 
 @converts("rms_norm _fused_rms_norm")
@@ -90,13 +89,13 @@ def rms_norm(call: Call, x: Value, shape: Sequence[int], weight: Value | None, e
     if epsilon is None:
         epsilon = torch.finfo(torch.promote_types(call.example.dtype, torch.float32)).eps
     rows = x.regroup(x.rank - len(shape), x.rank)
-    return _with_statistics(call, lambda: affine(_normalized(rows, epsilon, centred=False), -1, weight, None))
+    return with_statistics(call, lambda: affine(_normalized(rows, epsilon, centred=False), -1, weight, None))
 
 
 @converts("group_norm")
 def group_norm(call: Call, x: Value, groups: int, weight: Value | None, bias: Value | None, epsilon: float) -> Any:
     rows = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    return _with_statistics(
+    return with_statistics(
         call, lambda: affine(_normalized(rows, epsilon).reshape(*x.shape), 1, weight, bias), rows, epsilon
     )
 
@@ -122,33 +121,3 @@ def cosine_similarity(call: Call, x: Value, y: Value, axis: int, epsilon: float)
 def softmax(call: Call, x: Value, axis: int) -> Value:
     x = x.real().with_rank(max(x.rank, 1))
     return x.apply((ops.LogSoftmax if "log" in call.name else ops.Softmax)(x.axis(axis)))
-
-
-def attend(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: Any = None) -> Value:
-    if q.rank > 2 and k.rank > 2 and k.shape[-3] not in (1, q.shape[-3]) and q.shape[-3] != 1:
-        k, v = (repeated(x, -3, q.shape[-3] // x.shape[-3], each=True) for x in (k, v))
-    scores = matmul(q * (q.lift(q.shape[-1]).function("rsqrt") if scale is None else scale), k.transpose())
-    keep = None
-    if mask is not None and mask.dtype is DType.BOOL:
-        keep = mask
-    elif mask is not None and number_in(mask) != 0:
-        scores = scores + mask
-    if causal:
-        rows, columns = (arange(q.builder, size) for size in scores.shape[-2:])
-        earlier = columns <= rows.unsqueeze(1)
-        keep = earlier if keep is None else keep & earlier
-    if keep is None or (keep.is_constant and keep.tensor.all()):
-        return matmul(scores.apply(ops.Softmax(scores.rank - 1)), v)
-    return matmul(scores.apply(ops.Softmax(scores.rank - 1), keep.with_rank(scores.rank).agreeing(scores.shape)), v)
-
-
-@converts("scaled_dot_product_attention")
-def attention(
-    call: Call, q: Value, k: Value, v: Value, mask: Value | None, _: float, causal: bool, scale: Any
-) -> Value:
-    return attend(q, k, v, mask, causal, scale)
-
-
-@converts("_scaled_dot_product_flash_attention_for_cpu")
-def flash_attention(call: Call, q: Value, k: Value, v: Value, _: float, causal: bool, mask: Value, scale: Any) -> Any:
-    return _with_statistics(call, lambda: attend(q, k, v, mask, causal, scale))

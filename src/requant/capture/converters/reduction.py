@@ -9,7 +9,7 @@ from typing import Any
 from requant import ops
 from requant.capture.call import Call, converts
 from requant.capture.training import bound_arguments
-from requant.capture.value import Value, combine
+from requant.capture.value import Value, combine, stack
 from requant.ir import Dim, DType
 
 
@@ -80,7 +80,10 @@ def spread(call: Call, x: Value) -> Any:
 
 @converts("linalg_vector_norm norm")
 def vector_norm(call: Call, x: Value, order: float | None = 2) -> Value:
-    x, axes = x.real(), _axes(call, x)
+    return _length(x.real(), _axes(call, x), order)
+
+
+def _length(x: Value, axes: Sequence[int], order: float | None) -> Value:
     if order is None or order == 2:
         return x.reduce(ops.L2Norm, axes)
     if order == 0:
@@ -111,3 +114,13 @@ def product(call: Call, x: Value) -> Value:
             half = (size + 1) // 2
             x = x.slice(axis, 0, half) * x.slice(axis, half, 2 * half)
     return x
+
+
+@converts("hypot")
+def hypot(call: Call, x: Value, y: Value) -> Value:
+    return stack([side.expand(*call.shape) for side in (x, y)], -1).reduce(ops.L2Norm, [-1])
+
+
+@converts("cdist _cdist_forward")
+def distances(call: Call, x: Value, y: Value, order: float) -> Value:
+    return _length(x.unsqueeze(-2) - y.unsqueeze(-3), [-1], order)
