@@ -77,3 +77,20 @@ def small_cnn(dtype=I8):
     net.at("head", image.source)
     x = net.sum(x, offset)
     return net.finish({"pooled": net.add(tosa.MaxPool2d((3, 3), (2, 2)), x), "features": x})
+
+
+def awkward_boundary():
+    """Outputs that are inputs, constants, views and each other, under names that need quoting."""
+    net = Net()
+    net.tensor("unread", (3,))
+    x, a = net.tensor("x", (1, 4, 4, 8)), net.tensor("a", (1,), I16)
+    y = net.conv(x, 16)
+    outputs = {
+        "z": y,
+        "again": y,
+        'flat, "quoted" ]]>\n*/ é??/': net.add(tosa.Reshape((256,)), y),
+        "constant": net.constant(np.arange(5), dtype=I32),
+        "input": x,
+        "scalar": net.add(tosa.Reshape(()), a),
+    }
+    return net.finish(outputs)

@@ -35,7 +35,7 @@ def deserialize(data: bytes) -> Graph:
     with _reading():
         block = main_block(data)
         tensors = {tensor.text(Tensor.NAME): tensor for tensor in block.children(Block.TENSORS)}
-        shapes = {shape.text(Shape.NAME): shape.array(Shape.DATA).view("<i8") for shape in block.children(Block.SHAPES)}
+        shapes = {shape.text(Shape.NAME): _sizes(shape) for shape in block.children(Block.SHAPES)}
         inputs = {name: Node(Input(name), (), _type(tensors[name]), name) for name in block.texts(Block.INPUTS)}
         nodes = dict(inputs)
         for operator in block.children(Block.OPERATORS):
@@ -65,6 +65,12 @@ def boundary(data: bytes) -> tuple[dict[str, Type], dict[str, Type]]:
     return inputs, outputs
 
 
+def operator_results(data: bytes) -> list[str]:
+    """The tensor that each of the file's operators writes, constants included."""
+    with _reading():
+        return [operator.texts(Operator.OUTPUTS)[0] for operator in main_block(data).children(Block.OPERATORS)]
+
+
 def main_block(data: bytes | bytearray) -> Table:
     if data[4:8] != b"TOSA":
         raise ValueError("it does not start as one")
@@ -90,6 +96,10 @@ def _type(tensor: Table) -> Type:
     if code not in _DTYPES or min(shape, default=1) < 1:
         raise ValueError(f"{tensor.text(Tensor.NAME)} is not integers of a fixed shape")
     return Type(shape, _DTYPES[code])
+
+
+def _sizes(shape: Table) -> Array:
+    return shape.array(Shape.DATA).view("<i8")[: shape.number(Shape.RANK)]
 
 
 def _elements(tensor: Table) -> Array:

@@ -45,13 +45,14 @@ class Table:
             raise ValueError("a table is missing")
         return Table(self._data, self._table.Indirect(self._table.Pos + offset))
 
-    def _entries(self, field: int) -> range:
+    def entries(self, field: int) -> range:
+        """Where in the file each entry of a vector of four-byte entries is."""
         count = len(self.array(field, np.uint32))
         start = self._table.Vector(self._offset(field)) if count else 0
         return range(start, start + 4 * count, 4)
 
     def children(self, field: int) -> list[Table]:
-        return [Table(self._data, self._table.Indirect(entry)) for entry in self._entries(field)]
+        return [Table(self._data, self._table.Indirect(entry)) for entry in self.entries(field)]
 
     def texts(self, field: int) -> list[str]:
-        return [self._table.String(entry).decode() for entry in self._entries(field)]
+        return [self._table.String(entry).decode() for entry in self.entries(field)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -21,7 +22,7 @@ import numpy as np
 from requant.errors import Error, ToolError
 from requant.ir import Type
 from requant.targets.base import Cost, LayerCost
-from requant.targets.tosa.deserialize import boundary
+from requant.targets.tosa.deserialize import boundary, operator_results
 from requant.targets.tosa.devices import DEVICES
 from requant.targets.tosa.vela_settings import Settings
 
@@ -30,6 +31,7 @@ __all__ = ["Settings", "VelaResult", "run_vela", "settings_of", "vela_tflite"]
 # How often a smaller arena is tried before Vela is asked for its smallest schedule.
 _ARENA_RETRIES = 4
 _LOG_LINES = 30
+_FRAMES = ("Traceback (", '  File "', "    ")
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,10 @@ def vela_tflite(tosa: bytes, settings: Settings) -> bytes:
 
 def _compile(tosa: bytes, settings: Settings) -> VelaResult:
     inputs, outputs = boundary(tosa)
-    with _vela(tosa, settings, "--output-format=raw", "--verbose-performance") as folder:
+    with _vela(tosa, settings, "--output-format=raw", "--enable-debug-db") as folder:
         with np.load(folder / "model_vela.npz") as file:
             arrays = {key: file[key] for key in file if not key.endswith("_quantization")}  # Those are pickles.
-        cost = _cost(folder, settings, arrays)
+        cost = _cost(folder, settings, arrays, operator_results(tosa))
     for side, tensors in (("input", inputs), ("output", outputs)):
         _check_boundary(side, tensors, arrays)
         arrays[f"{side}_name"] = np.array(list(tensors), np.str_)
@@ -164,10 +166,7 @@ def _vela(tosa: bytes, settings: Settings, *flags: str) -> Iterator[Path]:
         yield folder
 
 
-_FRAMES = ("Traceback (", '  File "', "    ")
-
-
-def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any]) -> Cost:
+def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], tensors: list[str]) -> Cost:
     (file,) = folder.glob("model_summary_*.csv")
     (summary,) = csv.DictReader(filter(None, file.read_text(encoding="utf-8").splitlines()))
     sram = round(1024 * float(summary["sram_memory_used"]))
@@ -178,23 +177,37 @@ def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any]) -> Cost:
         dram_bytes=int(arrays["scratch_size"]) if summary["feature_map_storage_area"] == "DRAM" else 0,
         flash_bytes=arrays["weight_data"].nbytes + arrays["cmd_data"].nbytes,
         macs_per_cycle=settings.device.macs,
-        layers=_layers(folder / "model_per-layer.csv"),
+        layers=_layers((folder / "model_debug.xml").read_text(encoding="utf-8"), tensors),
         figures={
             name: int(float(summary[name])) for name in ("passes_before_fusing", "passes_after_fusing", "nn_macs")
         },
     )
 
 
-def _layers(file: Path) -> tuple[LayerCost, ...]:
-    """By the name of the tensor that each pass writes."""
-    header, *rows = file.read_text(encoding="utf-8").splitlines()
-    columns = header.split(",")
+def _layers(database: str, tensors: list[str]) -> tuple[LayerCost, ...]:
+    """Each pass counts toward the tensor of the operator that it starts with, or that Vela split it from.
+
+    The per-layer file would be simpler to read, but Vela's own tensors are only numbers there.
+    """
+    sources = {row["id"]: int(row["ext_key"]) for row in _table(database, "source")}
     cycles: Counter[str] = Counter()
     macs: Counter[str] = Counter()
+    for row in _table(database, "perf"):
+        operator = sources.get(row["source_id"], -1)
+        name = tensors[operator] if operator >= 0 else row["name"]
+        cycles[name] += int(row["op_cycles"])
+        macs[name] += int(row["mac_count"])
+    return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles if cycles[name])
+
+
+def _table(database: str, name: str) -> Iterator[dict[str, str]]:
+    """Vela escapes nothing, and a tensor's name may hold any character. So this is neither XML nor CSV."""
+    text = database.partition(f'<table name="{name}">\n<![CDATA[\n')[2].partition("\n]]>\n</table>")[0]
+    header, *rows = re.split(r"\n(?=\d+,)", text)
+    columns = header.replace('"', "").split(",")
     for row in rows:
-        # Vela quotes nothing. The name comes last, and may hold commas or run over a line.
-        cells = dict(zip(columns, row.split(",", len(columns) - 1), strict=False))
-        if "Name" in cells:
-            cycles[cells["Name"]] += int(cells["Op Cycles"])
-            macs[cells["Name"]] += int(cells["MAC Count"])
-    return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles)
+        cells = row.split(",")
+        if extra := len(cells) - len(columns):
+            named = slice(columns.index("name"), columns.index("name") + extra + 1)
+            cells[named] = [",".join(cells[named])]
+        yield {column: cell.strip('"') for column, cell in zip(columns, cells, strict=True)}

@@ -91,8 +91,14 @@ def fuse(graph: Graph) -> dict[Node, Expression]:
             more_nodes, more_instructions = trees.pop(operand) if joins else ([], [(Code.LOAD, operand)])
             nodes += more_nodes
             instructions += more_instructions
+        if isinstance(node.op, dialect.Clamp) and nodes and _saturates(nodes[-1]):
+            instructions.pop()  # The narrower bounds do the work of both.
         trees[node] = [*nodes, node], instructions + own
     return {node: Expression(*tree) for node, tree in trees.items()}
+
+
+def _saturates(node: Node) -> bool:
+    return isinstance(node.op, dialect.Rescale) and node.dtype is not I32
 
 
 def _instructions(node: Node) -> list[Instruction] | None:
@@ -101,7 +107,7 @@ def _instructions(node: Node) -> list[Instruction] | None:
         case dialect.Rescale(input_unsigned=False, output_unsigned=False) as op:
             if min(op.multipliers) < 0 or not 2 <= min(op.shifts) <= max(op.shifts) <= 62:
                 return None
-            clamp: list[Instruction] = [] if op.dtype is I32 else [(Code.CLAMP, *op.dtype.bounds)]
+            clamp: list[Instruction] = [(Code.CLAMP, *op.dtype.bounds)] if _saturates(node) else []
             if len(op.multipliers) == 1 and op.scale32 and not op.double_round:
                 return [(Code.SCALE, op.input_zp, op.multipliers[0], op.shifts[0], op.output_zp), *clamp]
             multipliers, shifts = (

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import timeit
 import warnings
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -26,7 +25,7 @@ def tensor(array: Array) -> Tensor:
 def product(x: Array, weight: Tensor) -> Array:
     """[m, k] by the transpose of [n, k], as int32. k is at most 65,536."""
     # With a side of 1 a matrix has no one layout, and oneDNN can be told the wrong one.
-    method = _float_product if 1 in (*x.shape, len(weight)) else _fastest_exact()
+    method = _integer_product if 1 not in (*x.shape, len(weight)) and has_integer_product() else _float_product
     return method(tensor(np.ascontiguousarray(x)), weight).numpy()
 
 
@@ -48,17 +47,18 @@ def _float_product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @cache
-def _fastest_exact() -> Callable[[Tensor, Tensor], Tensor]:
-    """Without VNNI, oneDNN adds pairs of products in 16 bits and saturates; without oneDNN, torch's loop is slow.
+def has_integer_product() -> bool:
+    """Whether torch's int8 product is exact and fast here.
 
+    Without VNNI, oneDNN adds pairs of products in 16 bits and saturates; without oneDNN, torch's loop is slow.
     The timing chooses between two exact methods, so it cannot change a result.
     """
     random = np.random.default_rng(0)
-    x, weight = (torch.from_numpy(random.choice(np.array([-128, 127], np.int8), (rows, 512))) for rows in (128, 64))
+    x, weight = (torch.from_numpy(random.choice(np.array([-128, 127], np.int8), (rows, 512))) for rows in (128, 128))
     if not torch.equal(_integer_product(x, weight), _float_product(x, weight)):
-        return _float_product
+        return False
     integer, floating = (
-        min(timeit.repeat(lambda: method(x, weight), number=1, repeat=5))  # noqa: B023
+        min(timeit.repeat(lambda: method(x, weight), number=1, repeat=3))  # noqa: B023
         for method in (_integer_product, _float_product)
     )
-    return _integer_product if integer < 3 * floating else _float_product
+    return integer < floating

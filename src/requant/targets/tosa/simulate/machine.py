@@ -1,4 +1,4 @@
-"""The two compiled loops: a stack machine for elementwise operators, and the depthwise convolution.
+"""A compiled stack machine for elementwise operators.
 
 The machine runs a whole expression over one block of elements at a time, on int64 rows that stay in the first-level
 cache. So any chain of operators is fused, by one function with one signature, which numba compiles once and keeps.
@@ -7,15 +7,15 @@ Importing this module imports numba.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 import numpy as np
 from numba.extending import intrinsic
 
 from requant.numerics.encoding import Array
+from requant.targets.tosa.simulate.jit import compiled
 
 BLOCK = 512
 
@@ -40,16 +40,6 @@ class Code(IntEnum):
     MINIMUM = 11
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def _compiled(function: Function) -> Function:
-    try:
-        return cast(Function, numba.njit(nogil=True, error_model="numpy", cache=True)(function))
-    except RuntimeError:  # No folder that numba may write its cache to.
-        return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
-
-
 def _as_pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
@@ -60,7 +50,19 @@ def _as_pointer(_: Any, address: Any) -> Any:
 _pointer = intrinsic(_as_pointer)
 
 
-@_compiled
+@compiled
+def _above(value: int, bits: int) -> Any:
+    """0 only if 0 <= value < 2^bits. AVX2 has this shift, and none that keeps the sign of 64 bits."""
+    return np.int64(np.uint64(value) >> np.uint64(bits))
+
+
+@compiled
+def _product(a: int, b: int) -> Any:
+    """Of two values that fit int32, which AVX2 does in one instruction rather than seven."""
+    return np.int64(np.int32(a)) * np.int64(np.int32(b))
+
+
+@compiled
 def _load(row: Array, count: int, tensor: Array, first: int) -> None:
     """Element i of the result reads element (i // repeat) % period of a tensor: that is how it broadcasts."""
     address, width, repeat, period = tensor[0], tensor[1], tensor[2], tensor[3]
@@ -93,7 +95,7 @@ def _load(row: Array, count: int, tensor: Array, first: int) -> None:
         place, phase, done = (place + read if place + read < period else 0), 0, done + run
 
 
-@_compiled
+@compiled
 def _store(row: Array, count: int, tensor: Array, first: int) -> None:
     width = tensor[1]
     start = _pointer(tensor[0] + first * width)
@@ -115,12 +117,12 @@ def _store(row: Array, count: int, tensor: Array, first: int) -> None:
             int64s[i] = row[i]
 
 
-@_compiled
+@compiled
 def evaluate(program: Array, tensors: Array, depth: int, start: int, stop: int) -> bool:
     """Write elements `start` to `stop` of the last tensor. False if TOSA leaves any of them undefined.
 
     A row of `tensors` is (address, bytes per element, repeat, period). The caller keeps those arrays alive.
-    A value fits n bits if (value + 2^(n-1)) >> n is 0, so `bad` gathers every check without a branch.
+    A value fits n bits if value + 2^(n-1) has no bit above them, so `bad` gathers every check without a branch.
     """
     stack = np.empty((depth, BLOCK), np.int64)
     bad = 0
@@ -153,8 +155,15 @@ def evaluate(program: Array, tensors: Array, depth: int, start: int, stop: int) 
                 half = 1 << (r - 1)
                 for i in range(count):
                     value = a[i] - p
-                    bad |= (value + half) >> r
-                    a[i] = ((value * q + half) >> r) + s
+                    bad |= _above(value + half, r)
+                    a[i] = ((_product(value, q) + half) >> r) + s
+            elif code == Code.SCALE_EACH and q and not r:
+                multipliers, shifts = stack[top + 1], stack[top + 2]
+                for i in range(count):
+                    value, shift = a[i] - p, shifts[i]
+                    half = 1 << (shift - 1)
+                    bad |= _above(value + half, shift)
+                    a[i] = ((_product(value, multipliers[i]) + half) >> shift) + s
             elif code == Code.SCALE_EACH:
                 multipliers, shifts = stack[top + 1], stack[top + 2]
                 for i in range(count):
@@ -162,25 +171,25 @@ def evaluate(program: Array, tensors: Array, depth: int, start: int, stop: int) 
                     half = 1 << (shift - 1)
                     nudge = (1 << 30 if value >= 0 else -(1 << 30)) if (r != 0) & (shift > 31) else 0
                     scaled = (value * multipliers[i] + half + nudge) >> shift
-                    bad |= (value + half) >> shift if q else ((scaled + 2**31) | (scaled + s + 2**31)) >> 32
+                    bad |= _above(value + half, shift) if q else _above((scaled + 2**31) | (scaled + s + 2**31), 32)
                     a[i] = scaled + s
             else:
                 b = stack[top + 1]
                 if code == Code.ADD:
                     for i in range(count):
                         a[i] += b[i]
-                        bad |= (a[i] + (1 << (p - 1))) >> p
+                        bad |= _above(a[i] + (1 << (p - 1)), p)
                 elif code == Code.SUB:
                     for i in range(count):
                         a[i] -= b[i]
-                        bad |= (a[i] + (1 << (p - 1))) >> p
+                        bad |= _above(a[i] + (1 << (p - 1)), p)
                 elif code == Code.MUL and p:
                     for i in range(count):
-                        a[i] = (((a[i] * b[i]) >> (p - 1)) + 1) >> 1
-                        bad |= (a[i] + 2**31) >> 32
+                        a[i] = ((_product(a[i], b[i]) >> (p - 1)) + 1) >> 1
+                        bad |= _above(a[i] + 2**31, 32)
                 elif code == Code.MUL:
                     for i in range(count):
-                        a[i] *= b[i]
+                        a[i] = _product(a[i], b[i])
                 elif code == Code.MAXIMUM:
                     for i in range(count):
                         a[i] = max(a[i], b[i])
@@ -189,24 +198,3 @@ def evaluate(program: Array, tensors: Array, depth: int, start: int, stop: int) 
                         a[i] = min(a[i], b[i])
         _store(stack[0], count, tensors[-1], first)
     return bad == 0
-
-
-@_compiled
-def depthwise(x: Array, weight: Array, steps: Array, sums: Array, start: int, stop: int) -> None:
-    """Add to int32 `sums` [n, h, w, c] the products of padded int16 `x` and `weight` [h, w, c], for some rows of n * h.
-
-    `steps` is the two strides and the two dilations.
-    """
-    _, height, width, channels = sums.shape
-    for line in range(start, stop):
-        image, row = divmod(line, height)
-        for column in range(width):
-            total = sums[image, row, column]
-            for y in range(weight.shape[0]):
-                for z in range(weight.shape[1]):
-                    seen, factors = (
-                        x[image, row * steps[0] + y * steps[2], column * steps[1] + z * steps[3]],
-                        weight[y, z],
-                    )
-                    for channel in range(channels):
-                        total[channel] += seen[channel] * factors[channel]

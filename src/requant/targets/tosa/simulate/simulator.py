@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 BATCH_ELEMENTS = 2**22
 # NumPy computes about this many elements in the time that numba takes to load. Less work than that never loads it.
 COMPILE_AFTER_ELEMENTS = 2**25
+# A graph that runs once will probably run this often.
+_LIKELY_SAMPLES = 8
 
 
 class Simulator:
@@ -43,9 +45,8 @@ class Simulator:
             raise DataError(f"The inputs hold different numbers of samples: {sorted(counts)}.")
         (count,) = counts
         self._elements_done += count * self._elements_per_sample
-        loaded = f"{__package__}.machine" in sys.modules
-        worth_loading = self._elements_done >= COMPILE_AFTER_ELEMENTS
-        schedule = self._compiled if not self.plain and (loaded or worth_loading) else self._uncompiled
+        expected = max(self._elements_done, _LIKELY_SAMPLES * self._elements_per_sample)
+        schedule = self._compiled if not self.plain and _should_compile(expected) else self._uncompiled
 
         outputs = {name: np.empty((count, *node.shape), node.dtype.numpy) for name, node in self.graph.outputs.items()}
         for start in range(0, count, self._batch):
@@ -64,6 +65,10 @@ class Simulator:
 
         graph = tune(self.graph, compiled=True)
         return _Schedule(graph, fuse(graph))
+
+
+def _should_compile(elements: int) -> bool:
+    return elements >= COMPILE_AFTER_ELEMENTS or f"{__package__}.machine" in sys.modules
 
 
 class _Schedule:

@@ -1,15 +1,16 @@
 """Rewrite a graph for speed: the operators that sum many terms get kernels of their own.
 
-A convolution becomes raw products and elementwise additions, which are then fused with whatever follows. Zero points
-move into the bias, and int16 is multiplied as two planes of bytes. An operator whose sums could overflow on the way
-keeps its plain kernel. These nodes never leave the simulator, so their types need not be ones that TOSA allows.
+A convolution becomes raw products and elementwise additions, which are then fused with whatever follows. For a matrix
+product, zero points move into the bias and int16 is two planes of bytes. An operator whose sums could overflow on the
+way keeps its plain kernel. These nodes never leave the simulator, so their types need not be ones that TOSA allows.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -38,6 +39,15 @@ class Products(Op):
     padding: int
 
 
+@dataclass(frozen=True, eq=False)
+class DirectProducts(Op):
+    """A convolution's sums with no bias, as int64. Reads the input alone."""
+
+    conv: dialect.Conv2d
+    kernel: dialect.Pair
+    panels: Array  # The weight, as `direct.dense` takes it.
+
+
 @dataclass(frozen=True)
 class Plane(Op):
     """One byte of int16: x = 256 * high + low + 128."""
@@ -60,6 +70,10 @@ class FloatMatMul(Op):
 @dataclass(frozen=True)
 class Sum(Op):
     reduce: dialect.Reduce
+
+    @property
+    def kind(self) -> str:
+        return self.reduce.kind
 
 
 def tune(graph: Graph, compiled: bool) -> Graph:
@@ -91,6 +105,10 @@ def _expand(node: Node, compiled: bool) -> list[Node]:
         case dialect.Conv2d() as op, (x, weight, bias) if weight.is_constant and bias.is_constant:
             if math.prod(weight.shape[1:]) > _SAFE_TERMS:
                 return [node]
+            if compiled and not gemm.has_integer_product():
+                sums = add(DirectProducts(op, weight.shape[1:3], _panels(weight.data)), I48, x)
+                add(plus, node.dtype, sums, constant(bias.data.astype(np.int64)))
+                return nodes
             if x.dtype is I8:
                 sums, offset = add(Products(op, op.input_zp), I32, x, weight), -op.input_zp
             else:
@@ -128,6 +146,45 @@ def _products(op: Products, node: Node, x: Array, weight: Array) -> Array:
     return (np.concatenate(sums, axis=1) if len(sums) > 1 else sums[0]).reshape(-1, *node.shape)
 
 
+def _panels(weight: Array) -> Array:
+    from requant.targets.tosa.simulate.direct import COLUMNS
+
+    outputs, _, _, channels = weight.shape
+    whole = np.pad(weight, ((0, -outputs % COLUMNS), (0, 0), (0, 0), (0, channels % 2)))
+    pairs = np.ascontiguousarray(whole).reshape(len(whole) // COLUMNS, COLUMNS, -1).view(np.int16)
+    return np.ascontiguousarray(pairs.transpose(0, 2, 1)).view(np.int8)
+
+
+def _centred(x: Array, conv: dialect.Convolution, channels: int) -> Array:
+    """Contiguous int16 images without their zero point, padded with zeros on each side and up to `channels`."""
+    *_, height, width, filled = x.shape
+    top, bottom, left, right = conv.pad
+    images = np.zeros((*x.shape[:2], top + height + bottom, left + width + right, channels), np.int16)
+    images[:, :, top : top + height, left : left + width, :filled] = np.subtract(x, conv.input_zp, dtype=np.int16)
+    return images.reshape(-1, *images.shape[2:])
+
+
+def _grid(counts: Sequence[int], steps: Sequence[int]) -> Array:
+    """The flat index of every point of a grid."""
+    return reduce(np.add.outer, (np.arange(count) * step for count, step in zip(counts, steps, strict=True))).ravel()
+
+
+@compute.register
+def _direct_products(op: DirectProducts, node: Node, x: Array) -> Array:
+    from requant.targets.tosa.simulate import direct
+
+    images = _centred(x, op.conv, x.shape[-1] + x.shape[-1] % 2)
+    count, height, width, channels = images.shape
+    (row_step, column_step), (row_gap, column_gap), line = op.conv.stride, op.conv.dilation, width * channels
+    starts = _grid((count, *node.shape[1:3]), (height * line, row_step * line, column_step * channels))
+    offsets = _grid((*op.kernel, channels // 2), (row_gap * line, column_gap * channels, 2))
+    whole_tiles = np.concatenate([starts, np.zeros(-len(starts) % direct.ROWS, np.int64)])
+    sums = np.empty((len(whole_tiles), len(op.panels) * direct.COLUMNS), np.int64)
+    loop = partial(direct.dense, images.ravel(), whole_tiles, offsets, op.panels, sums)
+    in_parallel(loop, len(sums) // direct.ROWS, sums.size * len(offsets) // direct.COLUMNS)
+    return sums[: len(starts), : node.shape[3]].reshape(-1, *node.shape)
+
+
 @compute.register
 def _plane(op: Plane, node: Node, x: Array) -> Array:
     return x >> 8 if op.high else x ^ 128  # The result is cut to its low byte.
@@ -135,15 +192,13 @@ def _plane(op: Plane, node: Node, x: Array) -> Array:
 
 @compute.register
 def _depthwise_products(op: DepthwiseProducts, node: Node, x: Array, weight: Array) -> Array:
-    from requant.targets.tosa.simulate import machine
+    from requant.targets.tosa.simulate import direct
 
     _, height, width, _, multiplier = weight.shape
-    centred = np.subtract(x if multiplier == 1 else x.repeat(multiplier, -1), op.conv.input_zp, dtype=np.int16)
-    images = np.ascontiguousarray(padded(centred, op.conv.pad, 0))
-    images = images.reshape(-1, *images.shape[2:])
+    images = _centred(x if multiplier == 1 else x.repeat(multiplier, -1), op.conv, node.shape[3])
     factors = weight.reshape(height, width, -1).astype(np.int16, order="C")
     sums = np.zeros((len(images), *node.shape[1:]), np.int32)
-    loop = partial(machine.depthwise, images, factors, np.array([*op.conv.stride, *op.conv.dilation]), sums)
+    loop = partial(direct.depthwise, images, factors, np.array([*op.conv.stride, *op.conv.dilation]), sums)
     in_parallel(loop, len(sums) * node.shape[1], sums.size * height * width)
     return sums.reshape(-1, *node.shape)
 

@@ -1,0 +1,57 @@
+"""model.h and model.c: the program for bare metal, calling Arm's core driver."""
+
+from __future__ import annotations
+
+import string
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from requant.targets.tosa.deploy.image import Image
+from requant.targets.tosa.deserialize import deserialize
+from requant.targets.tosa.simulate import Simulator
+
+_PLAIN = frozenset((string.ascii_letters + string.digits + "_.-[] ").encode())
+_BYTES_PER_LINE = 24
+
+
+def write(image: Image) -> dict[str, bytes]:
+    sample = {**image.example, **{each.input.name: each.initial for each in image.buffers}}
+    expected = Simulator(deserialize(image.tosa))({name: array[None] for name, array in sample.items()})
+    hidden_inputs, hidden_outputs = {each.input for each in image.buffers}, {each.output for each in image.buffers}
+    inputs = [tensor for tensor in image.inputs if tensor not in hidden_inputs]
+    outputs = [tensor for tensor in image.outputs if tensor not in hidden_outputs]
+    values = {
+        "image": image,
+        "sides": {"input": inputs, "output": outputs},
+        "initial_state": b"".join(each.initial.tobytes() for each in image.buffers),
+        "test_inputs": b"".join(sample[tensor.name].astype(tensor.dtype).tobytes() for tensor in inputs),
+        "test_outputs": b"".join(expected[tensor.name].tobytes() for tensor in outputs),
+        "test_state": b"".join(expected[each.output.name].tobytes() for each in image.buffers),
+    }
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"c_bytes": _bytes, "c_string": _string, "c_scale": _scale}
+    return {name: templates.get_template(f"{name}.jinja").render(values).encode() for name in ("model.h", "model.c")}
+
+
+def _bytes(data: bytes) -> str:
+    """An initializer's lines. C has no empty array, so no bytes become one."""
+    data, spelled = data or b"\0", [f"{byte}," for byte in range(256)]
+    lines = (data[start : start + _BYTES_PER_LINE] for start in range(0, len(data), _BYTES_PER_LINE))
+    return "\n".join("    " + "".join(map(spelled.__getitem__, line)) for line in lines)
+
+
+def _string(text: str) -> str:
+    """Names appear nowhere but in literals. An octal escape ends after three digits, whatever follows."""
+    return '"' + "".join(chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in text.encode()) + '"'
+
+
+def _scale(scale: float | None) -> str:
+    """Nine digits name a float32 exactly."""
+    return f"{np.float32(1 if scale is None else scale):.8e}f"

@@ -1,0 +1,127 @@
+"""What every container holds: Vela's output, joined by name to the manifest's tensors."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load
+
+from requant.errors import DataError
+from requant.numerics.encoding import Array
+from requant.targets.tosa.vela import Settings, settings_of
+
+# The numbers of the base addresses that a command stream refers to.
+WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or output, in the file's own axis order. It lies in the arena."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    scale: float | None
+    zero_point: int | None
+    offset: int
+    position: int  # Among the TOSA file's inputs or outputs.
+    vela_shape: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """State that the model keeps to itself."""
+
+    input: Tensor
+    output: Tensor
+    initial: Array
+
+
+@dataclass(frozen=True)
+class Image:
+    """Inputs and outputs are in the manifest's order, with those of `buffers` last."""
+
+    settings: Settings
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    buffers: tuple[Buffer, ...]
+    arena_size: int
+    fast_arena_size: int
+    example: Mapping[str, Array] = field(repr=False)  # One real call's inputs, without the buffers.
+    tosa: bytes = field(repr=False)
+    commands: bytes = field(repr=False)
+    weights: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Image:
+        try:
+            return cls._read(manifest, files)
+        except (KeyError, ValueError, BadZipFile, SafetensorError) as error:
+            raise DataError(f"The manifest does not match Vela's output ({error!r}). Compile again.") from error
+
+    @classmethod
+    def _read(cls, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Image:
+        file = manifest["graphs"][0]["file"]
+        with np.load(io.BytesIO(files[file.removesuffix(".tosa") + "_vela.npz"])) as npz:
+            vela = dict(npz)
+        regions = [int(vela["weight_region"]), int(vela["scratch_region"])]
+        fast_region = int(vela["scratch_fast_region"]) if vela["scratch_fast_size"] else FAST_ARENA_REGION
+        if [*regions, fast_region] != [WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION]:
+            raise ValueError("its regions have other numbers")
+
+        kept = [state for state in manifest["state"] if state["kind"] == "buffer"]
+        inputs, outputs = (
+            _tensors(side, [*manifest[f"{side}s"], *({**state, "name": state[side]} for state in kept)], vela)
+            for side in ("input", "output")
+        )
+        buffers = [
+            Buffer(read, outputs[state["output"]], np.resize(state["initial"], read.shape).astype(read.dtype))
+            for state in kept
+            if (read := inputs.get(state["input"]))
+        ]
+        return cls(
+            settings_of(manifest["tools"]),
+            tuple(inputs.values()),
+            tuple(outputs.values()),
+            tuple(buffers),
+            int(vela["scratch_size"]),
+            int(vela["scratch_fast_size"]),
+            load(files["example.safetensors"]),
+            files[file],
+            vela["cmd_data"].tobytes(),
+            vela["weight_data"].tobytes(),
+        )
+
+
+def _tensors(side: str, entries: Iterable[Mapping[str, Any]], vela: Mapping[str, Array]) -> dict[str, Tensor]:
+    positions = {name: position for position, name in enumerate(vela[f"{side}_name"].tolist())}
+    tensors = {}
+    for port in (port for entry in entries for port in entry.get("parts", [entry]) if port["name"] in positions):
+        position = positions[port["name"]]
+        shape = tuple(port["shape"][axis] for axis in port["permutation"] or range(len(port["shape"])))
+        vela_shape = tuple(vela[f"{side}_shape"][position].tolist())
+        offset, size, region = (int(vela[f"{side}_{key}"][position]) for key in ("offset", "elem_size", "region"))
+        dtype = np.dtype(port["dtype"])
+        if (math.prod(shape), dtype.itemsize, region) != (math.prod(vela_shape), size, ARENA_REGION):
+            raise ValueError(f"{port['name']} has another size or place")
+        tensors[port["name"]] = Tensor(
+            port["name"], shape, dtype, port["scale"], port["zero_point"], offset, position, vela_shape
+        )
+    if missing := positions.keys() - tensors.keys():
+        raise ValueError(f"it lacks the {side} {min(missing)}")
+    return tensors

@@ -1,0 +1,87 @@
+import io
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from requant.options import Options
+from requant.targets.tosa import dialect as tosa
+from requant.targets.tosa.devices import DEVICES
+from requant.targets.tosa.dialect import I16
+from requant.targets.tosa.serialize import serialize
+from requant.targets.tosa.vela import Settings, run_vela
+from tests.support.integer_graphs import Net, one_by_one, samples
+
+ODD_NAME = 'scores "*/\\ é??/\n#x'
+
+
+def port(name, shape, dtype="int8", scale=0.5, zero_point=0, permutation=None):
+    return {
+        "name": name,
+        "shape": shape,
+        "dtype": dtype,
+        "scale": scale,
+        "zero_point": zero_point,
+        "permutation": permutation,
+    }
+
+
+class Saved:
+    """A program with all that a manifest can describe, listed in another order than the file's."""
+
+    def __init__(self, target):
+        net = Net()
+        memory, level = net.tensor("memory", (1, 4, 3, 8)), net.tensor("level", (5,), I16)
+        image = net.add(tosa.Reshape((1, 4, 3, 6)), net.tensor("image", (1, 4, 6, 3)))
+        mixed = net.sum(net.conv(net.conv(image, 16), 8), memory)
+        outputs = {
+            "next": mixed,
+            ODD_NAME: net.table(level),
+            "boxes": net.conv(mixed, 2),
+            "classes": net.conv(mixed, 3),
+        }
+        self.graph = net.finish(outputs)
+        data = serialize(self.graph)
+        result = run_vela(data, Settings.of(DEVICES[target], Options(target=target)))
+        self.vela = dict(np.load(io.BytesIO(result.npz)))
+        (self.example,) = one_by_one(samples(self.graph, 1))
+        del self.example["memory"]
+        self.files = {
+            "model.tosa": data,
+            "model_vela.npz": result.npz,
+            "example.safetensors": safetensors.numpy.save(self.example),
+        }
+        self.inputs = [
+            port("image", [1, 3, 4, 6], scale=0.0173, zero_point=-14, permutation=[0, 2, 3, 1]),
+            port("level", [5], "int16", scale=2**-9),
+        ]
+        parts = [port("boxes", [1, 4, 3, 2], scale=3.25, zero_point=3), port("classes", [1, 4, 3, 3], zero_point=-128)]
+        self.outputs = [*parts, port(ODD_NAME, [5], "int16", scale=1e-7)]
+        self.state = port("memory", [1, 4, 3, 8], zero_point=3)
+        self.initial = np.arange(96, dtype=np.int8).reshape(1, 4, 3, 8)
+        kept = {"input": "memory", "output": "next", "kind": "buffer", "initial": self.initial.ravel().tolist()}
+        self.manifest = {
+            "target": target,
+            "graphs": [{"file": "model.tosa", "device": "npu", "outputs": self.outputs}],
+            "inputs": [port(None, [2]), *self.inputs, port(None, None, None, None, None)],
+            "outputs": [{"shape": [1, 4, 3, 5], "axis": 3, "parts": parts}, self.outputs[2]],
+            "state": [self.state | kept],
+            "tools": json.loads(json.dumps(result.tools)),
+        }
+
+    def ports(self, side):
+        """What every format must list, in order."""
+        return [*self.inputs, self.state] if side == "input" else [*self.outputs, self.state | {"name": "next"}]
+
+    def file_shape(self, name):
+        return list({**self.graph.inputs, **self.graph.outputs}[name].shape)
+
+    def offset(self, name):
+        side = "input" if name in self.graph.inputs else "output"
+        return int(self.vela[f"{side}_offset"][list(getattr(self.graph, f"{side}s")).index(name)])
+
+
+@pytest.fixture(scope="session", params=["ethos-u55-128", "ethos-u85-256"])
+def saved(request):
+    return Saved(request.param)

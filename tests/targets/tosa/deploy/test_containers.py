@@ -1,0 +1,95 @@
+import struct
+import sys
+
+import numpy as np
+import pytest
+from ethosu.vela.tflite.Model import Model
+from ethosu.vela.tflite.TensorType import TensorType
+
+from requant.errors import DataError, Error
+from requant.targets.tosa.deploy import export
+
+
+def test_tflite_has_the_manifests_tensors_at_velas_offsets(saved):
+    data = export("tflite", saved.manifest, saved.files)["model_vela.tflite"]
+    assert Model.ModelBufferHasIdentifier(data, 0)
+    model = Model.GetRootAs(data)
+    graph = model.Subgraphs(0)
+    assert model.Metadata(0).Name() == b"OfflineMemoryAllocation"
+    offsets = model.Buffers(model.Metadata(0).Buffer()).DataAsNumpy().view("<i4")[3:]
+    for side, indices in (("input", graph.InputsAsNumpy()), ("output", graph.OutputsAsNumpy())):
+        for index, port in zip(indices, saved.ports(side), strict=True):
+            tensor = graph.Tensors(index)
+            assert tensor.Name().decode() == port["name"]
+            assert tensor.ShapeAsNumpy().tolist() == saved.file_shape(port["name"])
+            assert tensor.Type() == getattr(TensorType, port["dtype"].upper())
+            assert tensor.Quantization().ScaleAsNumpy().tolist() == [np.float32(port["scale"])]
+            assert tensor.Quantization().ZeroPointAsNumpy().tolist() == [port["zero_point"]]
+            assert offsets[index] == saved.offset(port["name"])
+    assert graph.OperatorsLength() == 1
+    for place, key in enumerate(("cmd_data", "weight_data")):
+        stored = model.Buffers(graph.Tensors(graph.Operators(0).Inputs(place)).Buffer()).DataAsNumpy().tobytes()
+        assert stored == saved.vela[key].tobytes()
+        assert data.index(stored) % 16 == 0
+
+
+def blocks(payload):
+    found = {}
+    while payload:
+        name, size, reserved = struct.unpack_from("<16sI12s", payload)
+        assert reserved == bytes(12)
+        found[name.rstrip(b"\0").decode()] = payload[32 : 32 + size]
+        payload = payload[32 + (size + 15) // 16 * 16 :]
+    return found
+
+
+def test_pte_reads_back_with_executorch(saved):
+    program = pytest.importorskip("executorch.exir._serialize._program")
+    from executorch.backends.arm.arm_vela import vela_bin_pack_io
+
+    data = export("pte", saved.manifest, saved.files)["model.pte"]
+    read = program.deserialize_pte_binary(data).program
+    (plan,) = read.execution_plan
+    (delegate,) = plan.delegates
+    (instruction,) = plan.chains[0].instructions
+    assert (plan.name, delegate.id, plan.operators) == ("forward", "EthosUBackend", [])
+    assert instruction.instr_args.args == plan.inputs + plan.outputs
+
+    payload = read.backend_delegate_data[delegate.processed.index].data
+    assert data.index(payload) % 16 == 0
+    expected = {
+        "vela_bin_stream": b"",
+        "cmd_data": saved.vela["cmd_data"].tobytes(),
+        "weight_data": saved.vela["weight_data"].tobytes(),
+        "scratch_size": struct.pack("<I", saved.vela["scratch_size"]),
+    }
+    for side, values in (("input", plan.inputs), ("output", plan.outputs)):
+        ports = saved.ports(side)
+        for value, port in zip(values, ports, strict=True):
+            tensor = plan.values[value].val
+            assert tensor.sizes == saved.file_shape(port["name"])
+            assert tensor.scalar_type.name == {"int8": "CHAR", "int16": "SHORT"}[port["dtype"]]
+            assert list(tensor.dim_order) == list(range(len(tensor.sizes)))
+        order = [list(getattr(saved.graph, f"{side}s")).index(port["name"]) for port in ports]
+        reordered = {key: array[order] for key, array in saved.vela.items() if key.startswith(side)}
+        expected[f"{side}s"] = vela_bin_pack_io(side, reordered)
+    assert list(blocks(payload).items()) == [*expected.items(), ("vela_end_stream", b"")]
+    assert export("pte", saved.manifest, saved.files)["model.pte"] == data
+
+
+def test_pte_without_executorch_names_the_extra(saved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "executorch", None)
+    with pytest.raises(Error, match=r'pip install ".\[executorch\]"'):
+        export("pte", saved.manifest, saved.files)
+
+
+def test_refusals(saved):
+    with pytest.raises(Error, match="The formats are pte, tflite, c"):
+        export("onnx", saved.manifest, saved.files)
+    with pytest.raises(Error, match="this program is for cpu"):
+        export("c", saved.manifest | {"target": "cpu"}, saved.files)
+    host = {"file": "lookup.onnx", "device": "host", "outputs": [{"name": "embedded"}]}
+    with pytest.raises(Error, match=r"lookup.onnx \(host\) gives embedded.*Cut the model"):
+        export("c", saved.manifest | {"graphs": [host, *saved.manifest["graphs"]]}, saved.files)
+    with pytest.raises(DataError, match="lacks the input level"):
+        export("c", saved.manifest | {"inputs": saved.inputs[:1]}, saved.files)
