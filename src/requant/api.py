@@ -93,9 +93,7 @@ def compile(
 
     opened = open_model(model)
     calibrating = None if calibration is None else Source(calibration, "calibration")
-    evaluating = (
-        calibrating if evaluation is calibration else None if evaluation is None else Source(evaluation, "evaluation")
-    )
+    evaluating = None if evaluation is None or evaluation is calibration else Source(evaluation, "evaluation")
     if example is None and calibrating is None and not isinstance(opened, ExportedProgram):
         raise DataError("There are no samples. Pass calibration data or, for a model that needs none, example=.")
     first = calibrating.first if example is None and calibrating is not None else example
@@ -105,10 +103,11 @@ def compile(
 
     samples = None if calibrating is None else feeder.repeatable(calibrating)
     scored: Iterator[Feed | Reset]
-    if evaluating is not None and evaluating is not calibrating:
+    if evaluating is not None:
+        feeder.check(evaluating)
         measured_on, scored = "evaluation", feeder.feeds(evaluating)
     elif samples is not None:
-        measured_on, scored = "calibration", iter(samples) if evaluating else _head(samples, _SCORED_SAMPLES)
+        measured_on, scored = "calibration", _head(samples, _SCORED_SAMPLES) if evaluation is None else iter(samples)
     else:
         measured_on, scored = "example", iter([feeder.example])
     # Read before the long work, so that a sample of the wrong form is refused at once.

@@ -94,31 +94,16 @@ class Compiled:
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any], raw: bool) -> dict[int, Any]:
         """The arguments' leaves, by their index in the manifest."""
         nesting, inputs = self._manifest.nesting, self._manifest.inputs
-        tensors = [index for index, entry in enumerate(inputs) if isinstance(entry, saved.Tensor)]
-        read = [index for index in tensors if inputs[index].name is not None]
-        flat = not kwargs and all(map(is_array, args))
-        one_by_one = next(
-            (dict(zip(order, args, strict=True)) for order in (tensors, read) if flat and len(order) == len(args)), None
-        )
-        if raw and one_by_one:
-            return one_by_one
-        try:
-            leaves = nesting.leaves(nesting.bind(args, kwargs))
-            if missing := [
-                entry.label
-                for index, entry in enumerate(inputs)
-                if isinstance(entry, saved.Tensor) and index not in leaves
-            ]:
-                raise DataError(f"it lacks {missing[0]}; the program takes {nesting}")
-        except DataError:
-            # Only nested arguments are unpacked: a plain one in the wrong place must not pass for another.
-            if (
-                one_by_one
-                and len(args) == len(tensors)
-                and not all(isinstance(nest, int) for nest in nesting.arguments.values())
-            ):
-                return one_by_one
-            raise
+        tensors = {index: entry for index, entry in enumerate(inputs) if isinstance(entry, saved.Tensor)}
+        nested = not all(isinstance(nest, int) for nest in nesting.arguments.values())
+        if (raw or nested) and not kwargs and all(map(is_array, args)):
+            read = [index for index, entry in tensors.items() if entry.name is not None]
+            order = read if raw and len(args) == len(read) else list(tensors)
+            if len(args) == len(order):
+                return dict(zip(order, args, strict=True))
+        leaves = nesting.leaves(nesting.bind(args, kwargs))
+        if missing := [entry.label for index, entry in tensors.items() if index not in leaves]:
+            raise DataError(f"it lacks {missing[0]}; the program takes {nesting}")
         return leaves
 
     def _tensors(self, leaves: Mapping[int, Any], raw: bool) -> dict[str, Tensor]:

@@ -42,5 +42,5 @@ def test_layers_account_for_the_cycles_and_trace_the_error():
     assert layers["0"].sqnr_so_far > 30 and layers["0"].histogram.range[0] == 0  # Both are taken after its ReLU.
     assert sum(layers["0"].histogram.counts) == 2 * 8 * 8 * 8
     (table,) = report.tables
-    assert table.function[-1] == pytest.approx(nn.functional.silu(torch.tensor(table.high)), rel=1e-3)
+    assert table.function[-1] == pytest.approx(nn.functional.silu(torch.tensor(table.high)).item(), rel=1e-3)
     assert table.largest_error <= 0.5

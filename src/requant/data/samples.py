@@ -73,6 +73,12 @@ class Feeder:
         """Feeds that come in the same order on every pass, even from a generator or a shuffling loader."""
         return _Replay(self, source) if source.repeatable else Spool(self.feeds(source))
 
+    def check(self, source: Source) -> None:
+        """Refuse a bad sample now, where it costs no more than a look."""
+        if source.repeatable:
+            for _ in self.feeds(source):
+                pass
+
     def feeds(self, source: Source) -> Iterator[Feed | Reset]:
         """One pass over the source. Rows that do not fill a batch wait for the next sample's."""
         waiting: Feed | None = None
@@ -109,7 +115,7 @@ class Feeder:
         args, kwargs = pytree.tree_unflatten(leaves, self.signature.input_tree)
         return args, kwargs
 
-    def _feed(self, sample: Any) -> dict[str, Tensor]:
+    def _feed(self, sample: Any) -> Feed:
         given = self.nesting.leaves(self._named(sample))
         feed = {}
         for index, leaf in enumerate(self.signature.inputs):

@@ -24,6 +24,11 @@ def bounded(sqnr: float) -> float:
     return -EXACT_DB if math.isnan(sqnr) else round(min(max(sqnr, -EXACT_DB), EXACT_DB), 2)
 
 
+def short(number: float) -> float:
+    """Four digits are enough to plot."""
+    return float(f"{number:.4g}")
+
+
 class OutputAccuracy(BaseModel, frozen=True):
     """One output, or one part of it, against the float model."""
 

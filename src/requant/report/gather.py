@@ -12,8 +12,9 @@ from requant.options import Options
 from requant.pipeline import Outcome
 from requant.report.accuracy import Accuracy
 from requant.report.data import Facts, Layer, worst_of
-from requant.report.layers import layers_of, tables_of
+from requant.report.layers import layers_of
 from requant.report.report import Report
+from requant.report.tables import tables_of
 from requant.saved.manifest import Manifest
 from requant.targets.base import Target
 
@@ -52,7 +53,7 @@ def gather(
             "notes": list(dict.fromkeys(all_notes)),
             "worst_layers": worst_of(layers),
             "layers": layers,
-            "tables": tables_of(outcome.quantized),
+            "tables": tables_of(outcome.quantized) if any(x.file.endswith(".tosa") for x in manifest.graphs) else (),
             "graphs": [
                 {"file": built.file, "device": part.device, **vars(built.cost)}
                 for part, built in zip(outcome.program.parts, outcome.built, strict=True)
@@ -71,16 +72,11 @@ def gather(
 def _cost(outcome: Outcome) -> dict[str, Any]:
     """Graphs run one after another: time and weights add up, and working memory is used again."""
     costs = [built.cost for built in outcome.built]
+    sums, peaks = ("cycles", "milliseconds", "flash_bytes"), ("sram_bytes", "dram_bytes")
     total: dict[str, Any] = {}
-    for name, combine in {
-        "cycles": sum,
-        "milliseconds": sum,
-        "flash_bytes": sum,
-        "sram_bytes": max,
-        "dram_bytes": max,
-    }.items():
-        given = [figure for cost in costs if (figure := getattr(cost, name)) is not None]
-        total[name] = combine(given) if given else None  # type: ignore[operator]
+    for name in sums + peaks:
+        if given := [figure for cost in costs if (figure := getattr(cost, name)) is not None]:
+            total[name] = sum(given) if name in sums else max(given)
     names = dict.fromkeys(name for cost in costs for name in cost.figures)
     return total | {"figures": {name: sum(cost.figures.get(name, 0) for cost in costs) for name in names}}
 

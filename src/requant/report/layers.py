@@ -1,4 +1,4 @@
-"""Where accuracy and time go, layer by layer, and each table beside its function."""
+"""Where accuracy and time go, layer by layer."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ from torch import Tensor
 from requant.ir import Graph, Node, Role
 from requant.ir.evaluate import Feed, Interpreter, round_to
 from requant.numerics.encoding import Encoding
-from requant.ops import Clamp, Pointwise, Table
+from requant.ops import Clamp
 from requant.pipeline import Outcome
 from requant.quantize.statistics import HUGE, Statistics
-from requant.report.data import Histogram, Layer, TablePlot, bounded, decibels
+from requant.report.data import Histogram, Layer, bounded, decibels, short
 
 _BINS = 32
-_PLOT_POINTS = 86
 _KEPT_ELEMENTS = 8191  # Of each tensor, to compare.
 _LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one sample.
 
@@ -67,14 +66,6 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
     return tuple(layers)
 
 
-def tables_of(graph: Graph) -> tuple[TablePlot, ...]:
-    return tuple(
-        _table_plot(node)
-        for node in graph.operations
-        if isinstance(node.op, Table | Pointwise) and node.type.encoding and node.inputs[0].type.encoding
-    )
-
-
 def _fused_clamps(graph: Graph) -> dict[str, str]:
     """The clamp that each node is judged after: all that is kept of a convolution is what its ReLU lets through."""
     return {
@@ -116,27 +107,6 @@ def _spread(statistics: Statistics, encoding: Encoding) -> tuple[Histogram, floa
     binned, _ = np.histogram(values, _BINS, (low, high), weights=counts)
     outside = (values < lowest - encoding.scale / 2) | (values > highest + encoding.scale / 2)
     histogram = Histogram(
-        low=_short(low), high=_short(high), counts=tuple(binned.tolist()), range=(_short(lowest), _short(highest))
+        low=short(low), high=short(high), counts=tuple(binned.tolist()), range=(short(lowest), short(highest))
     )
-    return histogram, _short(counts[outside].sum() / counts.sum())
-
-
-def _table_plot(node: Node) -> TablePlot:
-    source, result = node.inputs[0].encoding, node.encoding
-    x = torch.from_numpy(source.dequantize(np.arange(source.codes.low, source.codes.high + 1))).double()
-    function = node.op.evaluate(x).double()
-    table = round_to(function.nan_to_num(), result)
-    held = (function >= result.range[0]) & (function <= result.range[1])
-    shown = torch.linspace(0, len(x) - 1, _PLOT_POINTS).round().long()
-    return TablePlot(
-        title=f"{node.source.module or node.name} ({node.op.kind}, {source.bits} to {result.bits} bits)",
-        low=_short(x[0].item()),
-        high=_short(x[-1].item()),
-        function=tuple(_short(y) if abs(y) < HUGE else None for y in function[shown].tolist()),
-        table=tuple(map(_short, table[shown].tolist())),
-        largest_error=_short((table - function).abs().where(held, 0.0).max().item() / result.scale),
-    )
-
-
-def _short(number: float) -> float:
-    return float(f"{number:.4g}")
+    return histogram, short(counts[outside].sum() / counts.sum())
