@@ -1,4 +1,5 @@
 PYTHON ?= python3
+EXTRAS ?= dev,qualcomm,transformers
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -22,5 +23,5 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,qualcomm,transformers]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@

@@ -1,5 +1,7 @@
 """CNNs at a8w8 on Ethos-U, beside the TFLite route and ExecuTorch. Cycles and memory are Vela's estimates."""
 
+import statistics
+
 from benchmarks import baselines, measures, oracles, resources
 from benchmarks.chips import U55, U85, U85_TINY, Chip
 from benchmarks.harness import Figure
@@ -73,15 +75,14 @@ def compile_time(subject):
 
 
 def simulator(subject):
-    """Both take one sample at a time, after a first call."""
+    """Both take one sample at a time. The median leaves out the call that compiles the kernels."""
     compiled, reference = program(subject).compiled, oracles.Reference(program(subject).folder)
     sample = subject.evaluation[0]
 
     def seconds(work, repeats):
-        work()
-        return resources.timed(lambda: [work() for _ in range(repeats)]) / repeats
+        return statistics.median(resources.timed(work) for _ in range(repeats))
 
-    ours, theirs = seconds(lambda: call(compiled, sample), 30), seconds(lambda: reference(arrays(sample)), 2)
+    ours, theirs = seconds(lambda: call(compiled, sample), 30), seconds(lambda: reference(arrays(sample)), 3)
     ratio = 1 / 30 if subject.name == "resnet18" else None
     yield Figure.against("simulator, CPU ms a sample", 1000 * ours, 1000 * theirs, "reference model", ratio)
 

@@ -108,4 +108,4 @@ def integers(entry: dict, real: np.ndarray) -> np.ndarray:
         limits = np.iinfo(entry["dtype"])
         steps = np.rint(real.astype(np.float32) / np.float32(entry["scale"]))
         real = np.clip(steps + entry["zero_point"], limits.min, limits.max)
-    return np.asarray(real, entry["dtype"]).transpose(entry["permutation"])
+    return np.asarray(real, entry["dtype"]).transpose(entry["permutation"] or range(real.ndim))

@@ -14,6 +14,7 @@ from requant.cli.output import Result, prints
 
 DATA_HELP = """DATA is .npy, .npz, .pt or .safetensors; a picture; text as .txt, .csv, .tsv or .jsonl; or a folder of
 any of those."""
+FORMAT_HELP = "Ethos-U: also write pte, tflite or c. Repeatable."
 
 folder_argument = click.argument("folder", metavar="OUT", type=PATH)
 data_argument = click.argument("data", type=PATH)
@@ -32,10 +33,11 @@ main.command_class = Command
 @main.command("compile", epilog=DATA_HELP)
 @click.argument("model")
 @click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The folder to save in.")
+@click.option("--format", "formats", type=options.formats, metavar="NAME", multiple=True, help=FORMAT_HELP)
 @options.together(*options.COMPILE.values())
 @options.model_and_data
 @prints
-def compile_model(model: str, output: Path, **flags: Any) -> Result:
+def compile_model(model: str, output: Path, formats: tuple[tuple[str, ...], ...], **flags: Any) -> Result:
     """Compile a model, save it, and print the report.
 
     MODEL is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder.
@@ -44,10 +46,13 @@ def compile_model(model: str, output: Path, **flags: Any) -> Result:
     from requant.targets.registry import find_target
 
     settings = {name: value for name in options.COMPILE if (value := flags.pop(name)) is not None}
-    find_target(settings["target"])  # A typing error is told before a model is loaded.
+    chosen = list(dict.fromkeys(name for names in formats for name in names))
+    # Told before the long work.
+    if not find_target(settings["target"]).name.startswith("ethos-u") and chosen:
+        raise requant.Error(f"--format is for Ethos-U targets. Leave it out for {settings['target']}.")
     job = open_job(model, state=settings["state"], **flags)
     compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
-    compiled.save(output)
+    compiled.save(output, chosen)
     click.echo(f"Saved in {output}", err=True)
     return Result(compiled.report.to_dict(), str(compiled.report))
 

@@ -52,6 +52,12 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
+def formats(text: str) -> tuple[str, ...]:
+    if unknown := set(names(text)) - {"pte", "tflite", "c"}:
+        raise ValueError(f"There is no format {min(unknown)!r}. Choose among pte, tflite and c.")
+    return names(text)
+
+
 def all_or_names(text: str) -> bool | tuple[str, ...]:
     return True if text == "*" else names(text)
 
@@ -115,6 +121,7 @@ COMPILE = {
     "memory_mode": flag("--memory-mode", str, "NAME", "Vela's memory mode."),
     "vela_config": flag("--vela-config", PATH, "FILE", "Vela's .ini file."),
     "max_sram": flag("--max-sram", size, "BYTES", "Ethos-U: the most SRAM to use. K is 1,024 and M is 1,024 K."),
+    "shards": flag("--shards", int, "N", "Cut the program into this many."),
     "debug": flag("--debug", PATH, "DIR", "Write the graph after every pass here."),
 }
 

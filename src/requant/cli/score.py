@@ -68,9 +68,7 @@ def score_program(
             edges, axis = part_edges(entry)
             parts = zip(*(np.split(x, edges, axis) if edges else [x] for x in (expected, actual)), strict=True)
             for index, pair in enumerate(parts):
-                tallies[entry.label, index if edges else None].add(
-                    *pair, decides=actual.ndim == 2 and actual.shape[1] > 1
-                )
+                tallies[entry.label, index if edges else None].add(*pair, decides=not edges)
 
     facts: dict[str, Any] = {"samples": len(labels), "engine": program.engine}
     rows: list[tuple[str, object]] = [("Samples", len(labels)), ("Engine", program.engine)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,15 +36,20 @@ def class_indices(labels: Sequence[Any], width: int | None, classes: Sequence[st
         raise DataError(f"A label has shape {list(odd[0])}, and only one class a sample can be scored. Use --model.")
 
     names = [str(value).strip() for value in values]
-    numbers = all(re.fullmatch(r"-?\d+([.,]0*)?", name) for name in names)
+    numbers = [int(n) if (n := texts.as_number(name)) is not None and n.is_integer() else None for name in names]
     folded = {name.casefold(): index for index, name in enumerate(classes)}
     unknown = [name for name in names if name.casefold() not in folded]
     if not unknown:
         indices = np.array([folded[name.casefold()] for name in names])
-    elif numbers:
-        indices, classes = np.array([int(re.split("[.,]", name)[0]) for name in names]), ()
+    elif None not in numbers:
+        indices, classes = np.array(numbers), ()
     elif classes:
         raise DataError(f"The label {unknown[0]!r} is not among the classes. List them all, in order, with --classes.")
+    elif any(texts.as_number(name) is not None for name in names):
+        raise DataError(
+            f"The label {names[numbers.index(None)]!r} is not the number of a class. "
+            "Mend it, or list all the labels, in the model's order, with --classes."
+        )
     else:
         classes = sorted(set(names))
         if width not in (None, len(classes)):

@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ def passages(path: Path, reading: Reading) -> list[Passage]:
             raise DataError(
                 f"{path}, line {number}: {missing[0]!r} is missing or is not text. Mend or remove the line."
             )
+    if empty := [number for number, cells in rows if not cells[columns[0]].strip()]:
+        warnings.warn(f"{path}: {len(empty)} sample(s) have no text, the first on line {empty[0]}.", stacklevel=1)
     return [
         Passage(number, tuple(cells[column].strip() for column in columns), _label(cells, label))
         for number, cells in rows
@@ -67,7 +70,8 @@ def read_text(path: Path, encoding: str | None) -> str:
         text = "\0"
     if "\0" in text:
         raise DataError(
-            f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or give --encoding, such as utf-16 or cp1252."
+            f"{path} is not {encoding or 'UTF-8'} text, or holds NUL. "
+            "Save it as UTF-8, or give --encoding, such as utf-16 or cp1252."
         )
     return text
 
@@ -100,7 +104,9 @@ def _table(path: Path, text: str, reading: Reading) -> tuple[list[str], list[Row
 
     header = _header(path, rows, reading)
     if header is None:
-        names, body = [str(column + 1) for column in range(len(rows[0][1]))], rows
+        ((width, _),) = Counter(len(cells) for _, cells in rows).most_common(1)
+        used = {column for _, cells in rows for column, cell in enumerate(cells) if cell.strip()}
+        names, body = [str(column + 1) if column in used else "" for column in range(width)], rows
     else:
         names = [cell.strip() for cell in rows[header][1]]
         body = [row for row in rows[header + 1 :] if row[1] != rows[header][1]]  # Joined files repeat their header.
@@ -161,7 +167,8 @@ def _header(path: Path, rows: Sequence[Row], reading: Reading) -> int | None:
         return 0
     if any(map(_is_number, first)):
         return None
-    if others and any(all(map(_is_number, column)) for column in zip(*others, strict=False)):
+    short_names = all(re.fullmatch(r"\s*([\w-]+\s?){0,3}", cell[:40]) and len(cell) < 40 for cell in first)
+    if short_names and any(all(map(_is_number, column)) for column in zip(*others, strict=False)):
         return 0
     raise DataError(f"Is {first} the header of {path}, or its first sample? Give --header or --no-header.")
 
@@ -196,8 +203,15 @@ def _first(names: Sequence[str], wanted: Sequence[str]) -> int | None:
 
 
 def _label(cells: Sequence[Any], column: int | None) -> str | None:
-    return None if column is None or cells[column] is None else str(cells[column]).strip()
+    return None if column is None or cells[column] is None else str(cells[column]).strip() or None
 
 
 def _is_number(cell: Any) -> bool:
-    return re.fullmatch(r"\s*[-+]?\d+([.,]\d*)?\s*", str(cell)) is not None
+    return as_number(str(cell)) is not None
+
+
+def as_number(text: str) -> float | None:
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return None

@@ -1,0 +1,171 @@
+import inspect
+import json
+import shlex
+import subprocess
+import sys
+from contextlib import chdir
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from click.testing import CliRunner
+from PIL import Image
+
+import requant
+from requant.cli import main, run
+
+CODE = """
+import torch
+from torch import nn
+
+def cnn():
+    print("chatter")
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(96, 3))
+
+class Leaky(nn.Module):
+    def forward(self, x, h):
+        return x * 2, h * 0.5 + x
+"""
+PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 6, 8), dtype=np.uint8)
+X = PIXELS / np.float32(255)
+
+
+def command(line, status=0):
+    result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in line else result
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    with chdir(folder):
+        (folder / "user_nets.py").write_text(CODE)
+        np.save("x.npy", X)
+        command("compile user_nets.py:cnn --calibration x.npy --target ethos-u55-128 --channels-last -o out --json")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def inside(project, monkeypatch):
+    monkeypatch.chdir(project)
+
+
+@pytest.fixture(scope="module")
+def expected(project):
+    program = requant.load(project / "out")
+    return torch.cat([program(torch.tensor(x[None])) for x in X]).numpy()
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, requant.cli; print([m for m in ('torch', 'numpy', 'pydantic') if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_every_argument_of_compile_has_a_flag():
+    flags = {parameter.name for parameter in main.commands["compile"].params}
+    assert set(inspect.signature(requant.compile).parameters) - flags <= {"dynamic_shapes", "metric", "max_drop"}
+
+
+def test_the_command_compiles_what_the_call_does(project):
+    model = sys.modules["user_nets"].cnn().eval()
+    requant.compile(model, list(torch.tensor(X).split(1)), target="ethos-u55-128", channels_last=True).save("called")
+    torch.export.save(torch.export.export(model, (torch.tensor(X[:1]),)), "cnn.pt2")
+    command(
+        "compile cnn.pt2 --calibration x.npy --target ethos-u55-128 --channels-last --max-sram 64K --format c -o exported"
+    )
+    assert (project / "exported" / "model.h").is_file()
+    results = [requant.load(folder)(torch.tensor(X)) for folder in ("out", "called", "exported")]
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+    assert command("eval out x.npy --model cnn.pt2 --json")["sqnr"] == command("report out --json")["sqnr"]
+
+
+@pytest.mark.parametrize("suffix", run.WRITERS)
+def test_run_writes_the_programs_outputs(expected, suffix):
+    (output,) = command(f"run out x.npy -o y{suffix} --json")["outputs"]
+    written = {".pt": torch.load, ".safetensors": safetensors.numpy.load_file}.get(suffix, np.load)(f"y{suffix}")
+    np.testing.assert_array_equal(written if suffix == ".npy" else written[output["name"]], expected)
+
+
+def test_a_failed_write_leaves_the_old_result(project, monkeypatch):
+    def full(file, outputs):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setitem(run.WRITERS, ".npz", full)
+    (project / "kept.npz").write_text("old")
+    assert "No space left" in command("run out x.npy -o kept.npz", 2).stderr
+    assert (project / "kept.npz").read_text() == "old" and not list(project.glob(".requant-*"))
+
+
+def test_eval_scores_labels_and_class_folders(project, expected):
+    labels = expected.argmax(1)
+    labels[:3] = (labels[:3] + 1) % 3
+    np.save("labels.npy", labels)
+    for index, (pixels, label) in enumerate(zip(PIXELS, labels, strict=True)):
+        (folder := project / "photos" / "cba"[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(folder / f"{index}.png")
+    assert command("eval out x.npy --labels labels.npy --json")["accuracy"] == 0.75
+    assert command("eval out photos --classes c,b,a --mean 0 0 0 --json")["accuracy"] == 0.75
+    assert "in float" in command("eval out photos --classes c,b,a --model user_nets.py:cnn").stdout
+
+
+def test_state_that_the_data_leaves_out_is_fed_back():
+    np.save("ones.npy", np.ones((4, 2)))
+    np.savez("example.npz", x=np.ones((1, 2)), h=np.zeros((1, 2)))
+    command(
+        "compile user_nets.py:Leaky --calibration ones.npy --example example.npz --state h=1 --target tosa -o leaky"
+    )
+    command("run leaky ones.npy -o steps.npz")
+    _, state = np.load("steps.npz").values()
+    np.testing.assert_allclose(state[:, 0], [1, 1.5, 1.75, 1.875], atol=0.03)
+    assert command("eval leaky ones.npy --model user_nets.py:Leaky --json")["sqnr"] > 30
+
+
+def test_compare_takes_a_boards_dump_in_any_form_and_finds_a_difference(project):
+    command("run out out/example.safetensors --raw -o board.npy")
+    integers = np.load("board.npy")
+    integers.tofile("board.bin")
+    (project / "board.txt").write_text(
+        "{" + ", ".join(f"0x{code & 255:02x}" for code in integers[0].tolist()) + "}\r\n"
+    )
+    for file in ("board.npy", "board.bin", "board.txt"):
+        assert command(f"compare out --device-output {file} --json")["match"]
+
+    integers[0, 2] ^= 1
+    integers.tofile("board.bin")
+    (output,) = command("compare out --device-output board.bin --json", 1)["outputs"]
+    assert (output["different"], output["first"]["index"]) == (1, [0, 2])
+    command("compare out --device-output board.bin --tolerance 1")
+    integers[:, :2].tofile("board.bin")
+    assert "2 bytes, not the 3" in command("compare out --device-output board.bin", 2).stderr
+
+
+def test_inspect_report_and_targets_describe():
+    assert command("inspect out --json")["inputs"][0]["permutation"] == [0, 2, 3, 1]
+    assert "CONV2D" in command("inspect out").stdout
+    assert command("report out").stdout.strip() == str(requant.load("out").report).strip()
+    assert "memory_mode=Shared_Sram" in command("targets").stdout
+    assert "tosa" in [target["name"] for target in command("targets --json")["targets"]]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compile user_nets.py:cnn --calibration x.npy --target ethos-u55-127 -o no", "ethos-u55-128"),
+        ("compile user_nets.py:cnn --calibration absent.npy --target tosa -o no", "absent.npy does not exist"),
+        ("compile user_nets.py:cnn --calibration x.npy --target tosa --resize 8 -o no", "--resize does not apply"),
+        ("compile user_nets.py:cnn --calibration x.npy --target tosa --layout nhwc -o no", "does not run on x.npy"),
+        ("compile user_nets.py:cnn --calibration x.npy --target tosa --max-sram lots -o no", "not a size"),
+        ("compile user_nets.py:cnn --calibration x.npy --target tosa --format c -o no", "for Ethos-U"),
+        ("run out x.npy -o x.npy", "would replace the data"),
+        ("run out x.npy -o no.csv", "must end in"),
+        ("eval out x.npy", "no labels"),
+        ("inspect .", "not a saved program"),
+    ],
+)
+def test_a_refusal_exits_with_2_and_writes_nothing(project, line, message):
+    result = command(line, 2)
+    assert message in result.stderr and not result.stdout and not list(project.glob("no*"))

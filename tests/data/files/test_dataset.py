@@ -1,0 +1,173 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+import requant
+from requant.data.files.dataset import Dataset
+from requant.data.files.fitting import Inputs, Slot
+from requant.data.files.labels import class_indices
+from requant.data.files.reading import Reading
+from requant.data.files.source import Source
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 4, 6), dtype=np.uint8)
+X = PIXELS / np.float32(255)
+Y = np.arange(12) % 3
+
+
+def batches(path, slots=None, **flags):
+    slots = slots or {"x": Slot((1, 3, 4, 6), "float32")}
+    return list(Dataset(Source(path, Reading(**flags)), Inputs(tuple(slots), tuple(slots), slots)))
+
+
+def read(path, *arguments, **flags):
+    return np.concatenate([batch.arrays["x"][: batch.rows] for batch in batches(path, *arguments, **flags)])
+
+
+def labels(path, **flags):
+    return [label for batch in batches(path, **flags) for label in batch.labels]
+
+
+def one_for_each_file(path, arrays):
+    for index, array in enumerate(arrays):
+        with (path / f"sample{index}.NPY").open("wb") as file:
+            np.save(file, array)
+    for stray in ("README.txt", ".DS_Store", "._sample0.npy", "Thumbs.db"):
+        (path / stray).write_text("stray")
+
+
+WAYS = {
+    "stacked": lambda p: np.save(p / "a.npy", X),
+    "float64, big-endian, column-major": lambda p: np.save(p / "a.npy", np.asfortranarray(X.astype(">f8"))),
+    "stacked with batch axes": lambda p: np.save(p / "a.npy", X[:, None]),
+    "npz with any name": lambda p: np.savez(p / "a.npz", images=X, Labels=Y),
+    "npz without names": lambda p: np.savez_compressed(p / "a.npz", X, Y),
+    "tensor": lambda p: torch.save(torch.tensor(X, requires_grad=True), p / "a.pt"),
+    "tuple": lambda p: torch.save((torch.tensor(X), torch.tensor(Y)), p / "a.pt"),
+    "a loader's batch": lambda p: torch.save([torch.tensor(X), torch.tensor(Y)], p / "a.pt"),
+    "list of pairs": lambda p: torch.save([(torch.tensor(x), int(y)) for x, y in zip(X, Y, strict=True)], p / "a.pt"),
+    "safetensors": lambda p: safetensors.torch.save_file({"x": torch.tensor(X)}, p / "a.safetensors"),
+    "one for each file": lambda p: one_for_each_file(p, X),
+    "uneven batches": lambda p: one_for_each_file(p, np.split(X, [5, 10])),
+    "x and y": lambda p: (np.save(p / "X.npy", X), np.save(p / "y.npy", Y)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_arrays_as_people_save_them_read_alike(tmp_path, way):
+    WAYS[way](tmp_path)
+    np.testing.assert_array_equal(read(tmp_path), X)
+
+
+@pytest.mark.parametrize("way", ["npz with any name", "npz without names", "tuple", "list of pairs", "x and y"])
+def test_labels_stay_with_their_samples(tmp_path, way):
+    WAYS[way](tmp_path)
+    assert labels(tmp_path) == list(Y)
+
+
+def test_a_file_of_labels_must_have_one_for_each_sample(tmp_path):
+    np.save(tmp_path / "a.npy", X)
+    (tmp_path / "y.txt").write_text("1\n" * 11)
+    with pytest.raises(requant.Error, match="11 labels for 12 samples"):
+        labels(tmp_path, labels=str(tmp_path / "y.txt"))
+
+
+def test_rows_are_regrouped_into_the_models_batch(tmp_path):
+    one_for_each_file(tmp_path, np.split(X, 4))
+    slots = {"x": Slot((5, 3, 4, 6), "float32")}
+    with pytest.warns(UserWarning, match="repeated to fill"):
+        assert [batch.rows for batch in batches(tmp_path, slots)] == [5, 5, 2]
+        np.testing.assert_array_equal(read(tmp_path, slots), X)
+
+
+def test_inputs_whose_first_axes_differ_advance_together(tmp_path):
+    x, h = np.arange(12.0).reshape(2, 3, 2), np.arange(8.0).reshape(2, 1, 4)
+    np.savez(tmp_path / "a.npz", h=h, x=x)
+    _, second = batches(tmp_path, {"x": Slot((3, 2), "float32"), "h": Slot((1, 4), "float32")})
+    assert (second.arrays["x"].tolist(), second.arrays["h"].tolist()) == (x[1].tolist(), h[1].tolist())
+
+
+@pytest.mark.parametrize(
+    ("array", "message", "flags"),
+    [(X.transpose(0, 2, 3, 1), "--layout nhwc", {"layout": "nhwc"}), (PIXELS, "--pixel-range", {"pixel_range": 1})],
+)
+def test_an_ambiguous_array_names_the_flag_that_settles_it(tmp_path, array, message, flags):
+    np.save(tmp_path / "a.npy", array)
+    with pytest.raises(requant.Error, match=message):
+        read(tmp_path)
+    np.testing.assert_array_equal(read(tmp_path, **flags), X)
+
+
+@pytest.mark.parametrize(
+    ("array", "dtype", "message"),
+    [
+        (np.where(np.arange(12)[:, None, None, None] == 7, np.nan, X), "float32", "sample 7: x holds NaN"),
+        (X, "int64", "cannot hold"),
+        (X[:, :2], "float32", r"shape \[12, 2, 4, 6\]"),
+        (X[:0], "float32", "no samples"),
+        (np.array([{}], object), "float32", "not a NumPy file of numbers"),
+    ],
+)
+def test_wrong_arrays_are_refused(tmp_path, array, dtype, message):
+    np.save(tmp_path / "a.npy", array)
+    with pytest.raises(requant.Error, match=message):
+        read(tmp_path, {"x": Slot((1, 3, 4, 6), dtype)})
+
+
+@pytest.mark.parametrize("way", ["stacked", "npz with any name", "tensor", "safetensors"])
+def test_a_truncated_file_gets_one_line(tmp_path, way):
+    WAYS[way](tmp_path)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-200])
+    with pytest.raises(requant.Error, match=file.name) as refusal:
+        read(file)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_pickled_object_is_not_loaded(tmp_path):
+    torch.save(torch.nn.Linear(1, 1), tmp_path / "a.pt")
+    with pytest.raises(requant.Error, match="could run code"):
+        read(tmp_path)
+
+
+def test_pictures_are_upright_rgb_whatever_their_form(tmp_path):
+    picture, turned = Image.fromarray(PIXELS[0].transpose(1, 2, 0)), Image.Exif()
+    turned[0x0112] = 6
+    picture.save(tmp_path / "0.PNG")
+    picture.convert("RGBA").save(tmp_path / "1.png")
+    picture.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "2.png", exif=turned)
+    Image.fromarray(PIXELS[0, 0]).save(tmp_path / "3.bmp")
+    Image.fromarray(PIXELS[0, 0].astype(np.uint16) * 257).save(tmp_path / "4.png")
+    mean, std = np.array([0.1, 0.2, 0.3])[:, None, None], 0.5
+    expected = np.stack([X[0]] * 3 + [X[0, [0, 0, 0]]] * 2)
+    np.testing.assert_allclose(read(tmp_path, mean=(0.1, 0.2, 0.3), std=(std,)), (expected - mean) / std, atol=1e-6)
+
+
+def test_a_picture_of_another_size_needs_resize_which_keeps_its_middle(tmp_path):
+    Image.fromarray(np.pad(PIXELS[0], [(0, 0), (0, 0), (2, 2)]).transpose(1, 2, 0)).save(tmp_path / "a.png")
+    with pytest.raises(requant.Error, match="--resize"):
+        read(tmp_path)
+    np.testing.assert_array_equal(read(tmp_path, resize=(4,)), X[:1])
+    with pytest.raises(requant.Error, match="--pixel-range 255"):
+        read(tmp_path, resize=(4,), mean=(127.5,))
+
+
+def test_class_folders_are_labels(tmp_path):
+    for name in ("dog", "cat"):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (6, 4)).save(tmp_path / name / "a.jpg")
+    found = labels(tmp_path)
+    assert class_indices(found, 2, ())[0].tolist() == [0, 1]
+    assert class_indices(found, 3, ("DOG", "bird", "cat"))[0].tolist() == [2, 0]
+    with pytest.raises(requant.Error, match="--classes"):
+        class_indices(found, 3, ())
+
+
+def test_numbers_are_indices_and_must_be_among_the_scores():
+    assert class_indices(["10", "2.0", 0], 11, ())[0].tolist() == [10, 2, 0]
+    assert class_indices(np.eye(3)[[2, 0]], 3, ())[0].tolist() == [2, 0]
+    with pytest.raises(requant.Error, match="label 2 is outside"):
+        class_indices([1, 2], 2, ())
+    with pytest.raises(requant.Error, match="'n/a' is not the number"):
+        class_indices(["0", "1", "n/a"], 3, ())
