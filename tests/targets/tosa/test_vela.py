@@ -9,6 +9,7 @@ import pytest
 from requant.errors import Error, ToolError
 from requant.options import Options
 from requant.targets.tosa import dialect as tosa
+from requant.targets.tosa import vela
 from requant.targets.tosa.devices import DEVICES
 from requant.targets.tosa.dialect import I32
 from requant.targets.tosa.serialize import serialize
@@ -94,6 +95,27 @@ def test_max_sram_is_kept_or_refused_with_a_figure_that_can_be():
         run_vela(data, settings(max_sram=1000))
     least = int(str(refusal.value).split()[3].replace(",", ""))
     assert run_vela(data, settings(max_sram=least)).cost.sram_bytes <= least
+
+
+@pytest.mark.parametrize("limit", [100, 5000])
+def test_a_dedicated_sram_too_small_for_the_first_schedule(limit):
+    result = run_vela(wide_net(), settings(U85, max_sram=limit))
+    assert result.cost.sram_bytes <= result.tools["arena_cache_size"] <= limit
+
+
+def test_velas_own_overflow_is_retried_with_a_smaller_arena(monkeypatch):
+    """It comes of fragmentation, in networks too large for a test."""
+    real = vela._compile
+
+    def overflowing(data, aim):
+        if aim.arena_cache_size > 390_000:
+            raise ToolError(
+                "RuntimeError: Compilation failed: Failed to allocate tensors. Memory used 397664, limit 393216)"
+            )
+        return real(data, aim)
+
+    monkeypatch.setattr(vela, "_compile", overflowing)
+    assert run_vela(serialize(small_cnn()), settings(U85)).tools["arena_cache_size"] == 376 * 1024
 
 
 def test_a_failure_carries_the_log():

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -29,7 +30,9 @@ from requant.targets.tosa.vela_settings import Settings
 __all__ = ["Settings", "VelaResult", "run_vela", "settings_of", "vela_tflite"]
 
 # How often a smaller arena is tried before Vela is asked for its smallest schedule.
-_ARENA_RETRIES = 4
+_ARENA_RETRIES = 5
+# In dedicated SRAM an overshoot is Vela's own error; in shared SRAM it passes without a word.
+_OVERFLOW = re.compile(r"Failed to allocate tensors. Memory used (\d+)")
 _LOG_LINES = 30
 _FRAMES = ("Traceback (", '  File "', "    ")
 
@@ -75,21 +78,29 @@ def run_vela(tosa: bytes, settings: Settings) -> VelaResult:
         return _compile(tosa, settings)
     arena = min(limit, settings.arena_cache_size or limit)
     reached: list[int] = []
-    for attempt in range(_ARENA_RETRIES + 1):
-        result = _compile(tosa, replace(settings, arena_cache_size=arena))
-        reached.append(result.cost.sram_bytes or 0)
-        if reached[-1] <= limit:
-            return result
-        # Each step is the overshoot or a fiftieth of the limit, and twice that the next time.
-        arena -= max(reached[-1] - limit, limit // 48) << attempt
-        if arena <= 0:
+    for attempt in count():
+        last = attempt > _ARENA_RETRIES or arena <= 0
+        aim = (
+            replace(settings, arena_cache_size=0, optimise="Size")
+            if last
+            else replace(settings, arena_cache_size=arena)
+        )
+        try:
+            result = _compile(tosa, aim)
+        except ToolError as error:
+            if last or not (overflow := _OVERFLOW.search(str(error))):
+                raise
+            reached.append(int(overflow[1]))
+        else:
+            reached.append(result.cost.sram_bytes or 0)
+            if reached[-1] <= limit:
+                return result
+        if last:
             break
-    result = _compile(tosa, replace(settings, arena_cache_size=max(arena, 0), optimise="Size"))
-    reached.append(result.cost.sram_bytes or 0)
-    if reached[-1] <= limit:
-        return result
+        # The step is the overshoot or 8 KiB in 384, and doubles each time.
+        arena -= max(reached[-1] - limit, limit // 48, 1) << attempt
     raise Error(
-        f"The program needs {min(reached):,} bytes of SRAM at least, and max_sram or the memory mode "
+        f"The program needs {min(size for size in reached if size > limit):,} bytes of SRAM at least, and max_sram or the memory mode "
         f"{settings.memory_mode} allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a "
         "memory mode that keeps working memory in DRAM."
     )

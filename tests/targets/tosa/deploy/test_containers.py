@@ -89,7 +89,7 @@ def test_refusals(saved):
     with pytest.raises(Error, match="this program is for cpu"):
         export("c", saved.manifest | {"target": "cpu"}, saved.files)
     host = {"file": "lookup.onnx", "device": "host", "outputs": [{"name": "embedded"}]}
-    with pytest.raises(Error, match=r"lookup.onnx \(host\) gives embedded.*Cut the model"):
+    with pytest.raises(Error, match=r"lookup.onnx \(host\) gives 'embedded'.*Cut the model"):
         export("c", saved.manifest | {"graphs": [host, *saved.manifest["graphs"]]}, saved.files)
     with pytest.raises(DataError, match="lacks the input level"):
         export("c", saved.manifest | {"inputs": saved.inputs[:1]}, saved.files)

@@ -28,7 +28,7 @@ def export(format: str, manifest: Mapping[str, Any], files: Mapping[str, bytes])
     graphs = manifest["graphs"]
     if len(graphs) > 1 or graphs[0]["device"] != "npu":
         parts = "; ".join(
-            f"{graph['file']} ({graph['device']}) gives {', '.join(port['name'] for port in graph['outputs'])}"
+            f"{graph['file']} ({graph['device']}) gives {', '.join(repr(port['name']) for port in graph['outputs'])}"
             for graph in graphs
         )
         raise Error(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import struct
 import warnings
 from collections.abc import Sequence
@@ -16,12 +17,17 @@ _BLOCK_ALIGNMENT = 16
 
 
 def write(image: Image) -> dict[str, bytes]:
-    # ExecuTorch warns of its own deprecated calls, about which the user can do nothing.
-    with warnings.catch_warnings(action="ignore"):
-        return {"model.pte": _program(image)}
+    # ExecuTorch and its imports warn of deprecated calls and absent GPU libraries, none of which concern the user.
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return {"model.pte": _program(image)}
+    finally:
+        logging.disable(level)
 
 
-def delegate_payload(image: Image) -> bytes:
+def _payload(image: Image) -> bytes:
     """The blocks that the delegate's runtime reads: a 16-byte name, a length, 12 zero bytes, and padded data."""
     blocks = {
         "vela_bin_stream": b"",
@@ -80,5 +86,5 @@ def _program(image: Image) -> bytes:
     inputs = _zeros(image.inputs)
     signature = exir.to_edge(torch.export.export(_Signature(image.outputs), inputs)).exported_program()
     specs = [CompileSpec("output_format", b"vela"), CompileSpec("target", image.settings.device.name.encode())]
-    delegate = LoweredBackendModule(signature, "EthosUBackend", delegate_payload(image), specs)
+    delegate = LoweredBackendModule(signature, "EthosUBackend", _payload(image), specs)
     return bytes(exir.to_edge(torch.export.export(_Caller(delegate), inputs)).to_executorch().buffer)
