@@ -21,9 +21,11 @@ from requant.quantize.noise import LayerError, layer_errors
 from requant.quantize.plan import make_plan
 from requant.quantize.precisions import assign_precisions, check_overrides
 from requant.quantize.ranges import RangePolicy
-from requant.quantize.statistics import Statistics, calibrate
+from requant.quantize.statistics import Statistics, calibrate, mask_ranges
+from requant.recover.equalize import channel_axes, equalize
+from requant.recover.parts import sliced_axes, split_outputs, split_uneven
 from requant.reset import Reset
-from requant.simplify import simplify
+from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
 from requant.targets.base import Built, Target
 
 
@@ -48,11 +50,21 @@ def build(
     check_overrides(graph, options.overrides)
     default = Precision.parse("a8w8" if options.precision == "auto" else options.precision)
 
-    graph = trace("simplify", simplify(graph))
+    graph = trace("prune", prune_channels(trace("simplify", simplify(graph))))
+    masks = mask_input_candidates(graph)
+    if masks and samples is not None:
+        graph = trace("masks", bound_mask_inputs(graph, mask_ranges(finite(samples, masks), masks)))
     graph = trace("prepare", target.prepare(graph))
     refuse(objections(graph, assign_precisions(graph, default, options.overrides), target), target)
 
-    statistics = {} if samples is None else calibrate(graph, bar(finite(samples), "Calibrating"))
+    statistics: dict[str, Statistics] = {}
+    if samples is not None:
+        watched = channel_axes(graph) | sliced_axes(graph)
+        statistics = calibrate(graph, bar(finite(samples, masks), "Calibrating"), watched)
+        balanced = equalize(split_uneven(split_outputs(graph, statistics), statistics), statistics)
+        if balanced is not graph:
+            graph = trace("balance", balanced)
+            statistics = calibrate(graph, bar(samples, "Calibrating again"))
     precisions = assign_precisions(graph, default, options.overrides)
     plan = make_plan(graph, precisions, statistics, target.scheme, RangePolicy())
     refuse_uncalibrated(plan.uncalibrated)

@@ -12,7 +12,9 @@ from requant.quantize.statistics import Statistics
 
 Range = tuple[float, float]
 
-_CANDIDATES = np.geomspace(1, 1 / 16, 64)
+_CANDIDATES = 2.0 ** (np.arange(8, -65, -1) / 16)  # Of each end: from 1.4 times it, to a sixteenth.
+_TAIL_DEPTHS = np.arange(0.25, 6, 0.5)
+_TAIL_SHARES = np.exp(-_TAIL_DEPTHS) / 2
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class RangePolicy:
         """`keep_peaks`: the largest values carry the meaning. `snug`: headroom costs more than its bit."""
         if bits > 8:
             widest = statistics.low * self.headroom, statistics.high * self.headroom
-            return widened(statistics, 10.0, self.headroom) if snug else widest
+            return widened(statistics, 12.0, self.headroom) if snug else widest
         if keep_peaks:
-            return widened(statistics, 0.5, 1.25)
+            return widened(statistics, 1.5, 1.25)
         if self.method == "mse":
             return least_squared_error(statistics, (1 << bits) - 1)
         if self.method == "percentile":
@@ -36,14 +38,11 @@ class RangePolicy:
         return statistics.low, statistics.high
 
 
-def widened(statistics: Statistics, gaps: float, most: float) -> Range:
-    """Each end, moved out by `gaps` times the spread of the most extreme samples, to at most `most` times the peak.
-
-    Data with a hard bound crowds against it and gains little. A long tail is sparse, and gains more.
-    """
+def widened(statistics: Statistics, tails: float, most: float) -> Range:
+    """Each end, moved out by so many times its tail, to at most `most` times the peak."""
     room = (most - 1) * max(-statistics.low, statistics.high)
-    low = statistics.low - min(gaps * (statistics.lows[-1] - statistics.low), room)
-    high = statistics.high + min(gaps * (statistics.high - statistics.highs[-1]), room)
+    below, above = (min(tails * tail, room) for tail in statistics.tails)
+    low, high = statistics.low - below, statistics.high + above
     # A tensor that never crossed zero is taken not to.
     if statistics.low >= 0:
         low = max(low, statistics.low / most)
@@ -63,8 +62,14 @@ def percentile(statistics: Statistics, percent: float) -> Range:
 
 
 def least_squared_error(statistics: Statistics, steps: int) -> Range:
-    """The range whose clipping and rounding errors have the least sum of squares."""
+    """The range whose clipping and rounding errors have the least sum of squares.
+
+    As much data again would pass each end about once. That counts too, which matters where there is little data.
+    """
     values, counts = statistics.histogram
+    below, above = statistics.tails
+    unseen = statistics.low - below * _TAIL_DEPTHS, statistics.high + above * _TAIL_DEPTHS
+    values, counts = np.concatenate([values, *unseen]), np.concatenate([counts, _TAIL_SHARES, _TAIL_SHARES])
     lows, highs = min(statistics.low, 0) * _CANDIDATES[:, None], max(statistics.high, 0) * _CANDIDATES[None, :]
     clipping = np.minimum(values - lows, 0) ** 2 @ counts, np.maximum(values - highs.T, 0) ** 2 @ counts
     errors = clipping[0][:, None] + clipping[1] + _rounding_error(values, counts, (highs - lows) / steps)

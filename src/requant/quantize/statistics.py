@@ -6,7 +6,8 @@ so the result does not depend on the order of the samples, or on how they were d
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -18,14 +19,15 @@ from requant.ir import Graph, Node, Role
 from requant.ir.evaluate import Feed, Interpreter
 from requant.numerics.encoding import Array
 from requant.ops import Pad
-from requant.reset import Reset
+from requant.reset import RESET, Reset
 
 # Anything larger is a mask or an overflow. It saturates, and stays out of every range.
 HUGE = 2.0**100
 
+_MASKING = -1e4  # The mildest constant that models mask with.
 _DROPPED_BITS = 18
 _BINS = 1 << (32 - _DROPPED_BITS)
-_EXTREMES = 4
+_EXTREMES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,15 @@ class Statistics:
     @property
     def high(self) -> float:
         return self.highs[0]
+
+    @property
+    def tails(self) -> tuple[float, float]:
+        """How far new data will overshoot each end when it does: the mean excess of the most extreme samples.
+
+        Data with a hard bound crowds against it, and has no tail.
+        """
+        low, high = (float(np.abs(np.subtract(ends, ends[-1])).sum()) for ends in (self.lows, self.highs))
+        return low / max(len(self.lows) - 1, 1), high / max(len(self.highs) - 1, 1)
 
     @property
     def histogram(self) -> tuple[Array, Array]:
@@ -124,3 +135,16 @@ def calibrate(
         for _ in Interpreter(graph).stream(samples, observe):
             pass
     return found
+
+
+def mask_ranges(samples: Iterable[Feed | Reset], names: Collection[str]) -> dict[str, tuple[float, float, float]]:
+    """For inputs that may be additive masks: the lowest value, the lowest that does not mask, and the highest."""
+    ranges = dict.fromkeys(sorted(names), (math.inf, 0.0, 0.0))
+    for sample in samples:
+        if sample is RESET:
+            continue
+        for name in ranges.keys() & sample.keys():
+            x, (lowest, low, high) = sample[name].float(), ranges[name]
+            kept = x.where(x > _MASKING, 0.0)
+            ranges[name] = min(lowest, float(x.min())), min(low, float(kept.min())), max(high, float(kept.max()))
+    return ranges

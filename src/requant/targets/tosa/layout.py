@@ -76,12 +76,16 @@ def _wishes(graph: Graph, boundary: Mapping[str, Order]) -> dict[Node, Order]:
     wishes = {node: boundary.get(name, _identity(node)) for name, node in graph.outputs.items()}
     for node in reversed(graph.operations):
         wish = wishes.get(node)
+        if wish is None and (isinstance(node.op, ops.Spatial) or _innermost(node)):
+            wish = _identity(node)
+        if wish is None:
+            continue
         if isinstance(node.op, ops.Permute):
-            wish = wish and tuple(node.op.order[axis] for axis in wish)
+            wish = tuple(node.op.order[axis] for axis in wish)
         elif isinstance(node.op, ops.Reshape):
-            wish = wish and _through_reshape(node.shape, node.inputs[0].shape, wish)
-        elif wish is not None or _innermost(node) is not None or node.op.transposed(_identity(node)[::-1]) is None:
-            wish = _nearest_legal(node, wish or _identity(node))
+            wish = _through_reshape(node.shape, node.inputs[0].shape, wish)
+        else:
+            wish = _nearest_legal(node, wish)
         if wish is not None:
             wishes.update(dict.fromkeys(_tensors(node), wish))
     return wishes

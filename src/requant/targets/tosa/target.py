@@ -22,11 +22,11 @@ from requant.targets.tosa.layout import Order, assign_layout
 from requant.targets.tosa.lower import lower, storage
 from requant.targets.tosa.lower.registry import LOWERINGS
 from requant.targets.tosa.prepare import prepare
-from requant.targets.tosa.ranks import unify_ranks
 from requant.targets.tosa.scheme import TosaScheme
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from requant.targets.tosa.vela import Settings, run_vela
+from requant.targets.tosa.vela_quirks import guard_outputs, unify_ranks
 
 
 class Tosa(Target):
@@ -63,7 +63,7 @@ class Tosa(Target):
     def _write(self, part: Part, options: Options, trace: Trace) -> tuple[Built, Graph]:
         graph, boundary = part.graph, _boundary(part.graph, options)
         laid_out = trace("layout", assign_layout(graph, boundary))
-        integer = trace("lower", unify_ranks(lower(laid_out, self.chip)))
+        integer = trace("lower", unify_ranks(guard_outputs(lower(laid_out, self.chip), self.chip)))
 
         def ports(tensors: Mapping[str, Node]) -> dict[str, Port]:
             return {name: _port(node, boundary.get(name)) for name, node in tensors.items()}

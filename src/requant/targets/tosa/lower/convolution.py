@@ -50,7 +50,8 @@ def convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Enc
     for axis in (1, 0):
         if layer.window.stride[axis] > MAX_STRIDE and not layer.depthwise and layer.window.dilation[axis] == 1:
             x, layer = fold_into_channels(emit, x, zero_point, layer, axis, layer.window.stride[axis])
-    x, window = fitted(emit, x, layer.window)
+    sizes = [layer.window.positions(axis, x.shape[1 + axis]) for axis in (0, 1)]
+    x, window = fitted(emit, x, _reaching_the_end(x, layer.window) if emit.chip.limited else layer.window)
     (top, bottom), (left, right) = window.padding
     weights = layer.weights
     if layer.depthwise:
@@ -64,7 +65,22 @@ def convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Enc
     )
     weight_sums = np.abs(layer.weights).view(np.uint8).sum((1, 2, 3), dtype=np.int64)
     bounds = weight_sums * (255 if x.dtype is I8 else 2**15) + np.abs(layer.bias)
-    return emit.encode(total, layer.steps, result, bound=bounds if len(layer.steps) > 1 else bounds.max())
+    codes = emit.encode(total, layer.steps, result, bound=bounds if len(layer.steps) > 1 else bounds.max())
+    return emit.slice(emit.slice(codes, 1, 0, sizes[0]), 2, 0, sizes[1])
+
+
+def _reaching_the_end(x: Node, window: Window) -> Window:
+    """One more window where the last leaves rows over, if that is at most an eighth more work.
+
+    On Ethos-U55, slicing the result is cheaper than slicing x. Vela keeps a sliced tensor in a slow format for all its readers,
+    and x is often a residual stream, whose sum could then not be written in place.
+    """
+    padding = []
+    for axis, (before, after) in enumerate(window.padding):
+        size, positions = x.shape[1 + axis], window.positions(axis, x.shape[1 + axis])
+        left_over = before + size - (positions - 1) * window.stride[axis] - window.reach(axis)
+        padding.append((before, window.stride[axis] - left_over if left_over > 0 and positions >= 8 else after))
+    return replace(window, padding=(padding[0], padding[1]))
 
 
 def fitted(emit: Emitter, x: Node, window: Window) -> tuple[Node, Window]:

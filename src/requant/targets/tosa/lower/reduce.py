@@ -76,16 +76,18 @@ def _as_image(emit: Emitter, x: Node, axes: tuple[int, ...]) -> Node | None:
     if sizes is None or sizes[0] > 1 or sizes[2] == 1 or sizes[1] > _LONGEST_AXIS:
         return None
     if x.rank == 4 and axes == (1, 2) and 1 < x.shape[1] <= _KERNEL_HEIGHT and x.shape[2] > 1:
-        return x if x.dtype is I16 or sizes[1] >= _SMALLEST_POOLED_PLANE else None
+        return x
     return emit.reshape(x, (1, *sizes)) if x.dtype is I16 else None
 
 
 def _pooled(emit: Emitter, x: Node, zero_point: int, step: float, result: Encoding) -> Node:
     """AVG_POOL2D rounds to its operand's step, which loses too much at 8 bits.
 
-    So int8 columns are first averaged by a depthwise layer, which keeps 7 more bits.
+    So a depthwise layer sums a small int8 plane. Of a large one it averages the columns, keeping 7 more bits.
     """
     _, height, width, channels = x.shape
+    if x.dtype is I8 and height * width < _SMALLEST_POOLED_PLANE:
+        return convolve(emit, x, zero_point, Filter.summing(channels, Window((height, width)), step), result)
     if x.dtype is I8:
         finer = Encoding.per_tensor(Codes.full(16), 2**-7)
         x, step = (
