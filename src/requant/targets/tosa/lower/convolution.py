@@ -72,8 +72,8 @@ def convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Enc
 def _reaching_the_end(x: Node, window: Window) -> Window:
     """One more window where the last leaves rows over, if that is at most an eighth more work.
 
-    On Ethos-U55, slicing the result is cheaper than slicing x. Vela keeps a sliced tensor in a slow format for all its readers,
-    and x is often a residual stream, whose sum could then not be written in place.
+    On Ethos-U55, slicing the result is cheaper than slicing x. Vela keeps a sliced tensor in a slow format for all
+    its readers, and x is often a residual stream, whose sum could then not be written in place.
     """
     padding = []
     for axis, (before, after) in enumerate(window.padding):
