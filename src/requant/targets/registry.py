@@ -14,6 +14,10 @@ def _families() -> Iterator[Mapping[str, Target]]:
 
     yield TOSA_TARGETS
 
+    from requant.targets.onnx.target import TARGETS as ONNX_TARGETS
+
+    yield ONNX_TARGETS
+
 
 def target_names() -> list[str]:
     return [name for family in _families() for name in family]

@@ -1,0 +1,81 @@
+"""A CPU, through onnxruntime's integer kernels."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx_ir as onnx
+
+from requant.ir import Graph, Node, rewrite_to_fixed_point
+from requant.ir.program import Part
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.precision import Precision
+from requant.targets.base import Built, Cost, Engine, Target
+from requant.targets.onnx import spell
+from requant.targets.onnx.cpu_scheme import CpuScheme
+from requant.targets.onnx.model import Written, write
+from requant.targets.onnx.prepare import CPU_RULES
+from requant.targets.onnx.runtime import SessionEngine, open_session
+
+SESSION_CONFIG = {
+    # Without VNNI, x86's unsigned-by-signed kernels add two products in 16 bits and saturate. This avoids them there.
+    "session.x64quantprecision": "1",
+    # Where onnxruntime itself turns a product into MatMulNBits, it must not cut the activations to 8 bits.
+    "session.qdq_matmulnbits_accuracy_level": "1",
+}
+
+
+class CpuTarget(Target):
+    name = "cpu"
+    precisions = ("a8w8", "a16w8", "a8w4", "a16w4", "dynamic")
+    own_options = frozenset({"quantized_io", "dynamic_shapes"})
+
+    def __init__(self) -> None:
+        self.scheme, self.engines = CpuScheme(), {"onnxruntime": "onnxruntime on this CPU"}
+
+    def prepare(self, graph: Graph) -> Graph:
+        return rewrite_to_fixed_point(graph, *CPU_RULES)
+
+    def objection(self, node: Node, precision: Precision) -> str | None:
+        return spell.objection(node, precision, None)
+
+    def build(self, part: Part, options: Options, trace: Trace) -> Built:
+        written = write(part, None, options.quantized_io)
+        built = written.built
+        kernels, unfused = _optimized(written)
+        notes = list(built.notes)
+        if unfused:
+            notes.append(
+                f"onnxruntime has no integer kernel for {len(unfused)} quantized layers, the first in "
+                f"{unfused[0].source}. They run no faster than in float."
+            )
+        tools = {"onnxruntime": version("onnxruntime"), "session_config": SESSION_CONFIG, "kernels": kernels}
+        return replace(
+            built, cost=Cost(flash_bytes=sum(map(len, built.files.values()))), tools=tools, notes=tuple(notes)
+        )
+
+    def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
+        return SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", SESSION_CONFIG))
+
+
+def _optimized(written: Written) -> tuple[dict[str, int], list[Node]]:
+    """The kernels that onnxruntime chooses on any processor, and the layers whose weights it dequantizes instead."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "optimized.onnx")
+        config = {"session.disable_prepacking": "1"}
+        open_session(written.built.file, written.built.files, "ORT_ENABLE_EXTENDED", config, path)
+        nodes = list(onnx.load(path).graph)
+    weights = (node.inputs[1] for node in nodes if node.op_type.removeprefix("Fused") in ("Conv", "Gemm"))
+    sources = (weight.producer() for weight in weights if weight is not None)
+    unfused = [
+        written.authors[x.name.partition("_token_")[0]]
+        for x in sources
+        if x and x.name and x.op_type == "DequantizeLinear"
+    ]
+    return dict(sorted(Counter(node.op_type for node in nodes).items())), unfused

@@ -1,0 +1,71 @@
+"""Qualcomm's HTP: Q/DQ ONNX, and the context binary that Qualcomm's compiler makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.metadata import version
+
+from requant.ir import Graph, Node, rewrite_to_fixed_point
+from requant.ir.program import Part
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.precision import Precision
+from requant.targets.base import Built, Cost, Engine, Target
+from requant.targets.onnx import qnn, spell
+from requant.targets.onnx.chips import Chip
+from requant.targets.onnx.model import write
+from requant.targets.onnx.prepare import HTP_RULES
+from requant.targets.onnx.runtime import SessionEngine, open_session
+from requant.targets.onnx.schemes import HtpScheme
+
+_ENGINES = {
+    "onnxruntime": "onnxruntime on the Q/DQ graph, which is close to the HTP but not bit-exact",
+    "htp": "Qualcomm's HTP emulator, or the device where there is one",
+}
+
+
+class HtpTarget(Target):
+    own_options = frozenset({"quantized_io", "shards"})
+
+    def __init__(self, name: str, chip: Chip) -> None:
+        self.name, self.chip, self.scheme, self.engines = name, chip, HtpScheme(chip), _ENGINES
+        self.precisions = ("a8w8", "a16w8", "a8w4", "a16w4", *(["a16w16"] if chip.has_wide_products else []))
+
+    def prepare(self, graph: Graph) -> Graph:
+        return rewrite_to_fixed_point(graph, *HTP_RULES)
+
+    def objection(self, node: Node, precision: Precision) -> str | None:
+        return spell.objection(node, precision, self.chip)
+
+    def build(self, part: Part, options: Options, trace: Trace) -> Built:
+        written = write(part, self.chip, options.quantized_io)
+        built = written.built
+        tools = {
+            "onnxruntime": version("onnxruntime"),
+            "provider_options": qnn.PROVIDER_OPTIONS | self.chip.provider_options,
+            "session_config": qnn.SESSION_CONFIG,
+        }
+        if not qnn.installed():
+            note = f"There is no context binary, and Qualcomm's compiler has not checked {built.file}. {qnn.INSTALL}"
+            return replace(built, tools=tools, notes=(*built.notes, note))
+
+        context = qnn.compile_context(built.file, built.files, self.chip, written.authors)
+        notes = list(built.notes)
+        if context.half_precision:
+            kinds = ", ".join(f"{count} {kind}" for kind, count in context.half_precision.items())
+            notes.append(f"Qualcomm's compiler runs some steps in fp16, not in integers: {kinds}.")
+        binary_bytes = sum(len(data) for name, data in context.files.items() if name.endswith(".bin"))
+        return replace(
+            built,
+            files={**built.files, **context.files},
+            cost=Cost(flash_bytes=binary_bytes, figures=context.traffic),
+            tools=tools | {"onnxruntime-qnn": version("onnxruntime-qnn")},
+            notes=tuple(notes),
+        )
+
+    def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
+        if engine == "htp":
+            return qnn.HtpEngine(file, files, self.chip)
+        # Optimized, onnxruntime would run 16-bit products at 8 bits, and 8-bit ones on kernels that can saturate.
+        return SessionEngine(open_session(file, files, "ORT_DISABLE_ALL", {}))

@@ -1,0 +1,126 @@
+"""A quantized graph as an ONNX file: the walk, the boundary and the bytes."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as onnx
+
+from requant.ir import Convert, Node
+from requant.ir.program import Part
+from requant.numerics.encoding import Encoding
+from requant.ops import Reshape
+from requant.options import chosen
+from requant.targets.base import Built, Port
+from requant.targets.onnx.chips import Chip
+from requant.targets.onnx.spell import SPELLINGS
+from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, element_type, unsigned
+
+# Protocol buffers end at 2 GiB. The rest is left for the graph.
+LARGEST_INLINE_BYTES = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Written:
+    built: Built
+    authors: Mapping[str, Node] = field(repr=False)  # The node that each ONNX node spells, by the latter's name.
+
+
+def write(part: Part, chip: Chip | None, quantized_io: bool | tuple[str, ...]) -> Written:
+    graph, w = part.graph, Writer(part.graph, chip)
+    boundary = _Boundary(w, {name for name in (*graph.inputs, *graph.outputs) if chosen(quantized_io, name)})
+    inputs = {name: boundary.enter(name, node) for name, node in graph.inputs.items()}
+    for node in graph.operations:
+        w.current = node
+        w[node] = SPELLINGS[type(node.op)].write(w, node, node.op)
+    outputs = {name: boundary.leave(name, node) for name, node in graph.outputs.items()}
+
+    read = [value for value in w.inputs.values() if value.uses()]
+    operators = Counter(node.op_type for node in w.nodes)
+    opset, ir_version = (23, 11) if "RMSNormalization" in operators else (21, 10)
+    opsets = {"": opset} | {node.domain: 1 for node in w.nodes if node.domain == CONTRIB}
+    body = onnx.Graph(
+        read, boundary.results, nodes=w.nodes, initializers=w.initializers, opset_imports=opsets, name=part.name
+    )
+    file = f"{part.name}.onnx"
+    files = _serialized(onnx.Model(body, ir_version=ir_version, producer_name="requant"), file)
+    unread = frozenset(name for name, value in w.inputs.items() if not value.uses())
+    built = Built(file, files, inputs, outputs, unread, dict(operators), notes=tuple(boundary.notes))
+    return Written(built, w.authors)
+
+
+class _Boundary:
+    def __init__(self, w: Writer, integers: set[str]) -> None:
+        self.results: list[onnx.Value] = []
+        self.notes: list[str] = []
+        self._w, self._integers = w, integers
+        self._last_copy: dict[Node, Tensor] = {}
+
+    def enter(self, name: str, node: Node) -> Port:
+        w, encoding = self._w, node.type.encoding
+        port = self._port(name, node, encoding)
+        w.current, w.inputs[name] = node, onnx.Value(name=name)
+        _declare(w.inputs[name], node, encoding if port.scale else None)
+        if w.graph.uses(node):
+            w[node] = Tensor(w.inputs[name], encoding) if port.scale else w.quantize(Tensor(w.inputs[name]), encoding)
+        return port
+
+    def leave(self, name: str, node: Node) -> Port:
+        w = self._w
+        w.current = node
+        if name in self._integers and node.is_constant and node.type.encoding and node.encoding.axis is not None:
+            self.notes.append(f"The output {name} is a constant with several scales. It is returned with one.")
+            x = w.real(node.values, unsigned(8, float(node.values.min()), float(node.values.max())))
+        else:
+            x = self._last_copy.get(node) or w[node]
+        port = self._port(name, node, x.encoding)
+
+        # The HTP has no Identity on codes, and it passes an input straight to an output through fp16.
+        if (
+            w.chip
+            and x.encoding
+            and not node.is_constant
+            and (_is_input(node) or (port.scale and x.value in self.results))
+        ):
+            x = self._last_copy[node] = w.select("Max", x, x)
+        if x.encoding and port.scale is None:
+            x = w.dequantize(x, shared=False)
+        elif x.value.producer() is None or x.value in self.results:
+            x = Tensor(w.emit("Identity", x, shared=False).value, x.encoding)
+        x.value.name = name
+        _declare(x.value, node, x.encoding)
+        self.results.append(x.value)
+        return port
+
+    def _port(self, name: str, node: Node, encoding: Encoding | None) -> Port:
+        if name in self._integers and encoding is not None:
+            return Port(encoding.codes.dtype.name, encoding.scale, encoding.zero_point)
+        if name in self._integers and node.is_real:
+            self.notes.append(
+                f"{name} crosses the boundary as a float despite quantized_io: its precision is a float one."
+            )
+        return Port(node.dtype.numpy.name)
+
+
+def _is_input(node: Node) -> bool:
+    while isinstance(node.op, Reshape | Convert):
+        node = node.inputs[0]
+    return not node.inputs
+
+
+def _declare(value: onnx.Value, node: Node, encoding: Encoding | None) -> None:
+    value.dtype = element_type(encoding.codes.dtype if encoding else node.dtype)
+    value.shape = onnx.Shape([size if isinstance(size, int) else str(size) for size in node.shape])
+
+
+def _serialized(model: onnx.Model, file: str) -> dict[str, bytes]:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= LARGEST_INLINE_BYTES:
+        return {file: onnx.to_proto(model).SerializeToString(deterministic=True)}
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, Path(folder, file), external_data=f"{file}.data", size_threshold_bytes=1024)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}

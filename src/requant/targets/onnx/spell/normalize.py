@@ -1,0 +1,96 @@
+"""Softmax and norms. Their inner ranges are derived from those of operand and result."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from requant.ir import DType, Node
+from requant.numerics.encoding import Array, Codes, Encoding
+from requant.ops import ChannelAffine, LogSoftmax, Normalize, Softmax
+from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES
+from requant.targets.onnx.spell.table import spells
+from requant.targets.onnx.writer import Tensor, Writer, unsigned
+
+_MASKED = -(2.0**120)  # It absorbs any score, and the sum is still finite.
+
+
+@spells(LogSoftmax)
+def _log_softmax(w: Writer, node: Node, op: LogSoftmax) -> Tensor:
+    return w.apply("LogSoftmax", w[node.inputs[0]], axis=op.axis, to=node.type.encoding)
+
+
+@spells(Softmax)
+def _softmax(w: Writer, node: Node, op: Softmax) -> Tensor:
+    x, result = w[node.inputs[0]], node.type.encoding
+    if len(node.inputs) == 1:
+        return w.apply("Softmax", x, axis=op.axis, to=result)
+    mask = node.inputs[1]
+    keep, no_row_is_empty = w[mask], mask.is_constant and mask.data.any(op.axis).all()
+
+    if w.chip is None:  # In float. The mask is small and serves every layer, so the work is done on it.
+        shares = w.apply("Softmax", w.apply("Add", x, w.apply("Where", keep, 0.0, _MASKED)), axis=op.axis)
+        if not no_row_is_empty:
+            shares = w.apply("Mul", shares, w.apply("ReduceMax", w.cast(keep, DType.FLOAT), w.integers([op.axis])))
+        return w.quantize(shares, result)
+
+    # Masked places lie so far below the lowest score that together they take less than half a step from any row.
+    # That room would cost 8-bit scores too much of their resolution, so the inside always has 16 bits.
+    low, high = node.inputs[0].encoding.range
+    floor = low - math.log(2 * node.shape[op.axis] / min(node.encoding.scale, 1))
+    scores = unsigned(16, floor, high)
+    masked = w.select("Where", keep, w.convert(x, scores), w.real(floor, scores))
+    wide = node.encoding if node.encoding.bits == 16 else unsigned(16, *node.encoding.range)
+    shares = w.convert(w.apply("Softmax", masked, axis=op.axis, to=wide), result)
+    return shares if no_row_is_empty else w.select("Where", keep, shares, w.real(0, result))
+
+
+@spells(Normalize, htp_rank=4)
+def _normalize(w: Writer, node: Node, op: Normalize) -> Tensor:
+    """On the last axis, with the gain and bias that follow where they fit."""
+    x, affine = w[node.inputs[0]], fused_affine(w, node)
+    attributes = {"axis": -1, "epsilon": float(op.epsilon)}
+    kind = "LayerNormalization" if op.centred else "RMSNormalization"
+    if affine is None:
+        width = node.shape[-1] if isinstance(node.shape[-1], int) else 1
+        return w.apply(
+            kind, x, w.real(np.ones(width), x.encoding and unsigned(8, 0, 1)), to=node.type.encoding, **attributes
+        )
+
+    gain, bias = (operand.values for operand in affine.inputs[1:])
+    gains = x.encoding and _gain_encoding(x.encoding, gain, bias)
+    operands = [w.real(gain, gains)]
+    if bias.any():
+        biases = x.encoding and gains and Encoding(BIAS_CODES, np.array(x.encoding.scale * gains.scale), np.array(0))
+        operands.append(w.real(bias, biases))
+    return w.apply(kind, x, *operands, to=affine.type.encoding, **attributes)
+
+
+def fused_affine(w: Writer, norm: Node) -> Node | None:
+    """The ChannelAffine that is written as part of `norm`."""
+    if not isinstance(norm.op, Normalize) or w.graph.uses(norm) != 1 or norm in w.graph.results:
+        return None
+    (affine,) = w.graph.readers[norm]
+    if affine.op != ChannelAffine(norm.op.axis):
+        return None
+    gain, bias = (operand.values for operand in affine.inputs[1:])
+    if bias.any() and not norm.op.centred:
+        return None
+    x = norm.inputs[0].type.encoding
+    if x is None:
+        return affine
+    if w.chip and x.bits == 16 and not w.chip.has_wide_products:
+        return None
+    return affine if _gain_encoding(x, gain, bias) else None
+
+
+def _gain_encoding(x: Encoding, gain: Array, bias: Array) -> Encoding | None:
+    """One scale for all gains: unsigned at 8 bits, signed at 16. None if the bias leaves them too few steps."""
+    smallest = float(np.abs(bias).max()) / x.scale / BIAS_CODES.high * (1 + 2**-20)
+    if x.bits == 8:
+        encoding = unsigned(8, float(gain.min()), float(gain.max()))
+        return encoding if encoding.scale >= smallest else None
+    peak = float(np.abs(gain).max())
+    scale = max(peak / HTP_WIDE_CODES.high, smallest)
+    return Encoding.per_tensor(Codes.full(16), scale) if peak > 1024 * scale else None

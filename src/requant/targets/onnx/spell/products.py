@@ -1,0 +1,172 @@
+"""Sums of products."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from requant.ir import DType, Node, Op, Shape
+from requant.numerics.encoding import Array, Codes, Encoding
+from requant.ops import ChannelAffine, Conv, Linear, MatMul
+from requant.precision import Precision
+from requant.targets.onnx.chips import WIDE_PRODUCTS, Chip
+from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES, two_levels
+from requant.targets.onnx.sizes import reshape
+from requant.targets.onnx.spell.elementwise import with_constant
+from requant.targets.onnx.spell.movement import window_attributes
+from requant.targets.onnx.spell.normalize import fused_affine
+from requant.targets.onnx.spell.table import spells
+from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, unsigned
+
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level. The others are slower than float.
+
+
+def _objection(node: Node, precision: Precision, chip: Chip | None) -> str | None:
+    if precision.weights != 16:
+        return None
+    if chip is None or not chip.has_wide_products:
+        return f"16-bit weights need an HTP of v{WIDE_PRODUCTS} or later"
+    return None if precision.activations == 16 else "16-bit weights need 16-bit activations"
+
+
+def _operands(w: Writer, node: Node, x: Tensor, shape: Shape | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The input, weight and bias of a Conv or Gemm."""
+    _, weight, bias = node.inputs
+    if x.encoding is None:
+        if (producer := x.value.producer()) and producer.op_type == "DequantizeLinear":
+            x = w.emit("Sum", x)  # A copy. onnxruntime would quantize float weights between a DQ and a Q.
+        return x, w.real(weight.values.reshape(shape or weight.shape), None), w.real(bias.values, None)
+
+    codes, encoding = weight.data.reshape(shape or weight.shape), weight.encoding
+    if w.chip and encoding.zero_points.any() and encoding.codes.signed:  # Only unsigned weights may have an offset.
+        codes = codes.astype(np.int16) + 128
+        encoding = replace(encoding, codes=Codes.full(8, signed=False), zero_points=encoding.zero_points + 128)
+    # The HTP takes any other scale for a bias, and then computes with this one.
+    scales = encoding.scales.astype(np.float32) * np.float32(x.encoding.scale)
+    accumulator = Encoding(BIAS_CODES, scales, np.zeros(scales.shape, np.int64), encoding.axis)
+    return x, w.constant(codes, encoding), w.constant(bias.data, accumulator)
+
+
+@spells(Conv, objection=_objection)
+def _convolution(w: Writer, node: Node, op: Conv) -> Tensor:
+    operands = _operands(w, node, w[node.inputs[0]])
+    return w.apply("Conv", *operands, to=node.type.encoding, group=op.groups, **window_attributes(op.window))
+
+
+@spells(ChannelAffine, objection=_objection)
+def _channel_affine(w: Writer, node: Node, op: ChannelAffine) -> Tensor:
+    """In integers it is a depthwise convolution, the only operator with a scale for each channel."""
+    operand, gain, bias = node.inputs
+    x, channels = w[operand], node.shape[op.axis]
+    if fused_affine(w, operand) is node:
+        return x
+    if x.encoding is None:
+        along = (-1,) + (1,) * (node.rank - op.axis - 1)
+        scaled = with_constant(w, "Mul", x, gain.values.reshape(along), None)
+        return with_constant(w, "Add", scaled, bias.values.reshape(along), None) if bias.values.any() else scaled
+
+    def convolve(image: Tensor) -> Tensor:
+        return w.apply("Conv", *_operands(w, node, image, (channels, 1, 1, 1)), to=node.encoding, group=channels)
+
+    if (node.rank, op.axis) == (4, 1):
+        return convolve(x)
+    rows = reshape(w, x, (1, math.prod(node.shape[: op.axis]), channels, math.prod(node.shape[op.axis + 1 :])))
+    swap = [0, 2, 1, 3]
+    return reshape(w, w.select("Transpose", convolve(w.select("Transpose", rows, perm=swap)), perm=swap), node.shape)
+
+
+@spells(Linear, objection=_objection)
+def _linear(w: Writer, node: Node, op: Op) -> Tensor:
+    operand, weight, _ = node.inputs
+    x, weights = w[operand], weight.type.encoding
+    if weights and weights.block and w.chip is None:
+        return _blocks_on_cpu(w, node, x)
+    if weights and x.encoding is None:
+        return _dynamic(w, node, x)
+    if node.rank != 2:
+        x = reshape(w, x, (math.prod(node.shape[:-1]), weight.shape[1]))
+    if weights and weights.block:
+        y = _blocks_on_htp(w, node, x)
+    else:
+        y = w.apply("Gemm", *_operands(w, node, x), to=node.type.encoding, transB=1)
+    return y if node.rank == 2 else reshape(w, y, node.shape)
+
+
+def _dynamic(w: Writer, node: Node, x: Tensor) -> Tensor:
+    """onnxruntime fuses this sequence into one kernel."""
+    _, weight, bias = node.inputs
+    codes = w.emit("DynamicQuantizeLinear", x, outputs=3)
+    quantizer = codes.value.producer()
+    assert quantizer is not None
+    scale, zero_point = map(Tensor, quantizer.outputs[1:])
+    scales, zero_points = w.parameters(weight.encoding)
+    sums = w.emit("MatMulInteger", codes, w.constant(weight.data.T, weight.encoding), zero_point, zero_points)
+    product = w.emit("Mul", w.cast(sums, DType.FLOAT), w.emit("Mul", scale, scales))
+    return with_constant(w, "Add", product, bias.values, None) if bias.values.any() else product
+
+
+def _blocks_on_htp(w: Writer, node: Node, x: Tensor) -> Tensor:
+    """The blocks' scales are themselves dequantized from small integers. Float scales would run in fp16."""
+    _, weight, bias = node.inputs
+    encoding, result, offsets = weight.encoding, node.encoding, bias.values
+    levels = two_levels(encoding)
+    assert levels is not None
+    channels, multiples = levels
+    scales = w.dequantize(w.constant(multiples.T, Encoding.per_axis(Codes.full(8, signed=False), channels, 1)))
+    codes, zeros = (w.constant(array.T.astype(w.storage(Codes.full(4)))) for array in (weight.data, multiples * 0))
+    weights = w.emit("DequantizeLinear", codes, scales, zeros, axis=0, block_size=encoding.block)
+    if not offsets.any():
+        return w.apply("MatMul", x, weights, to=result)
+    low, high = result.range
+    product = unsigned(result.bits, low - float(offsets.max()), high - float(offsets.min()))
+    return with_constant(w, "Add", w.apply("MatMul", x, weights, to=product), offsets, result)
+
+
+def _blocks_on_cpu(w: Writer, node: Node, x: Tensor) -> Tensor:
+    """MatMulNBits holds unsigned codes, packed by block."""
+    _, weight, bias = node.inputs
+    encoding = weight.encoding
+    assert encoding.block is not None
+    bits = 4 if encoding.codes.high - encoding.codes.low < 16 else 8
+    offset = 1 << (bits - 1) if encoding.codes.low < 0 else 0
+    (outputs, blocks), depth = encoding.scales.shape, weight.data.shape[1]
+    codes = np.pad(weight.data.astype(np.int16) + offset, ((0, 0), (0, blocks * encoding.block - depth)))
+    zero_points = encoding.zero_points + offset
+    return w.apply(
+        f"{CONTRIB}.MatMulNBits",
+        x,
+        w.constant(_packed(codes.reshape(outputs, blocks, -1), bits)),
+        w.real(encoding.scales, None),
+        None if (zero_points == 1 << (bits - 1)).all() else w.constant(_packed(zero_points, bits)),
+        None,
+        w.real(bias.values, None) if bias.values.any() else None,
+        to=node.type.encoding,
+        K=depth,
+        N=outputs,
+        bits=bits,
+        block_size=encoding.block,
+        accuracy_level=_INT8_ACTIVATIONS,
+    )
+
+
+def _packed(codes: Array, bits: int) -> Array:
+    """Two 4-bit codes to a byte along the last axis, the first in the low half."""
+    packed = codes.astype(np.uint8)
+    if bits == 4:
+        packed, odd = packed[..., ::2].copy(), packed[..., 1::2]
+        packed[..., : odd.shape[-1]] |= odd << 4
+    return packed
+
+
+@spells(MatMul, htp_rank=4)  # At rank 5 the HTP gives garbage for operands that are the file's inputs.
+def _matmul(w: Writer, node: Node, op: Op) -> Tensor:
+    left, right = node.inputs
+    if w.chip is None or right.encoding.bits == 8:
+        return w.apply("MatMul", w[left], w[right], to=node.type.encoding)
+    # The provider would cut an unsigned 16-bit right operand to 8 bits.
+    low, high = right.encoding.range
+    signed = Encoding.per_tensor(Codes.full(16), max(-low, high) / HTP_WIDE_CODES.high)
+    factor = w.real(right.values, signed) if right.is_constant else w.convert(w[right], signed)
+    return w.apply("MatMul", w[left], factor, to=node.encoding)

@@ -1,0 +1,166 @@
+"""The one place where QuantizeLinear and DequantizeLinear are spelled.
+
+A `Tensor` is a value of the file with its encoding. `apply` reads each encoded operand through a DequantizeLinear and
+quantizes the result, which is the pattern that both runtimes turn into one integer operator.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as onnx
+from numpy.typing import ArrayLike
+
+from requant.ir import DType, Graph, Node
+from requant.numerics.encoding import Codes, Encoding
+from requant.targets.onnx.chips import Chip
+
+CONTRIB = "com.microsoft"
+_SHARED_BY_CONTENT_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Tensor:
+    value: onnx.Value
+    encoding: Encoding | None = None  # If it has one, `value` holds codes.
+
+    @property
+    def codes(self) -> Tensor:
+        """The same value, read as plain integers."""
+        return Tensor(self.value)
+
+
+# A Python float stands for a float32 scalar, and None for an optional operand that is left out.
+Operand = Tensor | float | None
+
+
+def unsigned(bits: int, low: float, high: float) -> Encoding:
+    """The encoding of an activation."""
+    return Encoding.covering(Codes.full(bits, signed=False), low, high, symmetric=False)
+
+
+def element_type(dtype: DType | np.dtype[Any]) -> onnx.DataType:
+    return onnx.DataType.from_numpy(dtype.numpy if isinstance(dtype, DType) else dtype)
+
+
+class Writer:
+    def __init__(self, graph: Graph, chip: Chip | None) -> None:
+        self.graph = graph
+        self.chip = chip  # None for a CPU.
+        self.inputs: dict[str, onnx.Value] = {}
+        self.nodes: list[onnx.Node] = []
+        self.initializers: list[onnx.Value] = []
+        self.authors: dict[str, Node] = {}  # The node that each ONNX node spells.
+        self.current: Node | None = None
+        self._tensors: dict[Node, Tensor] = {}
+        self._shared: dict[Hashable, onnx.Value] = {}
+        self._counts: Counter[str] = Counter()
+
+    def __setitem__(self, node: Node, tensor: Tensor) -> None:
+        self._tensors[node] = tensor
+
+    def __getitem__(self, node: Node) -> Tensor:
+        """A constant is written when it is first read, since a spelling may want it in another form."""
+        if node not in self._tensors:
+            self._tensors[node] = self.constant(node.data, node.type.encoding)
+        return self._tensors[node]
+
+    def constant(self, data: ArrayLike, encoding: Encoding | None = None) -> Tensor:
+        array = np.asarray(data)
+        if encoding is not None:
+            array = array.astype(self.storage(encoding.codes), copy=False)
+        small = array.nbytes <= _SHARED_BY_CONTENT_BYTES
+        key = array.dtype, array.shape, array.tobytes() if small else (array.ctypes.data, array.strides)
+        if key not in self._shared:
+            name = self._name("constant")
+            self._shared[key] = onnx.val(name, element_type(array.dtype), array.shape)
+            self._shared[key].const_value = onnx.Tensor(array, name=name)
+            self.initializers.append(self._shared[key])
+        return Tensor(self._shared[key], encoding)
+
+    def real(self, values: ArrayLike, encoding: Encoding | None) -> Tensor:
+        """A constant of real numbers, rounded to `encoding`."""
+        array = np.asarray(values, np.float32)
+        return self.constant(encoding.quantize(array) if encoding else array, encoding)
+
+    def integers(self, values: Iterable[int]) -> Tensor:
+        return self.constant(np.array(list(values), np.int64))
+
+    def storage(self, codes: Codes) -> np.dtype[Any]:
+        """The CPU's Q/DQ kernels take nothing narrower than a byte."""
+        return onnx.DataType.INT4.numpy() if self.chip and codes.bits == 4 and codes.signed else codes.dtype
+
+    def emit(self, kind: str, *inputs: Tensor | None, outputs: int = 1, shared: bool = True, **given: Any) -> Tensor:
+        """One node on the values as they are stored, or an equal one from before. Gives its first result."""
+        values = tuple(tensor and tensor.value for tensor in inputs)
+        key = kind, values, repr(given)
+        if shared and key in self._shared:
+            return Tensor(self._shared[key])
+        domain, _, op_type = kind.rpartition(".")
+        name = self._name(op_type)
+        results = [onnx.Value(name=f"{name}.{index}" if index else name) for index in range(outputs)]
+        self.nodes.append(onnx.node(op_type, values, given, domain=domain, outputs=results, name=name))
+        if self.current is not None:
+            self.authors[name] = self.current
+        if shared:
+            self._shared[key] = results[0]
+        return Tensor(results[0])
+
+    def apply(self, kind: str, *operands: Operand, to: Encoding | None = None, **attributes: Any) -> Tensor:
+        """An operator on real numbers, with its result rounded `to` an encoding."""
+        inputs = (
+            None if x is None else self.dequantize(x) if isinstance(x, Tensor) else self.real(x, None) for x in operands
+        )
+        return self.quantize(self.emit(kind, *inputs, **attributes), to)
+
+    def select(self, kind: str, *operands: Tensor | None, **attributes: Any) -> Tensor:
+        """An operator that commutes with rounding. A CPU runs it on the bytes; the HTP needs to see its encoding."""
+        encoding = next((x.encoding for x in operands if x and x.encoding), None)
+        if encoding is None or (self.chip is None and encoding.bits == 8):
+            return Tensor(self.emit(kind, *operands, **attributes).value, encoding)
+        return self._round(self.apply(kind, *operands, **attributes), encoding)
+
+    def convert(self, x: Tensor, encoding: Encoding | None) -> Tensor:
+        return x if x.encoding == encoding else self.quantize(self.dequantize(x), encoding)
+
+    def quantize(self, x: Tensor, encoding: Encoding | None) -> Tensor:
+        if encoding is None:
+            return x
+        rounded = self._round(x, encoding)
+        return self.clip(rounded, *encoding.range) if encoding.codes.narrow else rounded
+
+    def dequantize(self, x: Tensor, shared: bool = True) -> Tensor:
+        encoding = x.encoding
+        if encoding is None:
+            return x
+        layout = {"axis": encoding.axis, "block_size": encoding.block}
+        attributes: dict[str, Any] = {name: value for name, value in layout.items() if value is not None}
+        return self.emit("DequantizeLinear", x, *self.parameters(encoding), shared=shared, **attributes)
+
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        if (encoding := x.encoding) is None:
+            return self.apply("Clip", x, *(float(end) if np.isfinite(end) else None for end in (low, high)))
+        on_codes = self.chip is None and encoding.bits == 8
+        ends = (encoding.quantize(np.array(end, np.float32)) for end in (low, high))
+        return self.select("Clip", x, *(self.constant(end if on_codes else encoding.dequantize(end)) for end in ends))
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return self.emit("Cast", self.dequantize(x), to=int(element_type(dtype)))
+
+    def parameters(self, encoding: Encoding) -> tuple[Tensor, Tensor]:
+        """The scales and zero points."""
+        zero_points = encoding.zero_points.astype(self.storage(encoding.codes))
+        return self.constant(encoding.scales.astype(np.float32)), self.constant(zero_points)
+
+    def _round(self, x: Tensor, encoding: Encoding) -> Tensor:
+        return Tensor(self.emit("QuantizeLinear", x, *self.parameters(encoding)).value, encoding)
+
+    def _name(self, kind: str) -> str:
+        stem = f"{self.current.name if self.current else ''}/{kind}"
+        self._counts[stem] += 1
+        name = f"{stem}_{self._counts[stem]}"
+        return self._name(kind) if name in self.graph.inputs or name in self.graph.outputs else name
