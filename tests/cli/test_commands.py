@@ -73,9 +73,7 @@ def test_the_command_compiles_what_the_call_does(project):
     model = sys.modules["user_nets"].cnn().eval()
     requant.compile(model, list(torch.tensor(X).split(1)), target="ethos-u55-128", channels_last=True).save("called")
     torch.export.save(torch.export.export(model, (torch.tensor(X[:1]),)), "cnn.pt2")
-    command(
-        "compile cnn.pt2 --calibration x.npy --target ethos-u55-128 --channels-last --max-sram 64K --format c -o exported"
-    )
+    command("compile --channels-last cnn.pt2 --calibration x.npy --target ethos-u55-128 --format c -o exported")
     assert (project / "exported" / "model.h").is_file()
     results = [requant.load(folder)(torch.tensor(X)) for folder in ("out", "called", "exported")]
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
@@ -110,6 +108,17 @@ def test_eval_scores_labels_and_class_folders(project, expected):
     assert command("eval out x.npy --labels labels.npy --json")["accuracy"] == 0.75
     assert command("eval out photos --classes c,b,a --mean 0 0 0 --json")["accuracy"] == 0.75
     assert "in float" in command("eval out photos --classes c,b,a --model user_nets.py:cnn").stdout
+
+
+def test_run_prepares_pictures_as_compile_did(project):
+    (project / "large").mkdir()
+    for index, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels.transpose(1, 2, 0)).resize((20, 20)).save(project / "large" / f"{index}.jpg")
+    flags = "--resize 6x8 --mean 0.5 --std 0.2,0.3,0.4"
+    command(f"compile user_nets.py:cnn --calibration large {flags} --target ethos-u55-128 --max-sram 64K -o scaled")
+    command(f"run scaled large {flags} -o told.npy")
+    assert "--std" in command("run scaled large -o untold.npy").stderr
+    np.testing.assert_array_equal(np.load("untold.npy"), np.load("told.npy"))
 
 
 def test_state_that_the_data_leaves_out_is_fed_back():
@@ -160,6 +169,7 @@ def test_inspect_report_and_targets_describe():
         ("compile user_nets.py:cnn --calibration x.npy --target tosa --layout nhwc -o no", "does not run on x.npy"),
         ("compile user_nets.py:cnn --calibration x.npy --target tosa --max-sram lots -o no", "not a size"),
         ("compile user_nets.py:cnn --calibration x.npy --target tosa --format c -o no", "for Ethos-U"),
+        ("compile user_nets.py:cnn --calibration x.npy --target tosa -o .", "did not write it"),
         ("run out x.npy -o x.npy", "would replace the data"),
         ("run out x.npy -o no.csv", "must end in"),
         ("eval out x.npy", "no labels"),

@@ -37,24 +37,14 @@ main.command_class = Command
 @options.together(*options.COMPILE.values())
 @options.model_and_data
 @prints
-def compile_model(model: str, output: Path, formats: tuple[tuple[str, ...], ...], **flags: Any) -> Result:
+def compile_model(**arguments: Any) -> Result:
     """Compile a model, save it, and print the report.
 
     MODEL is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder.
     """
-    from requant.cli.job import open_job
-    from requant.targets.registry import find_target
+    from requant.cli.compile import compile_and_save
 
-    settings = {name: value for name in options.COMPILE if (value := flags.pop(name)) is not None}
-    chosen = list(dict.fromkeys(name for names in formats for name in names))
-    # Told before the long work.
-    if not find_target(settings["target"]).name.startswith("ethos-u") and chosen:
-        raise requant.Error(f"--format is for Ethos-U targets. Leave it out for {settings['target']}.")
-    job = open_job(model, state=settings["state"], **flags)
-    compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
-    compiled.save(output, chosen)
-    click.echo(f"Saved in {output}", err=True)
-    return Result(compiled.report.to_dict(), str(compiled.report))
+    return compile_and_save(**arguments)
 
 
 @main.command(epilog=DATA_HELP)

@@ -44,8 +44,8 @@ class Samples:
 class Job:
     model: nn.Module | ExportedProgram
     example: Sample | None
-    calibration: Iterable[Sample] | None
-    evaluation: Iterable[Sample] | None
+    calibration: Samples | None
+    evaluation: Samples | None
 
 
 def open_sources(
@@ -56,7 +56,7 @@ def open_sources(
         Reading(**{name: value for name, value in flags.items() if value is not None}),
         Preprocessors(preprocessor) if preprocessor else None,
     )
-    sources = [path and Source(path, reading, preprocessors) for path in paths]
+    sources = [Source(path, reading, preprocessors) if path else None for path in paths]
     opened = [source for source in sources if source]
     if opened and (unused := sorted(set.intersection(*(source.unused_flags for source in opened)))):
         flag = unused[0].replace("_", "-")

@@ -19,16 +19,19 @@ PATH = click.Path(path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 SPACED_NUMBERS = ("--mean", "--std", "--resize", "--shape")
+SWITCHES = ("--channels-last", "--quantized-io")
 
 
 class Command(click.Command):
-    """Reads `--mean 0.5 0.5 0.5` as `--mean 0.5,0.5,0.5`: click has no option with a free number of values."""
+    """Reads `--mean 0.5 0.5 0.5` as `--mean 0.5,0.5,0.5`, and `--channels-last net.pt2` as a switch and a model."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         joined: list[str] = []
         for word in args:
             if joined[-2:-1] and joined[-2] in SPACED_NUMBERS and re.fullmatch(f"{NUMBER},?", word):
                 joined[-1] += f",{word}"
+            elif joined[-1:] and joined[-1] in SWITCHES and re.search("[./:]", word) and not word.startswith("-"):
+                joined += ["*", word]
             else:
                 joined.append(word)
         return super().parse_args(ctx, joined)

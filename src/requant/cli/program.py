@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 import requant
 from requant.cli.job import open_sources, slot_of
+from requant.cli.picture_steps import with_saved_steps
 from requant.data.files.dataset import Batch, Dataset
 from requant.data.files.fitting import Inputs
 from requant.data.files.shapes import settle
@@ -19,7 +20,6 @@ from requant.data.nesting import fill
 from requant.errors import DataError
 from requant.numerics.encoding import Array
 from requant.saved.convert import array_of, from_file
-from requant.saved.folder import read_manifest
 from requant.saved.manifest import Fixed, Joined, Manifest, Tensor, ports_of
 
 
@@ -69,13 +69,15 @@ class Stepper:
 class Program:
     def __init__(self, folder: Path, engine: str | None = None, raw: bool = False) -> None:
         compiled = requant.load(folder)
-        self.manifest, self.raw = read_manifest(folder), raw
+        self.folder, self.raw = folder, raw
+        self.manifest, self._files = compiled._manifest, compiled._runner.files
         self.engine = engine or compiled.report.engine
         self.step = Stepper(self.manifest, lambda named: compiled.run(**named, raw=raw, engine=engine), raw)
 
     def dataset(self, data: Path, preprocessor: str | None, flags: Mapping[str, Any]) -> Dataset:
         (source,) = open_sources([data], preprocessor, flags)
         assert source is not None
+        source = with_saved_steps(source, self.folder, self._files)
         tensors = self.manifest.tensors
         shapes = {entry.label: entry.file_shape if self.raw else entry.shape for entry in tensors}
         fed_back = {state.input for state in self.manifest.state}

@@ -67,8 +67,8 @@ def score_program(
                 )
             edges, axis = part_edges(entry)
             parts = zip(*(np.split(x, edges, axis) if edges else [x] for x in (expected, actual)), strict=True)
-            for index, pair in enumerate(parts):
-                tallies[entry.label, index if edges else None].add(*pair, decides=not edges)
+            for index, (truth, part) in enumerate(parts):
+                tallies[entry.label, index if edges else None].add(truth, part, decides=not edges)
 
     facts: dict[str, Any] = {"samples": len(labels), "engine": program.engine}
     rows: list[tuple[str, object]] = [("Samples", len(labels)), ("Engine", program.engine)]
@@ -97,7 +97,7 @@ def _accuracy(outputs: list[Array], labels: Sequence[Any], classes: Sequence[str
     scores = np.concatenate([np.atleast_1d(output) for output in outputs])
     width = scores.size // len(labels)
     if scores.dtype.kind != "f" and scores.size == len(labels):
-        decisions, width = scores.ravel(), len(classes) or None  # type: ignore[assignment]
+        decisions, width = scores.ravel(), len(classes) or None
     elif width > 1 and len(scores) == len(labels) and width in scores.shape[1:]:
         decisions = scores.reshape(-1, width).argmax(1)
     else:

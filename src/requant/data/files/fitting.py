@@ -56,8 +56,8 @@ def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Ar
         arrays = {index: arrays[name] for index, name in enumerate(reading.columns)}
     named = {name: arrays[name] for name in inputs.names if name in arrays}
     if named and set(inputs.required) <= set(named):
-        if (unused := [str(key) for key in arrays if key not in named]) and not inputs.slots:
-            warnings.warn(f"{record.where}: the model has no input for {', '.join(unused)}.", stacklevel=1)
+        if unused := [str(key) for key in arrays if key not in named]:
+            warnings.warn(f"The data's {', '.join(unused)} went unused: the model has no such input.", stacklevel=1)
         return named, labels
 
     if len(arrays) == 1 or all(isinstance(key, int) for key in arrays):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,12 +34,17 @@ class Source:
         self.labels_file = Path(reading.labels) if reading.labels and Path(reading.labels).is_file() else None
         self.kind, self.files = data_files(path, self.labels_file)
 
-    def _given(self, kind: Kind) -> set[str]:
-        return {flag for flag in FLAGS[kind] if getattr(self.reading, flag) not in (None, ())}
+    def given(self, kind: Kind) -> dict[str, Any]:
+        """The flags for that kind of data that are set."""
+        return {flag: value for flag in FLAGS[kind] if (value := getattr(self.reading, flag)) not in (None, ())}
+
+    @property
+    def by_image_processor(self) -> bool:
+        return self._preprocessors is not None and not self.given("pictures")
 
     @property
     def unused_flags(self) -> set[str]:
-        return {flag for kind in FLAGS for flag in self._given(kind)} - FLAGS[self.kind]
+        return {flag for kind in FLAGS for flag in self.given(kind)} - FLAGS[self.kind]
 
     @property
     def array_reading(self) -> Reading:
@@ -61,16 +67,17 @@ class Source:
                     yield replace(record, labels=self._class_of(file))
 
     def _one_file_for_each_input(self, inputs: Inputs) -> bool:
-        known = {*inputs.names, *LABEL_NAMES, *self.reading.columns}
+        """Such as input_ids.npy and mask.npy, or images.npy and labels.npy."""
         stems = [file.stem for file in self.files if file.suffix.lower() == ".npy" and file.parent == self.path]
-        return len(stems) == len(self.files) > 1 and len(set(stems) - known) <= 1 and bool(set(stems) & known)
+        data = {stem for stem in stems if stem.casefold() not in LABEL_NAMES}
+        return len(stems) == len(self.files) > 1 and (len(data) == 1 or data <= {*inputs.names, *self.reading.columns})
 
     def _class_of(self, file: Path) -> Array | None:
         folders = file.relative_to(self.path).parts[:-1]
         return np.array(folders[0]) if folders else None
 
     def _picture(self, file: Path, slot: Slot | None, channels: int) -> Array:
-        if self._preprocessors is not None and not self._given("pictures"):
+        if self._preprocessors and self.by_image_processor:
             processed = self._preprocessors.image_processor(images=pictures.open_picture(file), return_tensors="np")
             return np.asarray(processed["pixel_values"])
         size, last = None, slot is not None and slot.channel_axis == -1

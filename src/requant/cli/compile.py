@@ -1,0 +1,37 @@
+"""`requant compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import requant
+from requant.cli import options
+from requant.cli.job import open_job
+from requant.cli.output import Result
+from requant.cli.picture_steps import steps_file
+from requant.errors import Error
+from requant.saved.folder import MANIFEST
+from requant.targets.registry import find_target
+from requant.targets.tosa.devices import DEVICES
+
+
+def compile_and_save(model: str, output: Path, formats: Sequence[Sequence[str]], **flags: Any) -> Result:
+    settings = {name: value for name in options.COMPILE if (value := flags.pop(name)) is not None}
+    chosen = list(dict.fromkeys(name for names in formats for name in names))
+    # `save` would refuse these too, but only after the long work.
+    if find_target(settings["target"]).name not in DEVICES and chosen:
+        raise Error(f"--format is for Ethos-U targets. Leave it out for {settings['target']}.")
+    if output.is_file() or (any(output.glob("[!.]*")) and not (output / MANIFEST).exists()):
+        raise Error(f"{output} exists, and requant did not write it. Save to a new or empty folder.")
+
+    job = open_job(model, state=settings["state"], **flags)
+    compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
+    runner = compiled._runner
+    runner.files = {**runner.files, **steps_file(job.calibration.dataset.source if job.calibration else None)}
+    compiled.save(output, chosen)
+    click.echo(f"Saved in {output}", err=True)
+    return Result(compiled.report.to_dict(), str(compiled.report))
