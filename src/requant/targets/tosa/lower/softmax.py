@@ -1,35 +1,108 @@
-"""Softmax along the last axis."""
+"""Softmax and its logarithm, along the last axis.
+
+Each element's distance below its row's largest indexes a 16-bit table of exp, which gives its weight. The largest
+weighs 2**15 - 1, so the weights' sum is never small, whatever the scale of the input.
+"""
 
 from __future__ import annotations
+
+import math
+from functools import cache
 
 import numpy as np
 
 from requant import ops
 from requant.ir import Node
-from requant.targets.tosa import dialect as tosa
+from requant.numerics.encoding import Array
+from requant.numerics.tables import CELL, HIGHEST, LOWEST, tabulate
 from requant.targets.tosa.dialect import I16
+from requant.targets.tosa.lower import floating
 from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.lower.logic import gate
 from requant.targets.tosa.lower.reduce import extremes, row_sums
 from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.rows import as_rows, row_total
+
+# One index of each table, in nats. At the lowest index both round to 0.
+_STEP = 11.25 / 2**15
+_TAIL_BITS = 7  # The tail is the weights below 2**-7 of the largest, and has that many bits more.
+_TAIL_STEP = _TAIL_BITS * math.log(2) / (76 * CELL)  # It starts on a knot.
+
+# Past this length, by the result's width, weights that round to 0 add up to a part of the sum that shows.
+_LONG_ROW = {8: 4096, 16: 1024}
+# Up to this length one table follows the reciprocal of the sum to a quarter of an 8-bit step.
+_SHORT_ROW = 21
+
+
+@cache
+def _exp_table(step: float, gain: int) -> Array:
+    entries = tabulate(lambda index: HIGHEST * np.minimum(gain * np.exp(step * index), 1), LOWEST, 0)
+    entries[0], entries[256:] = 0, HIGHEST
+    return entries
+
+
+class _Row:
+    """The distances below the largest element that `keep` leaves."""
+
+    def __init__(self, emit: Emitter, node: Node, x: Node, keep: Node | None = None) -> None:
+        self.emit, self.scale, self.length = emit, node.inputs[0].encoding.scale, x.shape[-1]
+        self.bits, self.long = x.dtype.bits, self.length > _LONG_ROW[node.encoding.bits]
+        # A mask broadcasts against the shape that it was made for.
+        x, self.keep = as_rows(emit, x) if keep is None else x, keep
+        self.x = x = self._masked(x)
+        self.largest = extremes(emit, x, (x.rank - 1,))
+
+    def _masked(self, x: Node) -> Node:
+        return x if self.keep is None else self.emit.extreme("MINIMUM", x, gate(self.emit, self.keep, x.dtype))
+
+    def distances(self, step: float) -> Node:
+        """In int16. Masked places have the lowest."""
+        emit = self.emit
+        below = emit.binary("SUB", emit.widen(self.x), emit.widen(self.largest))
+        return self._masked(emit.rescale(below, self.scale / step, I16, bound=2**self.bits))
+
+    def weights(self) -> Node:
+        return self.emit.lookup(self.distances(_STEP), _exp_table(_STEP, 1))
+
+    def total(self) -> tuple[Node, int]:
+        """Of the weights, and the power of two that it was divided by. It is at least the largest weight."""
+        emit = self.emit
+        if self.long:
+            floor = 2**15 >> _TAIL_BITS
+            head, step = row_total(emit, emit.clamp(self.weights(), floor, HIGHEST), HIGHEST)
+            small = emit.lookup(self.distances(_TAIL_STEP), _exp_table(_TAIL_STEP, 1 << _TAIL_BITS))
+            tail = emit.binary("ARITHMETIC_RIGHT_SHIFT", row_total(emit, small, HIGHEST)[0], _TAIL_BITS)
+            total = emit.binary("ADD", emit.binary("SUB", head, floor * self.length // step), tail)
+        else:
+            total, step = row_total(emit, self.weights(), HIGHEST)
+        return total if self.keep is None and not self.long else emit.binary("MAXIMUM", total, HIGHEST // step), step
 
 
 @lowers(ops.Softmax)
 def softmax(emit: Emitter, node: Node, x: Node, keep: Node | None = None) -> Node:
-    if keep is not None:
-        x = emit.extreme("MINIMUM", x, gate(emit, keep, x.dtype))
-    below = emit.binary("SUB", emit.widen(x), emit.widen(extremes(emit, x, (x.rank - 1,))))
-    index = emit.rescale(below, node.inputs[0].encoding.scale * 2**15 / 12, I16, bound=2**x.dtype.bits)
-    knots = np.arange(-256, 257) / 256
-    weights = emit.lookup(index, np.rint(32767 * np.exp(12 * np.minimum(knots, 0))))
-    if keep is not None:
-        weights = emit.extreme("MINIMUM", weights, emit.clamp(gate(emit, keep, I16), 0, 32767))
-    sums = emit.binary("MAXIMUM", row_sums(emit, weights), 32767)
-    zeros = emit.add(tosa.Unary("CLZ"), sums)
-    mantissa = emit.binary("SUB", emit.binary("LOGICAL_LEFT_SHIFT", sums, emit.binary("SUB", zeros, 1)), 3 << 29)
-    inverse = emit.lookup(emit.rescale(mantissa, 2**-14, I16, bound=2**29), np.rint(32767 / (1.5 + knots / 2)))
-    inverse = emit.binary(
-        "ARITHMETIC_RIGHT_SHIFT", emit.widen(inverse), emit.binary("SUB", emit.scalar(17, zeros), zeros)
+    row, to = _Row(emit, node, x, keep), node.encoding
+    weights = row.weights()
+    coarse = to.scale > 2**-16.1  # Then a reciprocal with 15 fraction bits is good to about a step.
+    if coarse and to.bits == 8 and row.length <= _SHORT_ROW:
+        one = 256 // row.length * CELL
+        index = emit.rescale(row_sums(emit, weights), one / HIGHEST, I16, bound=row.length * HIGHEST)
+        inverse = emit.lookup(index, floating.power_table(-1, min(one, HIGHEST)))
+        return emit.reshape(emit.encode(emit.mul(weights, inverse), HIGHEST**-2, to, bound=HIGHEST**2), node.shape)
+    total, step = row.total()
+    factor = floating.reciprocal(emit, total, HIGHEST // step, (row.length + 1) * HIGHEST // step)
+    if coarse:
+        return emit.reshape(floating.times_rounded(emit, weights, 1 / step, factor, step / HIGHEST, to), node.shape)
+    return emit.reshape(floating.times(emit, weights, 1 / step, factor, to), node.shape)
+
+
+@lowers(ops.LogSoftmax)
+def log_softmax(emit: Emitter, node: Node, x: Node) -> Node:
+    """The distance less the logarithm of the sum. Both lower the result, so either may saturate where it does."""
+    row, to = _Row(emit, node, x), node.encoding
+    total, divisor = row.total()
+    step = to.scale / (128 if to.bits == 8 else 1)
+    logarithm = emit.rescale(
+        floating.log2(emit, total, HIGHEST / divisor), math.log(2) / 2**14 / step, I16, bound=2**20
     )
-    product = emit.mul(weights, emit.rescale(inverse, 1, I16, bound=2**15))
-    return emit.encode(product, 1 / (32767 * 2**14), node.encoding, bound=2**30)
+    difference = emit.binary("SUB", emit.widen(row.distances(step)), emit.widen(logarithm))
+    return emit.reshape(emit.encode(difference, step, to, bound=2**16), node.shape)

@@ -1,0 +1,136 @@
+"""Norms of rows, and rows divided by their norm.
+
+Rows differ in size by more than a 32-bit sum of squares can hold. So each is first lifted towards 16 full bits: int8
+by a constant, and int16 by a power of two of its own, which the division cancels.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from requant import ops
+from requant.ir import Node
+from requant.numerics.tables import HIGHEST, KNOTS
+from requant.targets.tosa.dialect import I8, I16, I32
+from requant.targets.tosa.lower import floating
+from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.rows import LARGEST_TOTAL, as_rows, leading_zeros, power_of_two, row_total
+
+_LIFT = 7  # The most bits that a row gains.
+_SQUARES_IN_BLOCK = 1024
+_ROUGH_SQUARES = (-(-(KNOTS**2) >> 15)).clip(max=HIGHEST)  # x * x / 2**15, rounded up.
+
+
+@lowers(ops.Normalize)
+def normalize(emit: Emitter, node: Node, x: Node) -> Node:
+    assert isinstance(node.op, ops.Normalize)
+    given, to, count = node.inputs[0].encoding, node.encoding, x.shape[-1]
+    x, epsilon = as_rows(emit, x), node.op.epsilon / given.scale**2
+    if x.dtype is I8:
+        lift, shortfall = _LIFT, None
+        lifted = _centred_bytes(emit, x) if node.op.centred else emit.rescale(x, 128, I16, input_zp=given.zero_point)
+    else:
+        # Epsilon is lifted with the row, and must fit too.
+        lift = min(max(15 - math.ceil(math.log2(max(epsilon, 1)) / 2), 0), _LIFT)
+        lifted, shortfall = (_centred if node.op.centred else _lifted)(emit, x, lift)
+
+    total, step = _sum_of_squares(emit, lifted)
+    floor = count * epsilon * 4**lift / step
+    excess = max(floor / (LARGEST_TOTAL - 1), 1)
+    if excess > 1:  # The inputs are tiny beside epsilon.
+        total = emit.rescale(total, 1 / (excess := max(excess, 4)), I32, bound=LARGEST_TOTAL)
+    if round(floor / excess):
+        term = emit.scalar(round(floor / excess), total)
+        if shortfall is not None:
+            term = emit.binary("ARITHMETIC_RIGHT_SHIFT", term, emit.binary("ADD", shortfall, shortfall))
+        total = emit.binary("ADD", total, term)
+
+    factor, unit = floating.inverse_root(emit, total), math.sqrt(count / step / excess)
+    if x.dtype is I8 and to.bits == 8:
+        # The gain stops where one step of the input spans the result's range, if epsilon has not stopped it.
+        largest = min(max(map(abs, to.range)) / 2**lift / unit, max(floor / excess, 1) ** -0.5)
+        return emit.reshape(floating.times_rounded(emit, lifted, unit, factor, largest, to), node.shape)
+    return emit.reshape(floating.times(emit, lifted, unit, factor, to), node.shape)
+
+
+@lowers(ops.L2Norm)
+def l2_norm(emit: Emitter, node: Node, x: Node) -> Node:
+    assert isinstance(node.op, ops.L2Norm)
+    given, axes = node.inputs[0].encoding, node.op.axes
+    count, shortfall = math.prod(x.shape[axis] for axis in axes), None
+
+    def squares(codes: Node) -> Node:
+        codes = emit.widen(codes, given.zero_point) if codes.dtype is I8 else codes
+        return emit.mul(codes, codes)
+
+    if count == 2:
+        # Exact, with no transpose. Two squares fit int32 unless both are of -2**15.
+        x = x if x.dtype is I8 else emit.clamp(x, -HIGHEST, HIGHEST)
+        axis = next(axis for axis in axes if x.shape[axis] == 2)
+        total, step = emit.binary("ADD", squares(emit.slice(x, axis, 0, 1)), squares(emit.slice(x, axis, 1, 2))), 1
+    else:
+        rows = emit.move_last(x, axes)
+        rows = as_rows(emit, emit.reshape(rows, (*rows.shape[: x.rank - len(axes)], count)))
+        if x.dtype is I8:
+            total, step = row_total(emit, squares(rows), 255**2)
+        else:
+            lifted, shortfall = _lifted(emit, rows, _LIFT)
+            total, step = _sum_of_squares(emit, lifted)
+
+    norm = floating.root(emit, total)
+    if shortfall is not None:
+        shift = emit.binary("SUB", emit.binary("ADD", norm.shift, _LIFT), shortfall)
+        norm = replace(norm, shift=shift, most=norm.most + _LIFT)
+    wide, unit = floating.fixed(emit, norm)
+    return emit.reshape(emit.encode(wide, unit * math.sqrt(step) * given.scale, node.encoding, bound=2**29), node.shape)
+
+
+def _sum_of_squares(emit: Emitter, x: Node) -> tuple[Node, int]:
+    """As `row_total`, of int16. A square loses from 2 to 10 of its 30 bits."""
+    shift = (min(max(x.shape[-1], 4), _SQUARES_IN_BLOCK) - 1).bit_length()
+    total, step = row_total(emit, emit.rescale(emit.mul(x, x), 2.0**-shift, I32, bound=2**30), 2 ** (30 - shift))
+    return total, step << shift
+
+
+def _mean(emit: Emitter, x: Node) -> tuple[Node, float]:
+    """In int32, with its step."""
+    total, step = row_total(emit, x, 2 ** (x.dtype.bits - 1))
+    return total, step / x.shape[-1]
+
+
+def _centred_bytes(emit: Emitter, x: Node) -> Node:
+    """(x - mean) * 2**7, in int16."""
+    total, step = _mean(emit, x)
+    mean = emit.rescale(total, 128 * step, I16, bound=128 / step)
+    difference = emit.binary("SUB", emit.widen(emit.rescale(x, 128, I16)), emit.widen(mean))
+    return emit.rescale(difference, 1, I16, bound=2**15)
+
+
+def _lifted(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
+    """x * 2**(lift - shortfall) in int16, and each row's shortfall."""
+    bits = _headroom(emit, emit.rescale(emit.mul(x, x), 2.0**-15, I16, bound=2**30), 15, lift)
+    lifted = emit.rescale(emit.mul(x, power_of_two(emit, bits)), 1, I16, bound=2 ** (15 + lift))
+    return lifted, emit.binary("SUB", emit.scalar(lift, bits), bits)
+
+
+def _centred(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
+    """As `_lifted`, of x - mean. That has 17 bits, so the loudest rows are halved. The mean keeps 8 fraction bits."""
+    total, step = _mean(emit, x)
+    whole, fine = (emit.rescale(total, step * n, dtype, bound=2**15 / step) for n, dtype in ((1, I16), (256, I32)))
+    rough = emit.rescale(emit.binary("SUB", emit.widen(x), emit.widen(whole)), 1, I16, bound=2**16)
+    bits = _headroom(emit, emit.lookup(rough, _ROUGH_SQUARES), 16, lift + 1)
+    mean = emit.binary("ARITHMETIC_RIGHT_SHIFT", fine, emit.binary("SUB", emit.scalar(8, bits), bits))
+    difference = emit.binary("SUB", emit.mul(x, power_of_two(emit, bits)), mean)
+    return emit.rescale(difference, 1 / 2, I16, bound=2**24), emit.binary("SUB", emit.scalar(lift + 1, bits), bits)
+
+
+def _headroom(emit: Emitter, squares: Node, room: int, most: int) -> Node:
+    """The most bits, up to `most`, that each row can gain while its `squares`, x * x / 2**15, stay below 2**room.
+
+    Their sum stands in for the largest of them, which costs far more to find.
+    """
+    total, step = row_total(emit, squares, 2**15)
+    spare = emit.binary("SUB", leading_zeros(emit, total), 32 - room + step.bit_length())
+    return emit.binary("MINIMUM", emit.binary("MAXIMUM", emit.binary("ARITHMETIC_RIGHT_SHIFT", spare, 1), 0), most)
