@@ -86,6 +86,7 @@ def test_a_larger_batch_is_refused_where_the_model_mixes_its_rows():
         compiled(torch.cat(SAMPLES[:2]))
 
 
+@pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")  # PyTorch warns as it copies its own class.
 def test_buffers_carry_over_until_a_reset_and_are_saved_as_they_start(tmp_path):
     compiled = requant.compile(detector_with_memory(), SAMPLES, target="tosa")
     first, second = compiled(SAMPLES[0]), compiled(SAMPLES[0])
@@ -97,6 +98,12 @@ def test_buffers_carry_over_until_a_reset_and_are_saved_as_they_start(tmp_path):
     compiled.reset()
     assert torch.equal(compiled(SAMPLES[0]), first)
     assert [part.shape for part in compiled.run(torch.zeros(1, 6, dtype=torch.int8), raw=True)] == [(1, 4), (1, 3)]
+
+
+def test_a_program_that_reads_no_input_still_runs():
+    model = module(lambda self, x: self.fc.bias, fc=linear())
+    compiled = requant.compile(model, SAMPLES, target="tosa")
+    assert compiled.report.samples == len(SAMPLES) and sqnr(model.fc.bias, compiled(SAMPLES[0])) > 35
 
 
 def test_ids_that_do_not_fit_the_file_are_refused():

@@ -85,7 +85,7 @@ class Compiled:
             for entry in self._manifest.tensors
             if entry.name is not None
         }
-        values = self._runner(inputs, engine)
+        values = self._runner(inputs, max(map(len, samples.values()), default=1), engine)
         leaves = [_result(entry, values, rows, raw) for entry in self._manifest.outputs]
         if raw or self._result_tree is None:
             return fill(self._manifest.nesting.result, leaves)

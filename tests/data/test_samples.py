@@ -113,6 +113,8 @@ def test_bytes_become_floats_only_for_a_model_that_needs_floats():
     pixels = np.arange(6, dtype=np.uint8)[None]
     assert example_for(mlp(), pixels, explicit=False).args[0].dtype is torch.float32
     assert example_for(module(lambda self, x: x.float() / 255), pixels, explicit=False).args[0].dtype is torch.uint8
+    assert example_for(mlp(), pixels.astype(int), explicit=False).args[0].dtype is torch.float32
+    assert example_for(torch.nn.Embedding(6, 2), pixels.astype(int), explicit=False).args[0].dtype is torch.int64
     wraps = module(lambda self, x: (x - 128) / 128)
     with pytest.raises(requant.Error, match="example="):
         example_for(wraps, pixels, explicit=False)

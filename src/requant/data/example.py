@@ -20,6 +20,10 @@ from requant.errors import DataError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+# Narrow integers are likely a sensor's values, and wide ones likely ids.
+_PIXELS = torch.uint8, torch.int8, torch.int16, torch.uint16
+_IDS = torch.int32, torch.int64
+
 
 @dataclass(frozen=True)
 class Example:
@@ -79,7 +83,7 @@ def _arguments(forward: inspect.Signature, sample: Any) -> tuple[Call, list[str]
 
 
 def _in_model_dtypes(model: nn.Module, call: Call, explicit: bool) -> tuple[Call, list[str]]:
-    """Copies of the tensors. Floats take the weights' dtype, and so do narrow integers that the model cannot take."""
+    """Copies of the tensors. Floats take the weights' dtype, and so do integers that the model cannot take."""
     floats = [tensor.dtype for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
     real = floats[0] if floats else torch.float32
 
@@ -93,20 +97,26 @@ def _in_model_dtypes(model: nn.Module, call: Call, explicit: bool) -> tuple[Call
 
     call = pytree.tree_map_only(np.generic, lambda number: number.item(), call)
     call = pytree.tree_map_only((Tensor, np.ndarray), own, call)
-    narrow = torch.uint8, torch.int8, torch.int16, torch.uint16
-    if not pytree.tree_any_only(Tensor, lambda tensor: tensor.dtype in narrow, call):
-        return call, []
-
-    widened = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(real) if tensor.dtype in narrow else tensor, call)
-    as_given, as_real = _trial(model, call), _trial(model, widened)
-    if as_given is None and as_real is not None:
-        return widened, ["Integer samples were converted to float as they are, with no scaling."]
-    if as_given is not None and as_real is not None and not explicit and not all(map(_close, as_given, as_real)):
-        raise DataError(
-            "The samples hold integers, and the model gives another result for them than for the same values as "
-            "floats. Pass example= in the dtype that the model is meant to take."
-        )
+    for kinds in _PIXELS, _IDS:
+        widened = _widened(call, kinds, real)
+        if widened is None or (as_real := _trial(model, widened)) is None:
+            continue
+        if (as_given := _trial(model, call)) is None:
+            return widened, ["Integer samples were converted to float as they are, with no scaling."]
+        if kinds is _PIXELS and not explicit and not all(map(_close, as_given, as_real)):
+            raise DataError(
+                "The samples hold integers, and the model gives another result for them than for the same values as "
+                "floats. Pass example= in the dtype that the model is meant to take."
+            )
     return call, []
+
+
+def _widened(call: Call, kinds: tuple[torch.dtype, ...], real: torch.dtype) -> Call | None:
+    """The call with floats for those kinds of integer, if it has any."""
+    if not pytree.tree_any_only(Tensor, lambda x: x.dtype in kinds, call):
+        return None
+    args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.to(real) if x.dtype in kinds else x, call)
+    return args, kwargs
 
 
 def _trial(model: nn.Module, call: Call) -> list[Tensor] | None:

@@ -91,7 +91,7 @@ def measure(runner: Runner, reference: Reference, feeder: Feeder, samples: Itera
             model, real_state, file_state = reference() if manifest.buffers else model, {}, {}
             runner.reset()
             continue
-        values = runner(file_inputs(manifest, group) | file_state)
+        values = runner(file_inputs(manifest, group) | file_state, len(group))
         actual = {name: from_file(port, values[name]) for name, port in ports.items()}
         for index, feed in enumerate(group):
             expected = _float_outputs(model, feeder, {**feed, **real_state}, count)

@@ -27,9 +27,9 @@ class Runner:
         self._buffers = {state.input: state.start()[None] for state in self.manifest.buffers}
 
     def __call__(
-        self, inputs: Mapping[str, Array], engine: str | None = None, entry: str = "main"
+        self, inputs: Mapping[str, Array], samples: int = 1, engine: str | None = None, entry: str = "main"
     ) -> dict[str | None, Array]:
-        """Every graph's outputs, by name. Arrays have a leading axis of samples: one sample, if there are buffers."""
+        """Every graph's outputs, by name. Arrays have a leading axis of `samples`: 1, if there are buffers."""
         manifest = self.manifest
         ports: dict[str | None, Port] = {port.name: port for port in (*manifest.state, *manifest.tensors)}
         values: dict[str | None, Array] = {**self._buffers, **inputs}  # type: ignore[dict-item]
@@ -38,7 +38,8 @@ class Runner:
                 feed = {str(port.name): between(ports[port.name], port, values[port.name]) for port in graph.inputs}
                 outputs = self._open(graph.file, engine)(feed)
                 for port in graph.outputs:
-                    ports[port.name], values[port.name] = port, outputs[str(port.name)]
+                    output = outputs[str(port.name)]  # A graph that reads nothing gives one sample for them all.
+                    ports[port.name], values[port.name] = port, output if feed else output.repeat(samples, 0)
         self._buffers = {
             state.input: between(ports[state.output], state, values[state.output]).copy() for state in manifest.buffers
         }
