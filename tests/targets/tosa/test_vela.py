@@ -61,7 +61,7 @@ def test_every_device(target):
 def test_the_result_is_reproducible_from_its_own_record():
     data = serialize(small_cnn())
     first = run_vela(data, replace(settings(U85), disabled=("cascading",), tensor_allocator="LinearAlloc"))
-    assert first.tools["arena_cache_size"] == 384 * 1024
+    assert first.tools["arena_cache_size"] == 376 * 1024
     assert run_vela(data, settings_of(json.loads(json.dumps(first.tools)))).npz == first.npz
     assert dict(np.load(io.BytesIO(first.npz), allow_pickle=False))["cmd_data"].tobytes().startswith(b"COP1")
 
@@ -108,14 +108,14 @@ def test_velas_own_overflow_is_retried_with_a_smaller_arena(monkeypatch):
     real = vela._compile
 
     def overflowing(data, aim):
-        if aim.arena_cache_size > 390_000:
+        if aim.arena_cache_size > 380_000:
             raise ToolError(
-                "RuntimeError: Compilation failed: Failed to allocate tensors. Memory used 397664, limit 393216)"
+                "RuntimeError: Compilation failed: Failed to allocate tensors. Memory used 389000, limit 385024)"
             )
         return real(data, aim)
 
     monkeypatch.setattr(vela, "_compile", overflowing)
-    assert run_vela(serialize(small_cnn()), settings(U85)).tools["arena_cache_size"] == 376 * 1024
+    assert run_vela(serialize(small_cnn()), settings(U85)).tools["arena_cache_size"] == 368 * 1024
 
 
 def test_a_failure_carries_the_log():

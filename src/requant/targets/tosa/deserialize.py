@@ -112,7 +112,7 @@ def _elements(tensor: Table) -> Array:
         elements = np.pad(raw.reshape(-1, 6), ((0, 0), (2, 0))).view("<i8") >> 16
     else:
         elements = raw.view(type.dtype.numpy)
-    return elements.reshape(type.shape)
+    return np.reshape(elements, type.shape)
 
 
 def _operation(

@@ -25,7 +25,7 @@ from requant.ir import Type
 from requant.targets.base import Cost, LayerCost
 from requant.targets.tosa.deserialize import boundary, operator_results
 from requant.targets.tosa.devices import DEVICES
-from requant.targets.tosa.vela_settings import Settings
+from requant.targets.tosa.vela_settings import MARGIN, Settings
 
 __all__ = ["Settings", "VelaResult", "run_vela", "settings_of", "vela_tflite"]
 
@@ -97,12 +97,13 @@ def run_vela(tosa: bytes, settings: Settings) -> VelaResult:
                 return result
         if last:
             break
-        # The step is the overshoot or 8 KiB in 384, and doubles each time.
-        arena -= max(reached[-1] - limit, limit // 48, 1) << attempt
+        # The step doubles each time.
+        arena -= max(reached[-1] - limit, limit // MARGIN, 1) << attempt
+    least = min(size for size in reached if size > limit)
     raise Error(
-        f"The program needs {min(size for size in reached if size > limit):,} bytes of SRAM at least, and max_sram or the memory mode "
-        f"{settings.memory_mode} allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a "
-        "memory mode that keeps working memory in DRAM."
+        f"The program needs {least:,} bytes of SRAM at least, and max_sram or the memory mode {settings.memory_mode} "
+        f"allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a memory mode that keeps "
+        "working memory in DRAM."
     )
 
 

@@ -16,6 +16,10 @@ from requant.targets.tosa.devices import Device
 
 Feature = Literal["buffering", "cascading", "chaining", "fwd", "ifm-reuse"]
 
+# Vela fills a dedicated SRAM to the brim, and fails if its tensors then do not pack. A second run of a large network
+# takes seconds, so the first leaves one part in this many free: 8 KiB of 384.
+MARGIN = 48
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -51,7 +55,8 @@ class Settings:
         if not size.isdecimal():
             raise Error(f"In {ini.name}, arena_cache_size is {size!r}. Give it as a whole number of bytes.")
         limit = min(filter(None, (int(size), options.max_sram)), default=None)
-        return cls(device, system_config, memory_mode, ini.text() if options.vela_config else None, limit)
+        aim = limit - limit // MARGIN if limit and arena == "Dram" else limit
+        return cls(device, system_config, memory_mode, ini.text() if options.vela_config else None, limit, aim)
 
 
 class _Ini:

@@ -39,7 +39,7 @@ def _integer_product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _float_product(x: Tensor, weight: Tensor) -> Tensor:
-    pairs = zip(x.split(_FLOAT_TERMS, 1), weight.split(_FLOAT_TERMS, 1), strict=True)
+    pairs = zip(torch.split(x, _FLOAT_TERMS, 1), torch.split(weight, _FLOAT_TERMS, 1), strict=True)
     total, *others = (float_product(a.float(), b.float().T).int() for a, b in pairs)
     for other in others:
         total += other

@@ -106,7 +106,7 @@ def _expand(node: Node, compiled: bool) -> list[Node]:
             if math.prod(weight.shape[1:]) > _SAFE_TERMS:
                 return [node]
             if compiled and not gemm.has_integer_product():
-                sums = add(DirectProducts(op, weight.shape[1:3], _panels(weight.data)), I48, x)
+                sums = add(DirectProducts(op, (weight.shape[1], weight.shape[2]), _panels(weight.data)), I48, x)
                 add(plus, node.dtype, sums, constant(bias.data.astype(np.int64)))
                 return nodes
             if x.dtype is I8:
@@ -135,9 +135,8 @@ def _products(op: Products, node: Node, x: Array, weight: Array) -> Array:
     matrix = gemm.tensor(np.ascontiguousarray(weight).reshape(outputs, -1))
     images = np.ascontiguousarray(padded(x, op.conv.pad, op.padding))
     images = images.reshape(-1, *images.shape[2:])
-    span = (height - 1) * row_gap + 1, (width - 1) * column_gap + 1
-    windows = sliding_window_view(images, span, (1, 2))[:, ::row_step, ::column_step, :, ::row_gap, ::column_gap]
-    windows = windows.transpose(0, 1, 2, 4, 5, 3)
+    span = 1, (height - 1) * row_gap + 1, (width - 1) * column_gap + 1, channels
+    windows = sliding_window_view(images, span)[:, ::row_step, ::column_step, 0, 0, ::row_gap, ::column_gap]
     bands = np.array_split(windows, min(node.shape[1], 1 + windows.size // _WINDOW_BYTES), axis=1)
     sums = [
         gemm.product(band.reshape(-1, height * width * channels), matrix).reshape(*band.shape[:3], outputs)
@@ -160,7 +159,7 @@ def _centred(x: Array, conv: dialect.Convolution, channels: int) -> Array:
     *_, height, width, filled = x.shape
     top, bottom, left, right = conv.pad
     images = np.zeros((*x.shape[:2], top + height + bottom, left + width + right, channels), np.int16)
-    images[:, :, top : top + height, left : left + width, :filled] = np.subtract(x, conv.input_zp, dtype=np.int16)
+    np.subtract(x, conv.input_zp, images[:, :, top : top + height, left : left + width, :filled], dtype=np.int16)
     return images.reshape(-1, *images.shape[2:])
 
 
