@@ -140,3 +140,19 @@ def test_constant_that_widens_its_operand_stays():
     b = Sketch()
     graph = b.graph(b(ops.Mul(), b.x(2, 1), b.normal(1, 3)))
     assert simplify(graph) is graph
+
+
+@pytest.mark.parametrize(("second", "folds"), [(4, True), (2, False)])
+def test_scale_goes_into_its_own_rows_of_a_fused_layer(second, folds):
+    b = Sketch()
+    y = b.linear(b.x(5, 6), 12)
+    q, k, v = (b(ops.Slice(1, start, start + 4), y) for start in (0, second, 8))
+    scores = b(ops.Scale(0.5), b(ops.MatMul(), q, b(ops.Permute((1, 0)), k)))
+    assert ("Scale" not in kinds(checked(simplify, b.graph(scores, b(ops.Scale(3), v))))) == folds
+
+
+def test_rotary_sign_goes_into_the_sines():
+    b = Sketch()
+    x = b.x(5, 8)
+    rotated = b(ops.Concat(1), b(ops.Scale(-1), b(ops.Slice(1, 4, 8), x)), b(ops.Slice(1, 0, 4), x))
+    assert "Scale" not in kinds(checked(simplify, b.graph(b(ops.Mul(), rotated, b.normal(5, 8)))))

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from requant import ops
+from requant.capture import capture
 from requant.ir import Builder, DType, Stage, Type
 from requant.ir.evaluate import Interpreter
 from requant.ir.verify import verify
@@ -38,6 +39,13 @@ class Sketch(Builder):
 
     def graph(self, *outputs):
         return self.finish({f"y{index}": node for index, node in enumerate(outputs)})
+
+
+def traced(function, *tensors):
+    """The graph of a function of tensors, and those tensors as its feed."""
+    module = type("Function", (torch.nn.Module,), {"forward": lambda _, *inputs: function(*inputs)})()
+    graph = capture(module.eval(), tensors, {}).graph
+    return graph, dict(zip(graph.inputs, tensors, strict=True))
 
 
 def kinds(graph):

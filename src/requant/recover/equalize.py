@@ -20,12 +20,12 @@ import numpy as np
 import torch
 
 from requant import ops
-from requant.ir import Builder, Graph, Node, Origin, rewrite
+from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.quantize.statistics import Statistics, passes_through
 from requant.simplify.axes import along, is_view
 from requant.simplify.channels import ChannelTrace, is_free_layer
-from requant.simplify.edit import per_input, remake, response, times
+from requant.simplify.edit import per_input, remake, response, scaled_origin, times
 
 # In dB. Below this, the gain seldom pays for a second calibration.
 LARGE_GAIN = 9.0
@@ -245,7 +245,6 @@ def _rescaled(graph: Graph, trace: ChannelTrace, factors: Array) -> Graph:
         result = builder.add(node.op, *inputs)
         if node.origin is None or (own == 1).all():
             return result
-        factor = along(own, lanes.axis, node.rank) * (1 if node.origin.factor is None else node.origin.factor)
-        return builder.rename(result, result.name, Origin(node.origin.value, factor))
+        return builder.rename(result, result.name, scaled_origin(node.origin, along(own, lanes.axis, node.rank)))
 
     return rewrite(graph, rescale)

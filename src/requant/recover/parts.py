@@ -12,9 +12,9 @@ from itertools import pairwise
 from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.quantize.statistics import Statistics
-from requant.simplify.axes import channel_axis, is_view
-from requant.simplify.channels import is_free_layer
+from requant.simplify.axes import channel_axis
 from requant.simplify.edit import remake
+from requant.simplify.fused import sliced_layers
 from requant.simplify.seams import Span, seams
 
 # Sharing an encoding may cost a part this factor of its resolution: three bits.
@@ -67,7 +67,7 @@ def split_uneven(graph: Graph, statistics: Mapping[str, Statistics]) -> Graph:
     `statistics` must watch the channels that `sliced_axes` names.
     """
     chosen: dict[str, list[Span]] = {}
-    for layer, paths in _sliced_layers(graph).items():
+    for layer, paths in sliced_layers(graph).items():
         seen = statistics.get(layer.name)
         if seen is not None and seen.channel_low is not None and seen.channel_high is not None:
             rows = [slice(path[-1].start, path[-1].stop) for path in paths.values()]
@@ -92,37 +92,7 @@ def split_uneven(graph: Graph, statistics: Mapping[str, Statistics]) -> Graph:
 
 def sliced_axes(graph: Graph) -> dict[str, int]:
     """The layers whose channels `calibrate` must watch for `split_uneven`, with the axis of each."""
-    return {layer.name: channel_axis(layer) for layer in _sliced_layers(graph)}
-
-
-def _sliced_layers(graph: Graph) -> dict[Node, dict[str, list[Span]]]:
-    """The layers that are read only as separate runs of channels. For each Slice, its spans back to the layer."""
-    layers = {}
-    for layer in graph.operations:
-        if not (isinstance(layer.op, ops.Linear | ops.Conv) and is_free_layer(layer)):
-            continue
-        last = layer
-        while graph.uses(last) == len(graph.readers[last]) == 1 and is_view(graph.readers[last][0]):
-            (last,) = graph.readers[last]
-        paths = {reader.name: _path(reader, layer) for reader in graph.readers[last]}
-        if last in graph.results or len(paths) < 2 or not all(paths.values()) or getattr(layer.op, "groups", 1) > 1:
-            continue
-        runs = sorted((path[-1].start, path[-1].stop) for path in paths.values())
-        if all(stop <= start for (_, stop), (start, _) in pairwise(runs)):
-            layers[layer] = paths
-    return layers
-
-
-def _path(reader: Node, layer: Node) -> list[Span]:
-    """Empty unless `reader` takes a run of the layer's channels."""
-    match reader.op:
-        case ops.Slice(axis, int(start), int(stop), 1):
-            path = [Span(reader.inputs[0], axis, start, stop)]
-            while path[-1].node is not layer and (sources := path[-1].sources()):
-                path += sources
-            if path[-1].node is layer and path[-1].axis == channel_axis(layer):
-                return path
-    return []
+    return {layer.name: channel_axis(layer) for layer in sliced_layers(graph)}
 
 
 def _range(graph: Graph, statistics: Mapping[str, Statistics], node: Node) -> Range:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from requant.ir import Graph, rewrite_to_fixed_point
 from requant.simplify import arithmetic, broadcast, logic, norms, seams
-from requant.simplify.affine import fold_into_producer, fold_into_readers
+from requant.simplify.affine import fold_into_producer, fold_into_readers, fold_signs
+from requant.simplify.fused import fold_into_slices
 from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
 from requant.simplify.padding import fold_padding, merge_pads
 from requant.simplify.prune import prune_channels
@@ -22,7 +23,8 @@ def simplify(graph: Graph) -> Graph:
         graph = rewrite_to_fixed_point(graph, *_SPELLING)
         previous, graph = graph, logic.drop_guards(split_masks(graph), mask_input_candidates(graph))
         if graph is previous:
-            graph = fold_into_readers(rewrite_to_fixed_point(graph, fold_into_producer))
+            graph = rewrite_to_fixed_point(graph, fold_into_producer, fold_signs)
+            graph = fold_into_readers(fold_into_slices(graph))
         if graph is previous:
             return graph
 
@@ -31,7 +33,10 @@ def bound_mask_inputs(graph: Graph, ranges: Mapping[str, tuple[float, float, flo
     """Keep the masks that arrive in float inputs out of every range.
 
     `ranges` has, for some of `mask_input_candidates`, the samples' lowest value, their lowest value above -10,000, and
-    their highest. An input whose samples hold no mask stays as it is.
+    their highest. An input whose samples hold no mask is taken to be finite.
     """
     bounded = clamp_mask_inputs(graph, ranges)
+    if bounded is not graph:
+        bounded = simplify(bounded)
+    bounded = logic.drop_guards(bounded, mask_input_candidates(bounded) - ranges.keys())
     return graph if bounded is graph else simplify(bounded)

@@ -201,6 +201,19 @@ def _scale_outputs(builder: Builder, layer: Node, affine: Affine) -> Plan | None
     )
 
 
+def fold_signs(builder: Builder, node: Node) -> Node | None:
+    """Negated parts of a Concat, as in a rotary embedding, give their sign to the constant that multiplies it."""
+    match node:
+        case Node(op=ops.Mul(), inputs=(Node(op=ops.Concat(axis)) as joined, factor)) if is_plain(factor):
+            negated = [part.op == ops.Scale(-1) for part in joined.inputs]
+            if any(negated) and builder.is_private(joined) and factor.shape[axis] == joined.shape[axis]:
+                signs = np.repeat(np.where(negated, -1.0, 1.0), [part.shape[axis] for part in joined.inputs])
+                parts = (part.inputs[0] if sign else part for part, sign in zip(joined.inputs, negated, strict=True))
+                signed = times(builder, factor, along(signs, axis, node.rank))
+                return builder.add(node.op, builder.add(joined.op, *parts), signed)
+    return None
+
+
 def fold_into_readers(graph: Graph) -> Graph:
     """Remove each Scale and ChannelAffine that only Conv and Linear layers read, at once or after rearrangements."""
     folds: dict[str, tuple[int, Affine]] = {}

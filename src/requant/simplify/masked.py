@@ -179,7 +179,8 @@ class MaskFinder:
     def _combine(self, node: Node, inputs: list[Node]) -> Masked | None:
         add, op = self.builder.add, node.op
         first = 1 if isinstance(op, ops.Where) else 0
-        masks = [self._mask_of(x) for x in node.inputs[first:]]
+        # A maximum is finite once it is rewritten, and is often subtracted from its own masked operand.
+        masks = [None if isinstance(x.op, ops.Reduce) and not first else self._mask_of(x) for x in node.inputs[first:]]
         for index, old in enumerate(node.inputs[first:]):
             if (mask := masks[index]) and (first or isinstance(op, ops.Concat)) and scalar(old) is not None:
                 fill = replace(mask, flat=True, trust=Trust.ANY if abs(mask.level) >= HUGE else Trust.SOFTMAX)

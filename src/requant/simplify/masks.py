@@ -33,6 +33,9 @@ def split_masks(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         nonlocal changed
+        for old, new in zip(node.inputs, inputs, strict=True):
+            if isinstance(old.op, ops.Reduce) and old in finder.masks:
+                finder.masks[old] = replace(finder.masks[old], finite=new)  # It got its name after it was recorded.
         if any(x in finder.masks for x in node.inputs) and (unmasked := _unmasked(finder, node, inputs)) is not None:
             changed = True
             return unmasked

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from requant.simplify import simplify
+from tests.support.rewrites import checked, kinds, traced
+
+X = torch.randn(2, 4, 3, 8, generator=torch.Generator().manual_seed(0)) + 0.5
+GAIN = torch.linspace(0.5, 2, 8)
+
+
+def mean(x, axes=-1):
+    return x.mean(axes, keepdim=True)
+
+
+NORMS = {
+    "rms": lambda x: GAIN * (x * torch.rsqrt(mean(x.pow(2)) + 1e-2)),
+    "rms by division": lambda x: x / (mean(x * x) + 1e-2).sqrt(),
+    "rms by power": lambda x: ((x**2).sum(-1).unsqueeze(-1) / 8 + 1e-2) ** -0.5 * x,
+    "layer": lambda x: (x - mean(x)) / torch.sqrt(x.var(-1, keepdim=True, unbiased=False) + 1e-2),
+    "layer over channels": lambda x: (x - mean(x, 1)) / torch.sqrt(mean((x - mean(x, 1)).pow(2), 1) + 1e-2),
+    "layer by deviation": lambda x: GAIN * (x - mean(x)) / (x.std(-1, keepdim=True) + 1e-6) + GAIN,
+    "layer by moments": lambda x: (x - mean(x)) * torch.rsqrt(mean(x * x) - mean(x) ** 2 + 1e-2),
+    "instance": lambda x: (x - mean(x, (2, 3))) / (x.var((2, 3), keepdim=True) + 1e-2).sqrt(),
+    "l2 with a floor": lambda x: x / x.norm(dim=1, keepdim=True).clamp_min(1e-12).expand_as(x),
+    "l2 with a term": lambda x: x / (x.pow(2).sum(-1, keepdim=True).sqrt() + 1e-8),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_hand_written_norm(name):
+    found = set(kinds(checked(simplify, *traced(NORMS[name], X))))
+    assert found - {"Scale", "ChannelAffine", "Reshape"} == {"Normalize"}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / (x.norm(dim=-1, keepdim=True) + 1),
+        lambda x: x / x.norm(dim=-1, keepdim=True).clamp_min(3),
+        lambda x: x.sin() * torch.rsqrt(mean(x * x) + 1e-5),
+        lambda x: x / (mean(x * x) + 1e-5),
+        lambda x: x * torch.rsqrt(mean(x * x, (1, 3)) + 1e-5),
+    ],
+)
+def test_look_alikes_stay(function):
+    assert "Normalize" not in kinds(checked(simplify, *traced(function, X)))
+
+
+def softmax(x):
+    powers = (x - x.amax(1, keepdim=True)).exp()
+    return powers / powers.sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (softmax, "Softmax"),
+        (lambda x: x.log_softmax(1).exp(), "Softmax"),
+        (lambda x: softmax(x).log(), "LogSoftmax"),
+        (lambda x: x - x.logsumexp(-1, keepdim=True), "LogSoftmax"),
+    ],
+)
+def test_hand_written_softmax(function, kind):
+    assert kinds(checked(simplify, *traced(function, X))) == [kind]
