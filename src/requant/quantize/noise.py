@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant.ir import Graph, Node, Role
+from requant.ops import Softmax, Table
 from requant.quantize.plan import Plan
 from requant.quantize.ranges import squared_error
 from requant.quantize.statistics import Statistics
@@ -33,18 +34,25 @@ def layer_errors(plan: Plan, quantized: Graph) -> tuple[LayerError, ...]:
             continue
         noise = _weight_noise(original, node) if node.op.role is Role.WEIGHTED else 0.0
         if node.type.encoding is not None and original in plan.statistics:
-            statistics = plan.statistics[original]
-            noise += squared_error(statistics, node.encoding.range, node.encoding.scale) / _typical_square(statistics)
+            noise += _rounding_noise(plan.statistics[original], node)
         if noise:
             errors.append(LayerError(node.name, min(-10 * math.log10(noise), _BEST_DB)))
     return tuple(sorted(errors, key=lambda error: error.sqnr))
 
 
-def _typical_square(statistics: Statistics) -> float:
+def _rounding_noise(statistics: Statistics, node: Node) -> float:
+    encoding = node.encoding
+    if statistics.levels is not None:
+        error = np.square(statistics.levels - encoding.dequantize(encoding.quantize(statistics.levels))).mean()
+    else:
+        error = squared_error(statistics, encoding.range, encoding.scale)
     values, counts = statistics.histogram
     order = np.argsort(np.abs(values))
-    squares, counts = values[order] ** 2, np.cumsum(counts[order] * (values[order] != 0))
-    return float(squares[np.searchsorted(counts, counts[-1] / 2)] * _MEAN_SQUARE_PER_MEDIAN_SQUARE) or math.inf
+    squares, counts = values[order] ** 2, (counts * (values != 0))[order]
+    typical = squares[np.searchsorted(counts.cumsum(), counts.sum() / 2)] * _MEAN_SQUARE_PER_MEDIAN_SQUARE
+    if isinstance(node.op, Softmax | Table):  # Most of what these give is meant to be next to nothing.
+        typical = squares @ counts / max(counts.sum(), 1)
+    return float(error / typical) if typical else 0.0
 
 
 def _weight_noise(original: Node, node: Node) -> float:

@@ -13,6 +13,7 @@ from requant.quantize.statistics import Statistics
 Range = tuple[float, float]
 
 _CANDIDATES = 2.0 ** (np.arange(8, -65, -1) / 16)  # Of each end: from 1.4 times it, to a sixteenth.
+_LONGEST_TAIL = 0.1  # Of an end. Samples that differ by more are of different kinds, which is no tail.
 _TAIL_DEPTHS = np.arange(0.25, 6, 0.5)
 _TAIL_SHARES = np.exp(-_TAIL_DEPTHS) / 2
 
@@ -29,13 +30,28 @@ class RangePolicy:
         if bits > 8:
             widest = statistics.low * self.headroom, statistics.high * self.headroom
             return widened(statistics, 12.0, self.headroom) if snug else widest
-        if keep_peaks:
-            return widened(statistics, 1.5, 1.25)
+        steps = (1 << bits) - 1
         if self.method == "mse":
-            return least_squared_error(statistics, (1 << bits) - 1)
-        if self.method == "percentile":
-            return percentile(statistics, self.percentile)
-        return statistics.low, statistics.high
+            chosen = least_squared_error(statistics, steps, clip=not keep_peaks)
+        elif self.method == "percentile" and not keep_peaks:
+            chosen = percentile(statistics, self.percentile)
+        else:
+            chosen = statistics.low, statistics.high
+        return on_grid(statistics, chosen, steps) or chosen
+
+
+def on_grid(statistics: Statistics, wanted: Range, steps: int) -> Range | None:
+    """Data that was once integers, as a sensor's is, loses nothing under a step that divides its own."""
+    if statistics.levels is None or len(levels := np.union1d(statistics.levels, 0).astype(np.float64)) < 3:
+        return None
+    multiples = np.rint(levels / np.diff(levels).min())
+    spacing = float(levels @ multiples / (multiples @ multiples))
+    if multiples[-1] - multiples[0] > steps or np.abs(levels / spacing - multiples).max() > 0.01:
+        return None
+    low, high = min(wanted[0], levels[0]), max(wanted[1], levels[-1])
+    divisions = max(int(steps * spacing / (high - low) + 1e-3), 1)
+    below = np.clip(round(steps * -low / (high - low)), -multiples[0] * divisions, steps - multiples[-1] * divisions)
+    return float(-below * spacing / divisions), float((steps - below) * spacing / divisions)
 
 
 def widened(statistics: Statistics, tails: float, most: float) -> Range:
@@ -61,16 +77,17 @@ def percentile(statistics: Statistics, percent: float) -> Range:
     )
 
 
-def least_squared_error(statistics: Statistics, steps: int) -> Range:
+def least_squared_error(statistics: Statistics, steps: int, *, clip: bool = True) -> Range:
     """The range whose clipping and rounding errors have the least sum of squares.
 
     As much data again would pass each end about once. That counts too, which matters where there is little data.
     """
     values, counts = statistics.histogram
-    below, above = statistics.tails
+    below, above = np.minimum(statistics.tails, _LONGEST_TAIL * np.abs([statistics.low, statistics.high]))
     unseen = statistics.low - below * _TAIL_DEPTHS, statistics.high + above * _TAIL_DEPTHS
     values, counts = np.concatenate([values, *unseen]), np.concatenate([counts, _TAIL_SHARES, _TAIL_SHARES])
-    lows, highs = min(statistics.low, 0) * _CANDIDATES[:, None], max(statistics.high, 0) * _CANDIDATES[None, :]
+    shares = _CANDIDATES if clip else _CANDIDATES[_CANDIDATES >= 1]
+    lows, highs = min(statistics.low, 0) * shares[:, None], max(statistics.high, 0) * shares[None, :]
     clipping = np.minimum(values - lows, 0) ** 2 @ counts, np.maximum(values - highs.T, 0) ** 2 @ counts
     errors = clipping[0][:, None] + clipping[1] + _rounding_error(values, counts, (highs - lows) / steps)
     low, high = np.unravel_index(np.argmin(errors), errors.shape)

@@ -28,6 +28,7 @@ _MASKING = -1e4  # The mildest constant that models mask with.
 _DROPPED_BITS = 18
 _BINS = 1 << (32 - _DROPPED_BITS)
 _EXTREMES = 8
+_MOST_LEVELS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,7 @@ class Statistics:
     highs: tuple[float, ...]  # The few highest of their maxima, highest first.
     bins: Array  # Only the occupied ones.
     counts: Array
+    levels: Array | None = None  # The distinct values, if 8 bits could number them.
     channel_low: Array | None = None
     channel_high: Array | None = None
 
@@ -74,11 +76,12 @@ class Statistics:
             return cls.of(tensor.where(tensor.abs() < HUGE, 0.0), axis)
         counts = np.bincount(np.right_shift(elements.view(np.uint32), _DROPPED_BITS, dtype=np.intp))
         bins = np.flatnonzero(counts)
+        levels = _few(np.unique(elements)) if len(bins) <= _MOST_LEVELS else None
         channels: tuple[Array, ...] = ()
         if axis is not None:
             others = [other for other in range(tensor.ndim + 1) if other != axis]
             channels = tuple(end(tensor[..., None], others).cpu().numpy() for end in (torch.amin, torch.amax))
-        return cls((low,), (high,), bins.astype(np.uint16), counts[bins], *channels)
+        return cls((low,), (high,), bins.astype(np.uint16), counts[bins], levels, *channels)
 
     def merge(self, other: Statistics) -> Statistics:
         counts = np.zeros(_BINS, np.int64)
@@ -90,9 +93,14 @@ class Statistics:
             tuple(sorted(self.highs + other.highs, reverse=True)[:_EXTREMES]),
             bins.astype(np.uint16),
             counts[bins],
+            None if self.levels is None or other.levels is None else _few(np.union1d(self.levels, other.levels)),
             _merged(np.minimum, self.channel_low, other.channel_low),
             _merged(np.maximum, self.channel_high, other.channel_high),
         )
+
+
+def _few(levels: Array) -> Array | None:
+    return levels if len(levels) <= _MOST_LEVELS else None
 
 
 def _merged(choose: np.ufunc, first: Array | None, second: Array | None) -> Array | None:
