@@ -67,6 +67,23 @@ def test_the_first_sample_fixes_an_exported_programs_free_axis():
     assert compiled.report.arguments == ("input: float32[1, 6]",)
 
 
+def test_free_axes_take_samples_and_calls_of_any_size(tmp_path):
+    model = module(lambda self, x, y: self.fc(x + y), fc=linear())
+    rows, length = torch.export.Dim("rows"), torch.export.Dim("length")
+    samples = [tuple(draws(2, 2 + size % 2, size, 6, seed=size)) for size in range(3, 9)]
+    free = ({0: rows, 1: length},) * 2
+    requant.compile(model, samples, target="cpu", precision="a8w8", dynamic_shapes=free).save(tmp_path)
+    compiled, (x, y) = requant.load(tmp_path), draws(2, 5, 11, 6)
+    assert compiled.report.samples == len(samples) and sqnr(model(x, y), compiled(x, y)) > 25
+    with pytest.raises(requant.Error, match=r"y has the shape \[5, 10, 6\]"):
+        compiled(x, y[:, 1:])
+
+
+def test_an_example_is_enough_where_no_range_is_needed():
+    compiled = requant.compile(mlp(), None, example=SAMPLES[0], target="cpu", precision="dynamic")
+    assert compiled.report.measured_on == "example" and sqnr(mlp()(SAMPLES[1]), compiled(SAMPLES[1])) > 25
+
+
 def test_shards_give_the_uncut_result_and_add_up_in_the_report():
     images = draws(4, 1, 3, 8, 8)
     whole, cut = (requant.compile(cnn(), images, target="ethos-u55-128", shards=count) for count in (1, 3))
