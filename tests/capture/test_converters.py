@@ -61,7 +61,8 @@ GROUPS = {
         torch.acosh(u + 1), F.gelu(m, approximate="tanh"), F.elu(m, 0.3), F.celu(m, 2.0), F.softplus(m, 2, 1)
         F.leaky_relu(m, 0.3), u.logit(0.2), torch.special.expit(m), m.round(decimals=1), F.threshold(m, 0.2, -1)
         m.clamp(-0.2, 0.5), m.clamp(min=0.1), m.clamp_max(0.3), m.clamp(1, -1), m.clamp(-u, u), i.clamp(-2, 3)
-        F.prelu(x, c(4)), F.prelu(x, c(4) * 9), F.prelu(x, c(1)), m.nan_to_num(), m.isnan(), m.isfinite()
+        F.prelu(x, c(4)), F.prelu(x, c(4) * 9), F.prelu(x, c(1))
+        m.nan_to_num(), m.isnan(), m.isfinite(), m.log().nan_to_num(2)
         m**2, u**-0.5, 2**m, m**1, i**3, m % 0.7, m.fmod(-0.7), i.abs(), i.sign(), i.relu(), i.sin(), i.floor()
         torch.sinc(m), torch.hypot(m, u), torch.atan2(m, u - 0.5), torch.logaddexp(m, u), torch.xlogy(m, u)
     """,
@@ -86,7 +87,8 @@ GROUPS = {
         torch.hstack([m, u]), torch.vstack([m, u]), m[:, :1].expand(2, -1, 3), m.repeat(2, 1, 3), m.tile(2)
         m.repeat_interleave(3, 0), m.repeat_interleave(2), s.repeat_interleave(torch.tensor([2, 1]), 0)
         x.flip(1, 3), m.fliplr(), m.rot90(), x.roll((2, -1), (2, 3)), m.roll(7), m.roll(5, 0), m.tril(), m.triu(2)
-        b.tril(-1), m.diagonal(1), x.diagonal(-1, 1, 3), m.as_strided((3, 3), (2, 1), 1), torch.meshgrid(p, n, indexing="ij")
+        b.tril(-1), m.diagonal(1)
+        x.diagonal(-1, 1, 3), m.as_strided((3, 3), (2, 1), 1), torch.meshgrid(p, n, indexing="ij")
         F.pixel_shuffle(x, 2), F.pixel_unshuffle(x[:, :, 1:], 2), F.channel_shuffle(x, 2), torch.diff(m)
         torch.zeros_like(m) + m, m.new_ones(3), torch.full_like(i, 3), F.dropout(m, 0.5, False), m.detach().clone()
         a.unfold(1, 8, 4), a.unfold(1, 7, 30), a.unfold(1, 3, 2), x.unfold(2, 2, 2), torch.broadcast_tensors(m[:1], u)
@@ -105,7 +107,8 @@ GROUPS = {
         x[torch.arange(2), y.flatten(2).sum(2).argmax(1)], m[p[0]], c(5, 6)[n], m[p[0].item()]
     """,
     "writing": """
-        written(m, 1, 0.5), written(m, (slice(None), slice(1, 3)), u[:, :2]), written(m, (..., slice(0, 6, 2)), u[:, 3:])
+        written(m, 1, 0.5)
+        written(m, (slice(None), slice(1, 3)), u[:, :2]), written(m, (..., slice(0, 6, 2)), u[:, 3:])
         written(m, -1, u[0]), written(m, b, 2.0), written(m, p, u[:3]), written(m, n, 1.0), written(m, (p, n), u[0, :3])
         written(m, [3, 1], u[:2]), written(m, ([0, 2], [1, 1]), 7.0), written(x, (slice(None), p, slice(None), n), 0.0)
         written(a, (slice(None), j[0].cumsum(0)), m[:2]), written(m, b[:, 0], u[0]), written(i, (1, 2), 5)
@@ -119,19 +122,24 @@ GROUPS = {
         torch.zeros(5, 6).add_(m), (m > 0).__iand__(b), (i + 1).floor_divide_(2), (m + 1).hypot_(u), (m + 1).tril_()
     """,
     "reductions": """
-        x.sum(), x.sum((1, -1)), x.sum(2, keepdim=True), b.sum(1), i.sum(0), x.mean(), x.mean((0, 2), True), m[0, 0].sum()
+        x.sum(), x.sum((1, -1)), x.sum(2, keepdim=True), b.sum(1)
+        i.sum(0), x.mean(), x.mean((0, 2), True), m[0, 0].sum()
         x.amax((1, 2)), x.amin(-1), x.max(), i.min(), tuple(x.max(1)), tuple(x.min(-1, True)), tuple(m.aminmax(dim=1))
-        x.argmax(), x.argmax(2), x.argmin(1, True), i.argmin(1), b.int().argmax(1), tuple(m.topk(1)), b.any(), b.all(1), i.any(0)
+        x.argmax(), x.argmax(2), x.argmin(1, True), i.argmin(1)
+        b.int().argmax(1), tuple(m.topk(1)), b.any(), b.all(1), i.any(0)
         m.cumsum(1), b.cumsum(0), i.cumsum(-1), u.prod(1), u[:2].prod(), i.count_nonzero(1), m.logsumexp(1), m.trace()
-        x.var(), x.var(1, unbiased=False), x.std((2, 3), keepdim=True), torch.var_mean(x, -1), torch.std_mean(m, 0, correction=0)
+        x.var(), x.var(1, unbiased=False)
+        x.std((2, 3), keepdim=True), torch.var_mean(x, -1), torch.std_mean(m, 0, correction=0)
         x.norm(), x.norm(dim=1), m.norm(1, 1), m.norm(math.inf, 0), m.norm(3, 1), torch.linalg.norm(m), m.norm(0, 1)
-        F.normalize(x), F.cosine_similarity(x, y), F.cosine_similarity(m[:1], u), F.pairwise_distance(m, u), F.mse_loss(m, u)
+        F.normalize(x), F.cosine_similarity(x, y)
+        F.cosine_similarity(m[:1], u), F.pairwise_distance(m, u), F.mse_loss(m, u)
     """,
     "products": """
         F.linear(x, c(5, 6), c(5)), F.linear(m[0], c(5, 6)), F.linear(x, m, u[:, 0]), F.linear(m, c(5, 6), u[:, 0])
         x @ c(6, 3), c(3, 7) @ x, x @ y.mT, x @ m.T, m @ c(6), m[0] @ u[0], m[0] @ x.mT, x @ c(4, 6, 3), i @ j.T
         torch.addmm(c(3), m, c(6, 3)), torch.addmm(u[:, :3], m, c(6, 3), beta=2, alpha=3), torch.outer(m[0], u[1])
-        torch.baddbmm(s[..., :4], s, s.mT, beta=0.5), torch.bmm(s, c(9, 2).expand(2, 9, 2)), F.bilinear(m, u, c(3, 6, 6), c(3))
+        torch.baddbmm(s[..., :4], s, s.mT, beta=0.5)
+        torch.bmm(s, c(9, 2).expand(2, 9, 2)), F.bilinear(m, u, c(3, 6, 6), c(3))
         torch.einsum("bhid,bhjd->bhij", x, y), torch.einsum("bchw,oc->bohw", x, c(3, 4)), torch.einsum("ij->j", m)
         torch.einsum("...i,ji", x, m), torch.einsum("ij,kj,kl->il", m, u, m), torch.einsum("i,j->ij", m[0], u[0])
         torch.einsum("ij,ij->i", m, u[:, :1]), torch.einsum("ii->i", m[:, :5]), torch.einsum("ij,ij->", m, u)
@@ -139,11 +147,15 @@ GROUPS = {
     """,
     "convolutions": """
         F.conv2d(x, c(6, 4, 3, 2), c(6), (2, 1), (1, 2), (1, 2)), F.conv2d(x, c(6, 2, 2, 4), padding="same", groups=2)
-        F.conv2d(x[0], c(6, 4, 3, 2), padding="valid"), F.conv1d(s, c(6, 2, 3), c(6), 2, 2, 2, 2), F.conv1d(s[0], c(4, 4, 2))
+        F.conv2d(x[0], c(6, 4, 3, 2), padding="valid")
+        F.conv1d(s, c(6, 2, 3), c(6), 2, 2, 2, 2), F.conv1d(s[0], c(4, 4, 2))
         F.conv3d(v, c(6, 2, 2, 3, 2), c(6), (2, 1, 2), 1, (2, 1, 1), 2), F.conv3d(v, c(3, 4, 1, 2, 2))
-        F.conv2d(x, y[:, :2, :3, :2], m[0, :2], 2, 1, groups=2), F.conv1d(s, s[..., :3]), F.conv2d(x, c(6, 4, 3, 2), m[0])
-        F.conv_transpose2d(x, c(4, 3, 4, 4), c(3), 2, 1), F.conv_transpose2d(x, c(4, 3, 3, 2), c(6), (3, 2), (2, 0), 1, 2, (2, 1))
-        F.conv_transpose2d(x, c(4, 3, 3, 2), None, 1, (3, 0), 0, 1, 2), F.conv_transpose2d(x, c(4, 3, 1, 1), c(3), 3, 0, 2)
+        F.conv2d(x, y[:, :2, :3, :2], m[0, :2], 2, 1, groups=2)
+        F.conv1d(s, s[..., :3]), F.conv2d(x, c(6, 4, 3, 2), m[0])
+        F.conv_transpose2d(x, c(4, 3, 4, 4), c(3), 2, 1)
+        F.conv_transpose2d(x, c(4, 3, 3, 2), c(6), (3, 2), (2, 0), 1, 2, (2, 1))
+        F.conv_transpose2d(x, c(4, 3, 3, 2), None, 1, (3, 0), 0, 1, 2)
+        F.conv_transpose2d(x, c(4, 3, 1, 1), c(3), 3, 0, 2)
         F.conv_transpose1d(s, c(4, 3, 5), c(3), 2, 4), F.conv_transpose1d(s, c(4, 3, 5), None, 4, groups=4)
         F.conv_transpose3d(v, c(4, 3, 2, 3, 2), c(3), (2, 2, 1), (0, 1, 0), (1, 0, 0))
         F.unfold(x, (3, 2), (1, 2), 1, (2, 1)), F.unfold(x, 2, stride=2), F.unfold(x[0], 3, padding=1, stride=3)
@@ -153,13 +165,16 @@ GROUPS = {
         F.max_pool2d(x, 2), F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x[0], (2, 3), 1, 1, (2, 1))
         F.max_pool1d(s, 2, ceil_mode=True), F.max_pool3d(v, 2, (1, 2, 2), 1), F.avg_pool1d(s, 4, 2, 1, True)
         [F.avg_pool2d(x, 3, 2, 1, up, counts) for up in (False, True) for counts in (False, True)]
-        F.avg_pool2d(x, 2, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, True, False, 5), F.avg_pool3d(v, 2, 2, 1, True, False)
+        F.avg_pool2d(x, 2, ceil_mode=True)
+        F.avg_pool2d(x, 3, 2, 1, True, False, 5), F.avg_pool3d(v, 2, 2, 1, True, False)
         [F.adaptive_avg_pool2d(x, size) for size in (1, (7, 3), (3, 4), (1, 2), (None, 1), (9, 12))]
-        F.adaptive_avg_pool1d(s, 4), F.adaptive_avg_pool3d(v, (1, 2, 2)), F.adaptive_avg_pool2d(x[0], 2), F.lp_pool2d(x, 2, 2)
+        F.adaptive_avg_pool1d(s, 4), F.adaptive_avg_pool3d(v, (1, 2, 2))
+        F.adaptive_avg_pool2d(x[0], 2), F.lp_pool2d(x, 2, 2)
         F.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(x, (3, 4)), F.adaptive_max_pool1d(s, 3)
     """,
     "resizes": """
-        [F.interpolate(x, scale_factor=f, mode=k) for f in (2, 1.7, 0.5) for k in ("nearest", "nearest-exact", "bilinear")]
+        [F.interpolate(x, scale_factor=f, mode=k) for f in (2, 1.7, 0.5) for k in ("nearest", "bilinear")]
+        [F.interpolate(x, scale_factor=f, mode="nearest-exact") for f in (2, 1.7, 0.5)]
         [F.interpolate(x, (9, 4), mode=k) for k in ("nearest", "nearest-exact", "bilinear", "bicubic", "area")]
         [F.interpolate(x, scale_factor=1.5, mode=k, align_corners=True) for k in ("bilinear", "bicubic")]
         F.interpolate(x, (3, 4), mode="bilinear", antialias=True), F.interpolate(x, (7, 6), mode="bicubic")
@@ -167,7 +182,8 @@ GROUPS = {
         F.interpolate(v, (4, 7, 3), mode="trilinear"), F.interpolate(x, scale_factor=1.1, mode="bilinear")
     """,
     "norms": """
-        F.batch_norm(x, c(4), c(4).abs(), c(4), c(4)), F.batch_norm(s, c(4), c(4).abs()), F.batch_norm(x, None, None, training=True)
+        F.batch_norm(x, c(4), c(4).abs(), c(4), c(4))
+        F.batch_norm(s, c(4), c(4).abs()), F.batch_norm(x, None, None, training=True)
         F.layer_norm(x, (6,), c(6), c(6)), F.layer_norm(x, (7, 6), c(7, 6)), F.layer_norm(m, (6,), u[0], u[1], 0.1)
         F.rms_norm(x, (6,), c(6)), F.rms_norm(x, (7, 6), eps=0.1), F.group_norm(x, 2, c(4), c(4)), F.group_norm(m, 3)
         F.instance_norm(x, weight=c(4), bias=c(4)), F.instance_norm(s), F.local_response_norm(x, 3)
@@ -176,21 +192,26 @@ GROUPS = {
     """,
     "attention": """
         sdpa(x, y, y), sdpa(x, y, x, is_causal=True), sdpa(x, y[:, :2], x[:, :2], enable_gqa=True, scale=0.3)
-        sdpa(x, y, y, c(7, 7) > -1), sdpa(x, y, y, c(7, 7)), sdpa(m, u, u, b[:, :5]), sdpa(x[:, :, :3], y, y, is_causal=True)
+        sdpa(x, y, y, c(7, 7) > -1), sdpa(x, y, y, c(7, 7))
+        sdpa(m, u, u, b[:, :5]), sdpa(x[:, :, :3], y, y, is_causal=True)
     """,
     "spectra": """
-        real(torch.fft.rfft(a)), real(torch.fft.fft(m, dim=0, norm="ortho")), real(torch.fft.rfft2(x)), torch.fft.rfft(m, 8).abs()
-        torch.fft.irfft(torch.complex(m, u)), torch.fft.irfft2(torch.fft.rfft2(x) * y[..., :4], (7, 6)), torch.fft.fftn(m).real
+        real(torch.fft.rfft(a)), real(torch.fft.fft(m, dim=0, norm="ortho"))
+        real(torch.fft.rfft2(x)), torch.fft.rfft(m, 8).abs()
+        torch.fft.irfft(torch.complex(m, u))
+        torch.fft.irfft2(torch.fft.rfft2(x) * y[..., :4], (7, 6)), torch.fft.fftn(m).real
         torch.fft.ifft(torch.complex(m, u)).imag, torch.fft.fftshift(torch.fft.fft(m)).real, torch.complex(m, u).angle()
         real(torch.polar(u, m) * torch.complex(m, u).conj()), real(torch.complex(m, u) / torch.complex(u, m) + 2j - m)
-        real(torch.view_as_complex(x.unflatten(-1, (3, 2))) * torch.polar(c(7, 3).abs(), c(7, 3))), real(torch.exp(1j * m))
+        real(torch.view_as_complex(x.unflatten(-1, (3, 2))) * torch.polar(c(7, 3).abs(), c(7, 3)))
+        real(torch.exp(1j * m))
         real(stft(a, 16, 4, window=hann(16))), stft(a[0], 16, 5, 12, hann(12), center=False, normalized=True).abs() ** 2
         real(stft(a, 10, window=hann(10), onesided=False, pad_mode="constant")[:, 1:].transpose(1, 2))
         torch.istft(stft(a, 16, 4, window=hann(16)) * 0.5, 16, 4, window=hann(16))
         torch.istft(stft(a, 16, 6, window=hann(16)), 16, 6, window=hann(16), length=99, normalized=True)
     """,
     "conditions": """
-        torch.cond(m.sum() > 0, lambda t: t.sin(), lambda t: t * 2, (m,)), torch.cond(m.sum() < 0, torch.sin, torch.cos, (m,))
+        torch.cond(m.sum() > 0, lambda t: t.sin(), lambda t: t * 2, (m,))
+        torch.cond(m.sum() < 0, torch.sin, torch.cos, (m,))
     """,
 }
 NAMES = {

@@ -56,6 +56,8 @@ def program_parameters(program: ExportedProgram) -> list[str]:
 def as_exported(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """The same arguments as (args, kwargs) in the form that the program was exported with."""
     names, tree = program_parameters(program), program.call_spec.in_spec
+    if pytree.tree_structure((args, kwargs)) == tree:
+        return args, kwargs
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     if len(args) + len(kwargs) == len(names) and given.keys() == set(names):
         exported_args, exported_kwargs = tree.unflatten(range(tree.num_leaves))

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import logging
 import os
 import re
 import traceback
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
-from functools import partial
 from io import StringIO
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
@@ -23,7 +20,9 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from requant.capture.source import users_line
+from requant.capture.source import recording_helpers, users_line
+from requant.capture.stand_in import attribute, inference, run, stand_in, with_own
+from requant.capture.weights import is_packed
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Source
 
@@ -58,49 +57,53 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
         ) from error
 
 
-def stand_in(model: nn.Module, own: Collection[str] = ()) -> nn.Module:
-    """A copy in eval mode that shares the model's tensors, except those named in `own`."""
-    shared: dict[int, Any] = {}
-    for module in model.modules():
-        shared.update({id(leaf): leaf for leaf in _leaves(vars(module)) if isinstance(leaf, Tensor)})
-    for name in own:
-        path, _, attribute = name.rpartition(".")
-        tensor = getattr(model.get_submodule(path), attribute)
-        shared[id(tensor)] = copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
-    with _quietly():
-        try:
-            result = copy.deepcopy(model, dict(shared))
-        except Exception:  # It holds something like a lock or an open file, so share all but its structure.
-            leaves = (leaf for module in model.modules() for leaf in _leaves(vars(module)))
-            others = {id(leaf): leaf for leaf in leaves if not isinstance(leaf, nn.Module | MethodType | partial)}
-            result = copy.deepcopy(model, others | shared)
-    for module in result.modules():
-        module.training = False  # Not eval(): an override of it may write to the weights, or refuse.
-    return result
-
-
 def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:
+    """Packed weights are traced as plain ones that hold nothing, so the graph shows layers and not kernels."""
+    blanks = {
+        id(weight): nn.Parameter(torch.zeros((), dtype=weight.dtype).expand(weight.shape), requires_grad=False)
+        for weight in model.parameters()
+        if is_packed(weight)
+    }
+    traced = stand_in(model, blanks)
     # Copies, because export takes one tensor that is passed twice for a single input.
     args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone().contiguous(), (args, kwargs))
     try:
-        with _quietly() as caught, inference():
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        with _quietly() as caught, inference(), recording_helpers():
+            program = torch.export.export(traced, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
-        raise _refusal(error, model) from error
-    assigned = {name for w in caught for names in _ASSIGNED.findall(str(w.message)) for name in names.split(", ")}
-    for name in program.constants:
-        if f"self.{name}" in assigned:
-            raise UnsupportedError(
-                f"The model keeps state from call to call in the plain attribute {name}, which export cannot follow. "
-                "Register it with register_buffer, or pass it in and out and name it in state=."
-            )
+        raise _refusal(error, traced) from error
+    lists = (names for warning in caught for names in _ASSIGNED.findall(str(warning.message)))
+    assigned = [
+        name.removeprefix("self.") for names in lists for name in names.split(", ") if "_flat_weights" not in name
+    ]
+    if assigned and _remembers(model, args, kwargs, [name for name in assigned if name in program.constants]):
+        raise UnsupportedError(
+            f"The model keeps state from call to call in a plain attribute ({', '.join(assigned)}), which export "
+            "cannot follow. Register it with register_buffer, or pass it in and out and name it in state=."
+        )
     return program
+
+
+def _remembers(model: nn.Module, args: Any, kwargs: Any, read: list[str]) -> bool:
+    """Whether a call changes what the next one sees, apart from buffers. Most assigned attributes are only caches."""
+    probe = with_own(model, [name for name, _ in model.named_buffers()])
+
+    def observe() -> list[Any]:
+        for name, buffer in model.named_buffers():
+            path, _, last = name.rpartition(".")
+            setattr(probe.get_submodule(path), last, buffer.clone())
+        with torch.random.fork_rng(devices=[]):
+            seen = [attribute(probe, name) for name in read], run(probe, args, kwargs)
+        return [leaf.double() for leaf in pytree.tree_leaves(seen) if isinstance(leaf, Tensor)]
+
+    pairs = zip(observe(), observe(), strict=False)
+    return any(a.shape != b.shape or not torch.allclose(a, b, equal_nan=True) for a, b in pairs)
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     try:
         with _quietly():
-            return program.run_decompositions({})
+            return program.run_decompositions({torch.ops.aten.einsum.default: _einsum_as_view})
     except Exception as error:
         raise UnsupportedError(
             f"PyTorch cannot remove the model's in-place writes: {_summary(error)}. "
@@ -108,16 +111,11 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
         ) from error
 
 
-@contextmanager
-def inference() -> Iterator[None]:
-    """No gradients, and no fused attention: that path cannot be traced with a padding mask."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+def _einsum_as_view(equation: str, operands: list[Tensor], **options: Any) -> Any:
+    """One that only permutes gives a view, which PyTorch would otherwise take for a copy."""
+    given, _, wanted = equation.replace(" ", "").partition("->")
+    permutes = given.isalpha() and sorted(given) == sorted(wanted)
+    return operands[0].permute([given.index(label) for label in wanted]) if permutes else NotImplemented
 
 
 @contextmanager
@@ -131,10 +129,6 @@ def _quietly() -> Iterator[list[warnings.WarningMessage]]:
             yield caught
     finally:
         logging.disable(level)
-
-
-def _leaves(attributes: dict[str, Any]) -> list[Any]:
-    return pytree.tree_leaves(attributes, is_leaf=lambda value: not isinstance(value, dict | list | tuple))
 
 
 def _refusal(error: Exception, model: nn.Module) -> Error:

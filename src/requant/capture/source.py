@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from pathlib import PureWindowsPath
+from traceback import StackSummary
+from typing import Any
+from unittest.mock import patch
 
 from torch import fx
 
@@ -29,6 +33,17 @@ def users_line(frames: Iterable[tuple[str, object]]) -> str:
     own = [frame for frame in frames if not _LIBRARY.search(frame[0])]
     # A Windows path is split at both kinds of slash, and a .pt2 file may come from anywhere.
     return next((f"{PureWindowsPath(file).name}:{line}" for file, line in reversed(own or frames)), "")
+
+
+def recording_helpers() -> AbstractContextManager[Any]:
+    """While tracing, record the frames of helper functions too. PyTorch keeps only those named `forward`."""
+
+    def inside_the_model(tracer: object, frames: StackSummary) -> StackSummary:
+        start = max((index for index, frame in enumerate(frames) if frame.name == "_export_for_training"), default=0)
+        own = [frame for frame in frames[start:] if not _LIBRARY.search(frame.filename)]
+        return StackSummary.from_list((own or [frame for frame in frames[start:] if frame.name == "forward"])[-1:])
+
+    return patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", inside_the_model)
 
 
 @lru_cache(maxsize=1024)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import fx
 from torch._ops import OpOverload
 
@@ -30,7 +30,10 @@ def trains(module: fx.GraphModule) -> bool:
 
 def for_inference(module: fx.GraphModule) -> fx.GraphModule:
     """A copy of the graph in which dropout is off and norms use their running statistics. Tensors are shared."""
-    result = fx.GraphModule(module, copy.deepcopy(module.graph))
+    graph = copy.deepcopy(module.graph)
+    for new, old in zip(graph.nodes, module.graph.nodes, strict=True):
+        new.name = old.name  # The program's signature refers to it, and copying renames `input`.
+    result = fx.GraphModule(module, graph)
     result.meta.update(module.meta)
     for name, child in result.named_children():
         if isinstance(child, fx.GraphModule):
@@ -42,7 +45,8 @@ def for_inference(module: fx.GraphModule) -> fx.GraphModule:
                     node.update_arg(index, _INFERENCE[name])
                 elif name in switches:
                     node.update_kwarg(name, _INFERENCE[name])
-            _keep_statistics(node)
+        elif _counts_batches(node) and node.target is torch.ops.aten.add.Tensor:
+            node.update_arg(1, 0)  # It stays, because the program's signature names it.
         elif _counts_batches(node):
             node.replace_all_uses_with(node.args[0])
             result.graph.erase_node(node)
@@ -64,17 +68,6 @@ def _switches(node: fx.Node) -> list[str]:
     if "norm" in node.target.name() and arguments.get("running_mean") is None:
         return []  # Without running statistics it uses the batch's own in both modes.
     return [name for name in _INFERENCE if arguments.get(name)]
-
-
-def _keep_statistics(node: fx.Node) -> None:
-    """A functional batch norm returns its new running mean and variance as results 3 and 4."""
-    if "functional" in str(node.target):
-        for user in list(node.users):
-            if user.target is operator.getitem and user.args[1] in (3, 4):
-                user.replace_all_uses_with(
-                    bound_arguments(node)["running_mean" if user.args[1] == 3 else "running_var"]
-                )
-                node.graph.erase_node(user)
 
 
 def _counts_batches(node: fx.Node) -> bool:

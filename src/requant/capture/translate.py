@@ -26,6 +26,7 @@ from requant.capture.sizes import DataDependentError, Sizes
 from requant.capture.source import source_of
 from requant.capture.training import bound_arguments
 from requant.capture.value import NoCounterpartError, Value, dtype_of, lift
+from requant.capture.weights import is_packed
 from requant.errors import UnsupportedError
 from requant.ir import Builder, Origin, Source, Type
 
@@ -104,6 +105,8 @@ class Translator:
         if _is_empty(example):
             return torch.empty([size if isinstance(size, int) else 1 for size in example.shape], dtype=example.dtype)
         args, kwargs = fx.node.map_arg(node.args, read), fx.node.map_arg(node.kwargs, read)
+        if str(node.target).startswith("export.access_subclass_inner_tensor"):
+            return getattr(*args)
         if node.target is operator.getitem:
             item = args[0][args[1]]
             if not isinstance(item, _Pending):
@@ -158,6 +161,7 @@ class Translator:
         assert callable(node.target)
         if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
             args = args[0].clone(), *args[1:]
+        args, kwargs = pytree.tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
         result = node.target(*args, **kwargs)
         if "empty" in _short_name(node):
             result.zero_()  # The same model must give the same bytes.
@@ -278,9 +282,7 @@ def _flat(items: Iterable[Any]) -> list[Any]:
 
 def _is_symbolic(operand: object) -> bool:
     """Whether it is more than a plain tensor or number: computed at run time, or a weight with an encoding."""
-    if isinstance(operand, Tensor):
-        return hasattr(operand, "__tensor_flatten__")
-    return isinstance(operand, Value | Complex | sympy.Expr)
+    return is_packed(operand) or isinstance(operand, Value | Complex | sympy.Expr)
 
 
 def _is_empty(example: Any) -> bool:

@@ -53,6 +53,7 @@ FUNCTIONS: dict[str, Function] = {
     "log_sigmoid": Function(functional.logsigmoid),
     "logit": Function(torch.logit),
     "mish": Function(functional.mish),
+    "nan_to_num": Function(torch.nan_to_num, jumps=True),
     "pow": Function(torch.pow),
     "reciprocal": Function(torch.reciprocal),
     "remainder": Function(torch.remainder, jumps=True),

@@ -67,10 +67,10 @@ def _product(call: Call, x: Any, y: Any, times: Callable[[Any, Any], Value] = Va
 
 
 @complex_converts(
-    "alias clone contiguous detach resolve_conj resolve_neg lift_fresh_copy view view_as _unsafe_view reshape flatten "
-    "unflatten squeeze unsqueeze expand expand_as permute transpose t mT movedim.int slice narrow select flip roll repeat "
-    "index index_select gather sum mean cumsum neg pad constant_pad_nd cat concat stack copy slice_scatter select_scatter "
-    "where masked_fill zeros zeros_like new_zeros split split_with_sizes chunk unbind"
+    "alias clone contiguous detach resolve_conj resolve_neg lift_fresh_copy view view_as _unsafe_view reshape "
+    "flatten unflatten squeeze unsqueeze expand expand_as permute transpose t mT movedim.int slice narrow select "
+    "flip roll repeat index index_select gather sum mean cumsum neg pad constant_pad_nd cat concat stack copy "
+    "slice_scatter select_scatter where masked_fill zeros zeros_like new_zeros split split_with_sizes chunk unbind"
 )
 def each_part(call: Call, *arguments: Any) -> Any:
     """Operators that treat the real and the imaginary part alike."""

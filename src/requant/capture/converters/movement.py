@@ -70,14 +70,12 @@ converts("arange.start_step")(lambda call, start, _, step: arange(call.builder, 
 
 
 def position(index: Dim, size: Dim) -> Dim:
-    """An index as Python's slices read it: from the end if it is negative, and never outside the axis."""
+    """Where a slice that is not empty starts: counted from the end if it is negative, and never before 0."""
     if isinstance(index, Value):
         raise DataDependentError
-    if isinstance(index, int) and index >= 2**62:
-        return size
     if index < 0 if isinstance(index, int) else index.is_negative:
         return max(index + size, 0) if isinstance(index + size, int) else plain(sympy.Max(index + size, 0))
-    return min(index, size) if isinstance(index + size, int) else plain(sympy.Min(index, size))
+    return index
 
 
 @converts("slice")

@@ -69,7 +69,9 @@ def _with_running_statistics(
 def batch_norm(call: Call, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> Any:
     epsilon = bound_arguments(call.node)["eps"]
     if isinstance(rest[0], Value):
-        return with_statistics(call, lambda: _with_running_statistics(call, x, weight, bias, *rest[:2], epsilon))
+        mean, variance = rest[:2]
+        y = with_statistics(call, lambda: _with_running_statistics(call, x, weight, bias, mean, variance, epsilon))
+        return [*y, mean, variance] if call.name.endswith("functional") else y
     if call.name == "instance_norm" or x.shape[0] == 1:
         y = _normalized(x.regroup(2, x.rank), epsilon).reshape(*x.shape)
     else:

@@ -123,13 +123,24 @@ converts("rrelu")(lambda call, x, low, high: x.function("leaky_relu", (low + hig
 converts("softshrink")(lambda call, x, width: x - clamp(call, x, -width, width))
 converts("hardshrink")(lambda call, x, width: (x.function("abs") > width).where(x, 0.0))
 
-# Integer programs hold no NaN and no infinity.
-converts("nan_to_num")(lambda call, x: x)
-converts("isnan")(lambda call, x: call.lift(False).expand(*x.shape))
 converts("isinf")(lambda call, x: x.equals(math.inf) | x.equals(-math.inf))
 converts("isposinf")(lambda call, x: x.equals(math.inf))
 converts("isneginf")(lambda call, x: x.equals(-math.inf))
 converts("isfinite")(lambda call, x: ~(x.equals(math.inf) | x.equals(-math.inf)))
+
+
+def _may_be_undefined(x: Value) -> bool:
+    """Integers hold no NaN, so a guard against it matters only where a table can take it in with its cause."""
+    return isinstance(x.node.op, ops.Pointwise | ops.Scale | ops.Div)
+
+
+converts("isnan")(lambda call, x: ~x.equals(x) if _may_be_undefined(x) else call.lift(False).expand(*x.shape))
+
+
+@converts("nan_to_num")
+def nan_to_num(call: Call, x: Value, nan: float | None, high: float | None, low: float | None) -> Value:
+    matters = _may_be_undefined(x) or high is not None or low is not None
+    return x.function("nan_to_num", nan, high, low) if x.is_real and matters else x
 
 
 @converts("threshold")

@@ -90,6 +90,11 @@ def bilinear(call: Call, left: Value, right: Value, weight: Value, bias: Value |
     return y if bias is None else y + bias
 
 
+@converts("_trilinear")
+def trilinear(call: Call, left: Value, weight: Value, right: Value, *axes: list[int]) -> Any:
+    return bilinear(call, left, right, weight, None) if axes[:4] == ([1, 3], [0], [1, 2], [2, 3]) else NotImplemented
+
+
 @converts("einsum")
 def einsum(call: Call, equation: str, operands: Sequence[Value]) -> Any:
     """Operands are contracted from left to right, each pair by one product."""

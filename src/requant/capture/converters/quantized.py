@@ -15,6 +15,7 @@ from requant import ops
 from requant.capture.call import Call, converts
 from requant.capture.training import bound_arguments
 from requant.capture.value import NoCounterpartError, Value, dtype_of, lift
+from requant.capture.weights import is_packed
 from requant.errors import DataError
 from requant.ir import Builder, DType, Node, Type
 from requant.numerics.encoding import Codes, Encoding
@@ -156,7 +157,7 @@ converts("quantized_decomposed::convert_element_type")(lambda call, x: x)
 
 def weight_only(builder: Builder, tensor: Tensor) -> Value | None:
     """One of torchao's quantized weights, or None for a plain tensor."""
-    if not hasattr(tensor, "__tensor_flatten__"):
+    if not is_packed(tensor):
         return None
     weight: Any = tensor
     data = getattr(weight, "qdata", None)
