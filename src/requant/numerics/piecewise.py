@@ -150,12 +150,15 @@ def _stretched(problem: Problem, span: Span, fold: Fold | None = None) -> Piece:
     start, stop = (changes[0], changes[-1] + 1) if len(changes) else (0, 0)
     low, high = int(variable[start]), int(variable[stop])
     if high - low < 2 * 256:
-        half = 128 if high - low < 2 * 128 else 256  # Each value on a knot.
-    else:
-        half = (high - low) // 2
-        if abs(wanted[start + 1] - wanted[start]) < abs(wanted[stop] - wanted[stop - 1]):
-            low = high - 2 * half  # An odd value out is lost at the flatter end.
-    return Piece(np.empty(0), span, low + half, -LOWEST / half, fold)
+        half = 128 if high - low < 2 * 128 else 256  # Each value falls on a knot.
+        return Piece(np.empty(0), span, low + half, -LOWEST / half, fold)
+    # The centre is whole, so only the steeper end is met exactly. If the result saturates there, that is between codes.
+    half = (high - low) // 2
+    ends = (wanted[start : start + 3], low + half), (wanted[stop::-1][:3], high - half)
+    edge, centre = max(ends, key=lambda end: abs(end[0][-1] - end[0][0]))
+    outer, inner = abs(edge[1] - edge[0]), abs(edge[-1] - edge[1])
+    short = 1 - outer / inner if edge[0] in problem.bounds and outer < inner and not fold else 0
+    return Piece(np.empty(0), span, centre, float(-LOWEST / (half - short)), fold)
 
 
 def _fitted(problem: Problem, piece: Piece, *, quick: bool = False) -> Piece:

@@ -7,7 +7,7 @@ import numpy as np
 from requant.ir import DType, Graph, Input, Node, Type
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I32
-from requant.targets.tosa.lower import (
+from requant.targets.tosa.lower import (  # noqa: F401
     arithmetic,
     convolution,
     divide,

@@ -13,6 +13,7 @@ import numpy as np
 
 from requant.ir import Node
 from requant.numerics.encoding import Array, Encoding
+from requant.numerics.fixed_point import multiplier_and_shift
 from requant.numerics.tables import HIGHEST, tabulate
 from requant.targets.tosa.dialect import I16
 from requant.targets.tosa.lower.emitter import Emitter
@@ -43,8 +44,16 @@ def _log_table() -> Array:
     return tabulate(lambda index: 2**14 * np.log2(index / 2**14), 2**14, HIGHEST)
 
 
+def _narrowed(emit: Emitter, shifted: Node, ratio: float) -> Node:
+    """To int16, from a product within 2**29. No RESCALE fuses into a shift, and alone it is slower than a MUL."""
+    if ratio >= 1:
+        return emit.rescale(shifted, ratio, I16)
+    (multiplier,), (shift,) = multiplier_and_shift(ratio)
+    return emit.rescale(emit.mul(shifted, emit.scalar(multiplier, shifted), int(shift)), 1, I16, bound=2**29 - 1)
+
+
 def _normalized(emit: Emitter, x: Node, shift: Node) -> Node:
-    return emit.rescale(emit.binary("LOGICAL_LEFT_SHIFT", x, shift), 2.0**-16, I16)
+    return _narrowed(emit, emit.binary("LOGICAL_LEFT_SHIFT", x, shift), 2.0**-16)
 
 
 def _octave(emit: Emitter, x: Node) -> tuple[Node, Node]:
@@ -97,15 +106,19 @@ def fixed(emit: Emitter, x: Floating) -> tuple[Node, float]:
     return emit.binary("ARITHMETIC_RIGHT_SHIFT", widened(emit, x.mantissa, 2**14), x.shift), x.unit / 2**14
 
 
+def _by_row(emit: Emitter, figures: Node, x: Node) -> Node:
+    return emit.reshape(figures, (*x.shape[:-1], 1))
+
+
 def times_rounded(emit: Emitter, x: Node, step: float, factor: Floating, largest: float, to: Encoding) -> Node:
-    """int16 x times the factor in one pass. The factor is rounded to 2**-15 of `largest`, and saturates there."""
+    """Each row of x times its factor, in one pass. The factor is rounded to 2**-15 of `largest`, and saturates there."""
     wide, unit = fixed(emit, factor)
-    narrow = emit.rescale(wide, unit * HIGHEST / largest, I16, bound=2**29)
-    return emit.encode(emit.mul(x, narrow), step * largest / HIGHEST, to, bound=_PRODUCT)
+    narrow = _narrowed(emit, wide, unit * HIGHEST / largest)
+    return emit.encode(emit.mul(x, _by_row(emit, narrow, x)), step * largest / HIGHEST, to, bound=_PRODUCT)
 
 
 def times(emit: Emitter, x: Node, step: float, factor: Floating, to: Encoding) -> Node:
-    """int16 x times the factor in two passes, which keep all its bits."""
+    """Each row of x times its factor, in two passes, which keep all its bits."""
     mantissa, exponent = factor.mantissa, emit.binary("SUB", emit.scalar(15, factor.shift), factor.shift)
     if factor.most > 15:  # The mantissa takes the octaves that an int16 power of two cannot.
         rest = emit.binary("MAXIMUM", emit.binary("SUB", factor.shift, 15), 0)
@@ -113,7 +126,8 @@ def times(emit: Emitter, x: Node, step: float, factor: Floating, to: Encoding) -
             emit.binary("ARITHMETIC_RIGHT_SHIFT", widened(emit, mantissa), rest), 1, I16, bound=2**15
         )
         exponent = emit.binary("MAXIMUM", exponent, 0)
-    return product(emit, x, power_of_two(emit, exponent), mantissa, step * factor.unit / 2**15, to)
+    power, mantissa = (_by_row(emit, part, x) for part in (power_of_two(emit, exponent), mantissa))
+    return product(emit, x, power, mantissa, step * factor.unit / 2**15, to)
 
 
 def product(emit: Emitter, x: Node, power: Node, mantissa: Node, step: float, to: Encoding) -> Node:

@@ -16,7 +16,15 @@ from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower import floating
 from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.lower.registry import lowers
-from requant.targets.tosa.lower.rows import LARGEST_TOTAL, as_rows, leading_zeros, power_of_two, row_total
+from requant.targets.tosa.lower.rows import (
+    LARGEST_TOTAL,
+    along_depth,
+    as_rows,
+    difference,
+    leading_zeros,
+    power_of_two,
+    row_total,
+)
 
 _LIFT = 7  # The most bits that a row gains.
 _SQUARES_IN_BLOCK = 1024
@@ -28,15 +36,18 @@ def normalize(emit: Emitter, node: Node, x: Node) -> Node:
     assert isinstance(node.op, ops.Normalize)
     given, to, count = node.inputs[0].encoding, node.encoding, x.shape[-1]
     x, epsilon = as_rows(emit, x), node.op.epsilon / given.scale**2
-    if x.dtype is I8:
-        lift, shortfall = _LIFT, None
-        lifted = _centred_bytes(emit, x) if node.op.centred else emit.rescale(x, 128, I16, input_zp=given.zero_point)
+    # Epsilon is lifted with the row, and must fit too.
+    lift = _LIFT if x.dtype is I8 else min(max(15 - math.ceil(math.log2(max(epsilon, 1)) / 2), 0), _LIFT)
+    shortfall = None
+    if x.dtype is I8 and node.op.centred:
+        lifted, total, step = _centred_bytes(emit, x)
     else:
-        # Epsilon is lifted with the row, and must fit too.
-        lift = min(max(15 - math.ceil(math.log2(max(epsilon, 1)) / 2), 0), _LIFT)
-        lifted, shortfall = (_centred if node.op.centred else _lifted)(emit, x, lift)
+        if x.dtype is I8:
+            lifted = emit.rescale(x, 2**lift, I16, input_zp=given.zero_point)
+        else:
+            lifted, shortfall = (_centred if node.op.centred else _lifted)(emit, x, lift)
+        total, step = _sum_of_squares(emit, lifted)
 
-    total, step = _sum_of_squares(emit, lifted)
     floor = count * epsilon * 4**lift / step
     excess = max(floor / (LARGEST_TOTAL - 1), 1)
     if excess > 1:  # The inputs are tiny beside epsilon.
@@ -47,7 +58,7 @@ def normalize(emit: Emitter, node: Node, x: Node) -> Node:
             term = emit.binary("ARITHMETIC_RIGHT_SHIFT", term, emit.binary("ADD", shortfall, shortfall))
         total = emit.binary("ADD", total, term)
 
-    factor, unit = floating.inverse_root(emit, total), math.sqrt(count / step / excess)
+    factor, unit = floating.inverse_root(emit, along_depth(emit, total)), math.sqrt(count / step / excess)
     if x.dtype is I8 and to.bits == 8:
         # The gain stops where one step of the input spans the result's range, if epsilon has not stopped it.
         largest = min(max(map(abs, to.range)) / 2**lift / unit, max(floor / excess, 1) ** -0.5)
@@ -94,18 +105,22 @@ def _sum_of_squares(emit: Emitter, x: Node) -> tuple[Node, int]:
     return total, step << shift
 
 
-def _mean(emit: Emitter, x: Node) -> tuple[Node, float]:
-    """In int32, with its step."""
-    total, step = row_total(emit, x, 2 ** (x.dtype.bits - 1))
-    return total, step / x.shape[-1]
+def _centred_bytes(emit: Emitter, x: Node) -> tuple[Node, Node, int]:
+    """(x - mean) * 2**7 in int16, and its sum of squares as `row_total` gives one.
 
+    That is sum(x * x) - mean * sum(x), to 30 bits. The squares of int8 fit int16, which halves the bytes moved.
+    """
+    count = x.shape[-1]
+    total, _ = row_total(emit, x, 2**7)
+    mean = emit.rescale(total, 128 / count, I16, bound=128 * count)
+    centred = difference(emit, emit.rescale(x, 128, I16), mean, 1)
 
-def _centred_bytes(emit: Emitter, x: Node) -> Node:
-    """(x - mean) * 2**7, in int16."""
-    total, step = _mean(emit, x)
-    mean = emit.rescale(total, 128 * step, I16, bound=128 / step)
-    difference = emit.binary("SUB", emit.widen(emit.rescale(x, 128, I16)), emit.widen(mean))
-    return emit.rescale(difference, 1, I16, bound=2**15)
+    squares, step = row_total(emit, emit.rescale(emit.mul(x, x), 1, I16, bound=2**14), 2**14)
+    fraction = min(max(16 - (count - 1).bit_length(), 0), 14)
+    shift = 21 - fraction + step.bit_length() - 1
+    offset = emit.mul(emit.rescale(total, 2**21 / count, I32, bound=128 * count), total, shift)
+    spread = emit.binary("SUB", emit.binary("LOGICAL_LEFT_SHIFT", squares, fraction), offset)
+    return centred, emit.binary("MAXIMUM", spread, 0), step * 2**14 >> fraction
 
 
 def _lifted(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
@@ -117,13 +132,14 @@ def _lifted(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
 
 def _centred(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
     """As `_lifted`, of x - mean. That has 17 bits, so the loudest rows are halved. The mean keeps 8 fraction bits."""
-    total, step = _mean(emit, x)
+    total, divisor = row_total(emit, x, 2**15)
+    step = divisor / x.shape[-1]
     whole, fine = (emit.rescale(total, step * n, dtype, bound=2**15 / step) for n, dtype in ((1, I16), (256, I32)))
-    rough = emit.rescale(emit.binary("SUB", emit.widen(x), emit.widen(whole)), 1, I16, bound=2**16)
+    rough = difference(emit, x, whole, 1, apart=True)
     bits = _headroom(emit, emit.lookup(rough, _ROUGH_SQUARES), 16, lift + 1)
     mean = emit.binary("ARITHMETIC_RIGHT_SHIFT", fine, emit.binary("SUB", emit.scalar(8, bits), bits))
-    difference = emit.binary("SUB", emit.mul(x, power_of_two(emit, bits)), mean)
-    return emit.rescale(difference, 1 / 2, I16, bound=2**24), emit.binary("SUB", emit.scalar(lift + 1, bits), bits)
+    wide = emit.binary("SUB", emit.mul(x, power_of_two(emit, bits)), mean)
+    return emit.rescale(wide, 1 / 2, I16, bound=2**24), emit.binary("SUB", emit.scalar(lift + 1, bits), bits)
 
 
 def _headroom(emit: Emitter, squares: Node, room: int, most: int) -> Node:

@@ -49,3 +49,18 @@ def power_of_two(emit: Emitter, exponent: Node) -> Node:
 def widened(emit: Emitter, x: Node, factor: int = 1) -> Node:
     """A table's int16 result times `factor`, in int32. A RESCALE here would cost Ethos-U55 its table unit."""
     return emit.mul(x, emit.scalar(factor, x, I16))
+
+
+def difference(emit: Emitter, a: Node, b: Node, ratio: float, *, apart: bool = False) -> Node:
+    """(a - b) * ratio in int16, as one pass.
+
+    Vela fuses no step that has two readers. `apart` doubles both sides, so that it shares none with a plain one.
+    """
+    factor = 2 if apart else 1
+    wide = emit.binary("SUB", emit.widen(a, factor=factor), emit.widen(b, factor=factor))
+    return emit.rescale(wide, ratio / factor, I16, bound=factor * 2**a.dtype.bits)
+
+
+def along_depth(emit: Emitter, figures: Node) -> Node:
+    """One figure a row, side by side. The chip takes as long for one channel as for eight."""
+    return emit.reshape(figures, (1, figures.type.size))

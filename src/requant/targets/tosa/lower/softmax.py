@@ -21,7 +21,7 @@ from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.lower.logic import gate
 from requant.targets.tosa.lower.reduce import extremes, row_sums
 from requant.targets.tosa.lower.registry import lowers
-from requant.targets.tosa.lower.rows import as_rows, row_total
+from requant.targets.tosa.lower.rows import along_depth, as_rows, difference, row_total
 
 # One index of each table, in nats. At the lowest index both round to 0.
 _STEP = 11.25 / 2**15
@@ -46,7 +46,7 @@ class _Row:
 
     def __init__(self, emit: Emitter, node: Node, x: Node, keep: Node | None = None) -> None:
         self.emit, self.scale, self.length = emit, node.inputs[0].encoding.scale, x.shape[-1]
-        self.bits, self.long = x.dtype.bits, self.length > _LONG_ROW[node.encoding.bits]
+        self.long = self.length > _LONG_ROW[node.encoding.bits]
         # A mask broadcasts against the shape that it was made for.
         x, self.keep = as_rows(emit, x) if keep is None else x, keep
         self.x = x = self._masked(x)
@@ -57,9 +57,7 @@ class _Row:
 
     def distances(self, step: float) -> Node:
         """In int16. Masked places have the lowest."""
-        emit = self.emit
-        below = emit.binary("SUB", emit.widen(self.x), emit.widen(self.largest))
-        return self._masked(emit.rescale(below, self.scale / step, I16, bound=2**self.bits))
+        return self._masked(difference(self.emit, self.x, self.largest, self.scale / step, apart=step != _STEP))
 
     def weights(self) -> Node:
         return self.emit.lookup(self.distances(_STEP), _exp_table(_STEP, 1))
@@ -89,7 +87,7 @@ def softmax(emit: Emitter, node: Node, x: Node, keep: Node | None = None) -> Nod
         inverse = emit.lookup(index, floating.power_table(-1, min(one, HIGHEST)))
         return emit.reshape(emit.encode(emit.mul(weights, inverse), HIGHEST**-2, to, bound=HIGHEST**2), node.shape)
     total, step = row.total()
-    factor = floating.reciprocal(emit, total, HIGHEST // step, (row.length + 1) * HIGHEST // step)
+    factor = floating.reciprocal(emit, along_depth(emit, total), HIGHEST // step, (row.length + 1) * HIGHEST // step)
     if coarse:
         return emit.reshape(floating.times_rounded(emit, weights, 1 / step, factor, step / HIGHEST, to), node.shape)
     return emit.reshape(floating.times(emit, weights, 1 / step, factor, to), node.shape)
@@ -104,5 +102,5 @@ def log_softmax(emit: Emitter, node: Node, x: Node) -> Node:
     logarithm = emit.rescale(
         floating.log2(emit, total, HIGHEST / divisor), math.log(2) / 2**14 / step, I16, bound=2**20
     )
-    difference = emit.binary("SUB", emit.widen(row.distances(step)), emit.widen(logarithm))
-    return emit.reshape(emit.encode(difference, step, to, bound=2**16), node.shape)
+    result = emit.binary("SUB", emit.widen(row.distances(step)), emit.widen(logarithm))
+    return emit.reshape(emit.encode(result, step, to, bound=2**16), node.shape)
