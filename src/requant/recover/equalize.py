@@ -33,6 +33,8 @@ LARGE_GAIN = 9.0
 _STRENGTHS = (0.5, 0.75, 1.0)
 # Calibration may have missed the peaks of a channel that is quieter than this.
 _LARGEST_FACTOR = 1024.0
+# One channel's peak is known less well than the tensor's, so a channel grows only to within this factor of the range.
+_HEADROOM = 1.5
 _ACTIVATION_STEPS, _WEIGHT_STEPS = 255, 127
 
 
@@ -48,7 +50,7 @@ def equalize(
 ) -> Graph:
     """Rescale each region in which that gains `threshold` dB. Returns `graph` itself if there is none.
 
-    At `strength` 1 every channel fills the range, and at 0 nothing moves. By default each region takes its best.
+    At `strength` 1 every channel nearly fills the range, and at 0 nothing moves. By default each region takes its best.
     """
     trace = _trace(graph)
     room = np.full(len(trace.fixed), np.inf)
@@ -156,7 +158,7 @@ def _room(low: Array, high: Array) -> Array:
     """By how much each channel can grow inside the range of all. Infinite for one that is always zero."""
     with np.errstate(divide="ignore", invalid="ignore"):
         room = np.minimum(np.where(high > 0, high.max() / high, np.inf), np.where(low < 0, low.min() / low, np.inf))
-    return np.where(np.isinf(room), room, room.clip(1, _LARGEST_FACTOR))
+    return np.where(np.isinf(room), room, (room / _HEADROOM).clip(1, _LARGEST_FACTOR))
 
 
 def _regions(trace: ChannelTrace) -> list[list[Node]]:

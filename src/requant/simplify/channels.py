@@ -38,7 +38,7 @@ class ChannelTrace:
         self.guests: dict[tuple[Node, int], int] = {}  # By Concat and operand: the channel that stands for all of it.
         self._passes = passes
         self._parents: list[int] = []
-        stuck = []
+        stuck: list[Node] = []
         for node in graph.operations:
             if (lanes := self._follow(node)) is not None:
                 self.lanes[node] = lanes
@@ -61,8 +61,8 @@ class ChannelTrace:
 
     def _follow(self, node: Node) -> Lanes | None:
         op, x = node.op, self.lanes.get(node.inputs[0]) if node.inputs else None
-        axes = {self.lanes[part].axis for part in node.inputs if part in self.lanes}
-        if isinstance(op, ops.Concat) and node.is_real and axes <= {op.axis} and isinstance(node.shape[op.axis], int):
+        carried = {self.lanes[part].axis for part in node.inputs if part in self.lanes}
+        if isinstance(op, ops.Concat) and node.is_real and carried <= {op.axis} and type(node.shape[op.axis]) is int:
             return Lanes(op.axis, np.concatenate([self._part(node, i, op.axis) for i in range(len(node.inputs))]))
         if x is None:
             return None

@@ -41,7 +41,8 @@ def hand_written_norm(builder: Builder, node: Node) -> Node | None:
 
 def _mean_square(factor: Node, wanted_power: float) -> tuple[Node, tuple[int, ...], float, float] | None:
     """(x, axes, gain, epsilon), if `factor` is (gain * mean(x * x) + epsilon) ** wanted_power."""
-    steps, total = [], factor
+    steps: list[Op] = []
+    total = factor
     while isinstance(total.op, ops.Scale | ops.Clamp | ops.Pointwise | ops.Reshape) and len(steps) < _LONGEST_DIVISOR:
         steps.append(total.op)
         total = total.inputs[0]
