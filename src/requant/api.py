@@ -29,6 +29,7 @@ from requant.reset import RESET, Reset
 from requant.saved.describe import describe, example_file, recipe
 from requant.saved.folder import EXAMPLE, RECIPE, REPORT, json_bytes, parse, read_folder
 from requant.saved.runner import Runner
+from requant.sensor import Input
 from requant.targets.registry import find_target
 
 _SCORED_SAMPLES = 32  # Of the calibration samples, where there is no evaluation data.
@@ -54,6 +55,9 @@ def compile(
     vela_config: str | os.PathLike[str] | None = None,
     max_sram: int | None = None,
     shards: int | None = None,
+    inputs: Mapping[str, Input] | None = None,
+    fallback: Literal["host"] | None = None,
+    tap: Sequence[str] | None = None,
     debug: str | os.PathLike[str] | None = None,
 ) -> Compiled:
     """Compile a PyTorch model to an integer program, and measure it against the float model.
@@ -77,6 +81,9 @@ def compile(
         vela_config: Ethos-U. The path of a Vela `.ini` file that defines those two.
         max_sram: Ethos-U. The most SRAM that the program may use, in bytes.
         shards: Cut the program into this many graphs.
+        inputs: By name, the inputs whose encoding is pinned, or that take a sensor's raw values.
+        fallback: "host" runs what the chip lacks on the host. The default refuses it.
+        tap: Globs of modules whose results become extra outputs of the saved program, for `requant compare`.
         debug: A folder that receives the graph after every pass.
 
     Raises:
@@ -142,7 +149,9 @@ def _options(arguments: Mapping[str, Any]) -> Options:
     if "target" not in given:
         raise Error('No target was given. Pass one, such as target="ethos-u55-128"; `requant targets` lists them.')
     # One name may stand alone. Left a string, "y" would be read as a boolean.
-    alone = {name: (given[name],) for name in ("channels_last", "quantized_io") if isinstance(given.get(name), str)}
+    alone = {
+        name: (given[name],) for name in ("channels_last", "quantized_io", "tap") if isinstance(given.get(name), str)
+    }
     return Options.checked(**given | alone)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from requant.errors import Error
+from requant.sensor import Input
 
 # A target refuses those of these that are not in its `own_options`.
 TARGET_SPECIFIC = ("channels_last", "quantized_io", "system_config", "memory_mode", "vela_config", "max_sram", "shards")
@@ -28,6 +29,9 @@ class Options(BaseModel):
     vela_config: Path | None = None
     max_sram: PositiveInt | None = None
     shards: PositiveInt = 1
+    inputs: dict[str, Input] = {}
+    fallback: Literal["host"] | None = None
+    tap: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, **values: Any) -> Options:

@@ -1,6 +1,7 @@
 """The passes in order: from a captured graph and samples to built files."""
 
-from requant.pipeline.build import Outcome, build
+from requant.pipeline.back import Outcome
+from requant.pipeline.build import build
 from requant.pipeline.checks import check_options
 from requant.pipeline.edges import Joined
 

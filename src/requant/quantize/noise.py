@@ -15,7 +15,7 @@ from requant.quantize.statistics import Statistics
 
 _BEST_DB = 120.0
 _MEAN_SQUARE_PER_MEDIAN_SQUARE = 2.2  # Of a normal distribution.
-_SAMPLED_ROWS = 64
+_SAMPLED_WEIGHTS, _FEWEST_WEIGHTS = 64, 3  # Of each output channel.
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,16 @@ def _rounding_noise(statistics: Statistics, node: Node) -> float:
 
 
 def _weight_noise(original: Node, node: Node) -> float:
+    """The mean over output channels, each against the bulk of its own weights."""
     exact, rounded = original.inputs[1], node.inputs[1]
-    if exact.type.encoding or rounded.type.encoding is None or rounded.encoding.axis != 0 or rounded.encoding.block:
+    if exact.type.encoding or rounded.type.encoding is None or exact.data[0].size < _FEWEST_WEIGHTS:
         return 0.0
-    rows = slice(None, None, -(-exact.shape[0] // _SAMPLED_ROWS))
-    weights, codes = (x.data[rows].reshape(len(x.data[rows]), -1).astype(np.float64) for x in (exact, rounded))
-    signal = np.square(weights).sum()
-    return float(np.square(weights - codes * rounded.encoding.scales[rows, None]).sum() / signal) if signal else 0.0
+    scales, zero_points = (np.broadcast_to(x, exact.shape) for x in rounded.encoding.spread(exact.shape))
+    inputs = slice(None, None, min(max(exact.data[0].size // _SAMPLED_WEIGHTS, 1), -(-exact.shape[1] // 4)))
+    weights, codes, scales, zero_points = (
+        x[:, inputs].reshape(len(x), -1).astype(np.float64) for x in (exact.data, rounded.data, scales, zero_points)
+    )
+    noise = np.square(weights - (codes - zero_points) * scales).mean(1)
+    # Without the largest, which may be the outlier.
+    signal = np.sort(np.square(weights), 1)[:, :-1].mean(1)
+    return float((noise / np.maximum(np.maximum(signal, noise), np.finfo(float).tiny)).mean())

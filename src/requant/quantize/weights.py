@@ -20,7 +20,7 @@ def quantize_weights(builder: Builder, plan: Plan, node: Node, cache: WeightCach
     precision, given = plan.precisions[node], weight.type.encoding
     x = plan.operands[node, 0]
     if precision.weights is None:
-        return builder.copy(weight), builder.constant(bias.values)
+        return builder.constant(weight.values), builder.constant(bias.values)
 
     smallest = smallest_scales(plan, node)
     if given is not None and plan.scheme.holds_weights(node, precision) and _bias_fits(plan, node, given):

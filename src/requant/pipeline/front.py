@@ -1,0 +1,56 @@
+"""From a captured graph to a calibrated float graph that the target takes. No precision is final yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from requant.ir import Graph, Node
+from requant.ir.evaluate import Feed
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.pipeline.checks import check_names, finite, objections, refuse
+from requant.precision import Precision
+from requant.progress import bar
+from requant.quantize.precisions import assign_precisions, check_overrides
+from requant.quantize.statistics import Statistics, calibrate, mask_ranges
+from requant.recover.equalize import channel_axes, equalize
+from requant.recover.parts import sliced_axes, split_outputs, split_uneven
+from requant.reset import Reset
+from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
+from requant.targets.base import Target
+
+# It must bear being iterated more than once. None will do where every encoding is pinned.
+Samples = Iterable[Feed | Reset] | None
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    graph: Graph
+    statistics: Mapping[str, Statistics]
+
+
+def front(graph: Graph, samples: Samples, target: Target, options: Options, trace: Trace) -> Calibrated:
+    check_names(graph, options)
+    check_overrides(graph, options.overrides)
+    graph = trace("prune", prune_channels(trace("simplify", simplify(graph))))
+    masks = mask_input_candidates(graph)
+    if masks and samples is not None:
+        graph = trace("masks", bound_mask_inputs(graph, mask_ranges(finite(samples, masks), masks)))
+    graph = trace("prepare", target.prepare(graph))
+    refuse(objections(graph, starting_precisions(graph, target, options), target), target)
+    if samples is None:
+        return Calibrated(graph, {})
+
+    statistics = calibrate(graph, bar(finite(samples, masks), "Calibrating"), channel_axes(graph) | sliced_axes(graph))
+    balanced = equalize(split_uneven(split_outputs(graph, statistics), statistics), statistics)
+    if balanced is not graph:
+        graph = trace("balance", balanced)
+        statistics = calibrate(graph, bar(samples, "Calibrating again"), channel_axes(graph))
+    return Calibrated(graph, statistics)
+
+
+def starting_precisions(graph: Graph, target: Target, options: Options) -> dict[Node, Precision]:
+    """What the options ask for, with "auto" as a8w8. A search changes no node that is FLOAT here, or overridden."""
+    default = Precision.parse("a8w8" if options.precision == "auto" else options.precision)
+    return assign_precisions(graph, default, options.overrides)

@@ -1,0 +1,122 @@
+"""Graphs that nobody tuned to. REQUANT_FUZZ_EXAMPLES and REQUANT_FUZZ_SEED make a longer or another run."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from requant import ops
+from requant.capture import capture
+from requant.errors import UnsupportedError
+from requant.ir import Role
+from requant.ir.evaluate import Interpreter, tensor_of
+from requant.ir.program import Part
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.pipeline import build
+from requant.targets.registry import find_target
+from requant.targets.tosa.reference import run_reference
+from tests.support.integer_graphs import assert_same
+from tests.support.random_models import cases
+
+EXAMPLES = int(os.environ.get("REQUANT_FUZZ_EXAMPLES", "25"))
+SEED = int(os.environ.get("REQUANT_FUZZ_SEED", "0"))
+
+# These keep 15 bits inside, so at 16 bits they may be off by this share of the range.
+APPROXIMATE = ops.Table | ops.Softmax | ops.LogSoftmax | ops.Normalize | ops.Div | ops.L2Norm
+APPROXIMATION = 0.004
+
+
+def check(case, target_name, channels_last):
+    target, samples = find_target(target_name), case.samples(8)
+    captured = capture(case.model, samples[0], {})
+    feeds = [dict(zip(captured.graph.inputs, sample, strict=True)) for sample in samples]
+    modules = {node.source.module for node in captured.graph.nodes}
+    overrides = {glob: name for glob, name in case.overrides.items() if glob.rstrip("*") in modules}
+    options = Options(target=target_name, precision=case.precision, overrides=overrides, channels_last=channels_last)
+    try:
+        outcome = build(captured.graph, feeds, target, options, Trace())  # Vela must take it, or this raises.
+    except UnsupportedError as refusal:
+        assert "Ethos-U55 multiplies two tensors only at 8 bits" in str(refusal)
+        return
+    assert_float_agreement(case.model, outcome.float_graph, feeds[0])
+    assert_reference_agreement(target, outcome)
+    assert_each_operator_rounds_well(target, outcome.program.parts[0].graph, feeds[0])
+
+
+def assert_float_agreement(model, graph, feed):
+    with torch.no_grad():
+        for expected, found in zip(model(*feed.values()), Interpreter(graph)(feed).values(), strict=True):
+            torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3 * max(float(expected.abs().max()), 0.1))
+
+
+def assert_reference_agreement(target, outcome):
+    """On random codes and on the ends of the range, which are far from the calibration data."""
+    (built,), generator = outcome.built, np.random.default_rng(0)
+    inputs = {}
+    for name, node in outcome.quantized.inputs.items():
+        if name not in built.unread:
+            port, codes = built.inputs[name], node.encoding.codes
+            shape = [node.shape[axis] for axis in port.permutation or range(node.rank)]
+            ends = [codes.low, codes.high]
+            drawn = generator.integers(*ends, shape, endpoint=True), generator.choice(ends, shape)
+            inputs[name] = np.stack([*drawn, *(np.full(shape, end) for end in ends)]).astype(port.dtype)
+    if inputs:
+        found = target.open(built.file, built.files, "simulator")(inputs)
+        expected = run_reference(built.files[built.file], [{n: x[i] for n, x in inputs.items()} for i in range(4)])
+        assert_same(found, {name: np.stack([outputs[name] for outputs in expected]) for name in found})
+
+
+def assert_each_operator_rounds_well(target, graph, feed):
+    """Each integer result against PyTorch's on the same integer operands, so that no error builds up."""
+    tapped = replace(graph, outputs={f"tap_{index}": node for index, node in enumerate(graph.operations)})
+    if not tapped.outputs:
+        return
+    built, _ = target._write(Part("model", tapped), Options(target="tosa"), Trace())
+    codes = {node: node.encoding.quantize(feed[name].numpy()) for name, node in graph.inputs.items()}
+    inputs = {name: codes[node][None] for name, node in graph.inputs.items() if name not in built.unread}
+    results = target.open(built.file, built.files, "simulator")(inputs)
+    codes |= {node: results[name][0, ...] for name, node in tapped.outputs.items()}
+
+    def value(node):
+        if node.is_constant:
+            return tensor_of(node)
+        return torch.tensor(
+            node.encoding.dequantize(codes[node]) if node.is_real else codes[node].astype(node.dtype.numpy)
+        )
+
+    for node in graph.operations:
+        operands = [value(operand) for operand in node.inputs]
+        exact, found = node.op.evaluate(*operands), value(node)
+        if isinstance(node.op, ops.Compare):
+            decided = (operands[0] - operands[1]).abs() > max(x.encoding.scale for x in node.inputs)
+            assert (exact == found)[decided].all(), node
+        elif not node.is_real:
+            assert torch.equal(exact, found), node
+        else:
+            low, high = node.encoding.range
+            allowed = node.encoding.scale * (0.51 if node.op.role is Role.SELECTS else 1.1)
+            if isinstance(node.op, APPROXIMATE) or node.encoding.bits > 8:
+                allowed += (high - low) * (APPROXIMATION if isinstance(node.op, APPROXIMATE) else 2e-4)
+            if isinstance(node.op, ops.AvgPool | ops.Resize | ops.Mean | ops.Sum):  # These may round twice.
+                terms = operands[0].numel() // exact.numel() if isinstance(node.op, ops.Sum) else 1
+                allowed += node.inputs[0].encoding.scale * 0.51 * terms
+            assert (exact.clamp(low, high) - found).abs().max() <= allowed, node
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@seed(SEED)
+@settings(
+    max_examples=EXAMPLES,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(cases(), st.sampled_from(["ethos-u55-128", "ethos-u85-256"]), st.booleans())
+def test_a_random_graph_is_right_in_float_in_integers_and_through_vela(case, target_name, channels_last):
+    check(case, target_name, channels_last)
