@@ -1,0 +1,118 @@
+"""Measure a candidate against the float graph, by emulation, on a few samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from requant.ir import Graph
+from requant.ir.evaluate import Feed, Interpreter
+from requant.numerics.encoding import Array
+from requant.ops import Join
+from requant.quantize.materialize import materialize
+from requant.quantize.scheme import Scheme
+from requant.quantize.statistics import HUGE
+from requant.quantize.weights import WeightCache
+from requant.recover.candidate import Candidate, PrecisionOf
+from requant.reset import RESET, Reset
+
+_BEST_DB = 120.0
+_HELD_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """Sums of squares as [sample, part]. A part is a real output, or one piece of an output that is joined."""
+
+    signal: Array
+    noise: Array
+
+    @property
+    def sqnr(self) -> float:
+        """Of the worst part, in dB."""
+        return -10 * math.log10(max(float(self._shares.sum()), 10 ** (-_BEST_DB / 10)))
+
+    @property
+    def _shares(self) -> Array:
+        """Each sample's share of the worst part's ratio of noise to signal."""
+        signal = self.signal.sum(0)
+        shares: Array = self.noise[:, signal > 0] / signal[signal > 0]
+        return shares[:, shares.sum(0).argmax()] if shares.size else np.zeros(len(shares))
+
+    def gain_over(self, other: Score) -> tuple[float, float]:
+        """How many dB better this is on the same samples, and the standard error of that figure."""
+        ours, theirs = (shares / max(shares.sum(), 1e-300) for shares in (self._shares, other._shares))
+        count = len(ours)
+        spread = math.sqrt(np.square(ours - theirs).sum() * count / (count - 1)) if count > 1 else 0.25
+        return self.sqnr - other.sqnr, 10 / math.log(10) * spread
+
+
+class Judge:
+    """Holds the first `most` samples and their float outputs, or fewer where those are large."""
+
+    def __init__(self, graph: Graph, samples: Iterable[Feed | Reset], scheme: Scheme, most: int = 32) -> None:
+        self.scheme = scheme
+        self.cache: WeightCache = {}
+        self.samples: list[Feed | Reset] = []
+        self._expected: list[list[Tensor]] = []
+        self._graph = graph
+        held = 0
+
+        def kept() -> Iterator[Feed | Reset]:
+            nonlocal held
+            for sample in samples:
+                self.samples.append(sample)
+                held += 0 if sample is RESET else sum(tensor.nbytes for tensor in sample.values())
+                yield sample
+
+        with torch.no_grad():
+            for outputs in Interpreter(graph).stream(kept()):
+                self._expected.append(self._parts(outputs))
+                held += sum(part.nbytes for part in self._expected[-1])
+                if len(self._expected) >= most or held > _HELD_BYTES:
+                    break
+
+    def score(self, candidate: Candidate, precision_of: PrecisionOf) -> Score:
+        weights = set(candidate.graph.nodes)
+        for key in [key for key in self.cache if key[0] not in weights]:
+            del self.cache[key]
+        return self.score_graph(materialize(candidate.plan(precision_of, self.scheme), self.cache))
+
+    def sqnr(self, candidate: Candidate, precision_of: PrecisionOf) -> float:
+        return self.score(candidate, precision_of).sqnr
+
+    def score_graph(self, graph: Graph) -> Score:
+        """Of any graph with the same inputs and outputs."""
+        with torch.no_grad():
+            sums = [
+                [_energies(*pair) for pair in zip(expected, self._parts(outputs), strict=True)]
+                for expected, outputs in zip(self._expected, Interpreter(graph).stream(self.samples), strict=True)
+            ]
+        table = np.array(sums).reshape(len(sums), len(sums[0]) if sums else 0, 2)
+        return Score(table[..., 0], table[..., 1])
+
+    def _parts(self, outputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """State that is only fed back shows in the outputs that follow, and integers count only if nothing is real."""
+        carried = {state.output for state in self._graph.state}
+        seen = {name: node for name, node in self._graph.outputs.items() if name not in carried}
+        real = {name: node for name, node in seen.items() if node.is_real}
+        parts: list[Tensor] = []
+        for name, node in (real or seen or self._graph.outputs).items():
+            if isinstance(node.op, Join) and node.type.static:
+                parts += torch.split(outputs[name], [part.shape[node.op.axis] for part in node.inputs], node.op.axis)
+            else:
+                parts.append(outputs[name])
+        return parts
+
+
+def _energies(expected: Tensor, actual: Tensor) -> tuple[float, float]:
+    if not expected.is_floating_point():
+        return expected.numel(), int((expected != actual).sum())
+    finite = expected.abs() < HUGE
+    error = (actual.double() - expected).where(finite, 0.0).nan_to_num(HUGE, HUGE, HUGE)
+    return float(expected.double().where(finite, 0.0).square().sum()), float(error.square().sum())
