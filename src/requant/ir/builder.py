@@ -76,8 +76,9 @@ class Builder:
             node = node.inputs[0]
         if node.type.encoding == encoding:
             return node
+        known = len(self._nodes)
         converted = self.add(Convert(), node, encoding=encoding)
-        return self.rename(converted, converted.name, node.origin)
+        return self.rename(converted, converted.name, node.origin) if len(self._nodes) > known else converted
 
     def copy(self, node: Node, inputs: Sequence[Node] | None = None) -> Node:
         """A node of another graph of this stage, on operands of this one."""
