@@ -185,6 +185,32 @@ def test_training_mode_is_compiled_as_eval(form):
     assert str(given) == text
 
 
+def test_weights_made_in_inference_mode():
+    with torch.inference_mode():
+        model = nn.Linear(3, 3).eval()
+    with torch.no_grad():
+        check(model, torch.randn(3))
+
+
+def test_layers_stay_whole_in_a_model_with_state():
+    def forward(self, x):
+        y, hidden = self.gru(x, self.hidden)
+        self.hidden.copy_(hidden)
+        self.cell_state = self.cell(x[:, 0], self.cell_state)
+        self.recent[:, :-1] = self.recent[:, 1:].clone()
+        self.recent[:, -1] = x[:, 0]
+        larger = functional.interpolate(functional.pad(self.recent, (1, 1), "reflect"), scale_factor=2)
+        return y, larger, self.norms(x), torch.stft(x[0].flatten(), 8, window=torch.ones(8), return_complex=True).abs()
+
+    buffers = {"hidden": torch.randn(1, 2, 5), "cell_state": torch.randn(2, 3), "recent": torch.randn(2, 3, 6)}
+    norms = nn.Sequential(nn.BatchNorm1d(4), nn.InstanceNorm1d(4, affine=True))
+    model = module(forward, gru=nn.GRU(6, 5, batch_first=True), cell=nn.GRUCell(6, 3), norms=norms, **buffers)
+    graph = check(model, torch.randn(2, 4, 6)).graph
+    assert {pair.input for pair in graph.state} == set(buffers)
+    assert [len(operators(graph, kind)) for kind in (ops.Resize, ops.Normalize, ops.Conv)] == [1, 1, 2]
+    assert {node.shape[-1] for node in operators(graph, ops.Linear)} == {5, 3}
+
+
 def test_a_model_that_cannot_be_copied():
     model = module(lambda self, x: self.fc(x), fc=nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)))
     model.lock = threading.Lock()

@@ -64,6 +64,7 @@ GROUPS = {
         F.prelu(x, c(4)), F.prelu(x, c(4) * 9), F.prelu(x, c(1))
         m.nan_to_num(), m.isnan(), m.isfinite(), m.log().nan_to_num(2)
         m**2, u**-0.5, 2**m, m**1, i**3, m % 0.7, m.fmod(-0.7), i.abs(), i.sign(), i.relu(), i.sin(), i.floor()
+        m.signbit(), m.copysign(u - 0.5), u.lgamma(), u.digamma(), torch.special.i0(m), m.isclose(u, atol=0.5)
         torch.sinc(m), torch.hypot(m, u), torch.atan2(m, u - 0.5), torch.logaddexp(m, u), torch.xlogy(m, u)
     """,
     "arithmetic": """

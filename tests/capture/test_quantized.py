@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from requant import ops
-from tests.support.capturing import check, module, operators
+from requant.capture import capture
+from tests.support.capturing import assert_matches, check, module, operators
 
 QUANTIZED = torch.ops.quantized_decomposed
 INT8 = -128, 127, torch.int8
@@ -88,12 +89,16 @@ def test_scales_for_blocks():
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_torchao_weight_only(bits):
+@pytest.mark.parametrize("exported", [False, True])
+def test_torchao_weight_only(bits, exported):
     ao = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(nn.Linear(64, 6)).eval()
     config = ao.Int8WeightOnlyConfig() if bits == 8 else ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))
     ao.quantize_(model, config)
-    (layer,) = operators(check(model, torch.randn(2, 64)).graph)
+    args = (torch.randn(2, 64),)
+    captured = capture(torch.export.export(model, args) if exported else model, args, {})
+    assert_matches(captured, model(*args), args)
+    (layer,) = operators(captured.graph, ops.Linear)
     weight = layer.inputs[1]
     assert (weight.encoding.bits, weight.encoding.block) == (bits, None if bits == 8 else 32)
     np.testing.assert_array_equal(weight.data, model[0].weight.qdata)

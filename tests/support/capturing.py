@@ -34,7 +34,7 @@ def assert_matches(captured, expected, args, kwargs=None, tolerance=2e-5):
     verify(captured.graph)
     assert [(node.op.name, node.op.reason) for node in operators(captured.graph, ops.Opaque)] == []
     assert max(node.rank for node in captured.graph.nodes) <= 6
-    outputs = Interpreter(captured.graph)(feed(captured, args, kwargs))
+    (outputs,) = Interpreter(captured.graph).stream([feed(captured, args, kwargs)])
     for leaf, value in zip(captured.signature.outputs, pytree.tree_leaves(expected), strict=True):
         if leaf.name:
             wanted = value.detach().float() if value.is_floating_point() else value

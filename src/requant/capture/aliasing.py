@@ -52,7 +52,9 @@ def _aliased(node: fx.Node) -> list[fx.Node]:
         return [operand for operand in node.all_input_nodes if operand.op != "get_attr"]
     if not isinstance(node.target, OpOverload):
         return []
-    if any(result.alias_info for result in node.target._schema.returns) or "dropout" in node.target.name():
+    if node.target._opname == "to" and node.meta["val"].dtype != node.all_input_nodes[0].meta["val"].dtype:
+        return []
+    if any(result.alias_info for result in node.target._schema.returns) or "dropout" in str(node.target):
         return node.all_input_nodes[:1]
     # Some composite operators, such as einsum, return a view without saying so.
     results = torch.utils._pytree.tree_leaves(node.meta.get("val"))
@@ -60,4 +62,6 @@ def _aliased(node: fx.Node) -> list[fx.Node]:
 
 
 def _share(first: object, second: object) -> bool:
-    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch._C._is_alias_of(first, second)
+    return (
+        isinstance(first, Tensor) and isinstance(second, Tensor) and first.untyped_storage() is second.untyped_storage()
+    )

@@ -140,7 +140,8 @@ def _traced(
         # The flags of a traced module say nothing: its graph does.
         training = not isinstance(model, fx.GraphModule) and any(module.training for module in model.modules())
     elif dynamic_shapes is not None:
-        program = export(model.module(check_guards=False), *boundary.as_exported(model, args, kwargs), dynamic_shapes)
+        args, kwargs = boundary.as_exported(model, args, kwargs)
+        program = export(model.module(check_guards=False), args, kwargs, dynamic_shapes)
     else:
         program = model
     if trains(program.graph_module):

@@ -44,14 +44,14 @@ def is_random(node: fx.Node) -> bool:
 
 def decomposition(node: fx.Node) -> fx.GraphModule | None:
     """A graph without visible writes that computes `node` from its input nodes."""
-    operator = node.target
+    operator: Any = node.target
     if not isinstance(operator, OpOverload) or is_random(node):
         return None
     if operator._schema.is_mutable:
         pure = getattr(getattr(torch.ops, operator.namespace), operator._opname.removesuffix("_"), None)
-        operator = getattr(pure, operator._overloadname, None)
-        if operator is None or operator._schema.is_mutable:
+        if not hasattr(pure, operator._overloadname) or operator._opname.startswith("__"):
             return None
+        operator = getattr(pure, operator._overloadname)
     spell = operator.decompose if operator._can_decompose() else decomposition_table.get(operator)
     if spell is None:
         return None

@@ -31,7 +31,9 @@ def rearrange(builder: Builder, constant: Node, move: Callable[[Tensor], Tensor]
 def _encodings(old: Encoding, owners: Array) -> Iterator[Encoding]:
     """The layouts of `old`'s scales under which every element keeps its own."""
     axes = range(owners.ndim)
-    layouts = [(owners.max(tuple(set(axes) - {axis})), axis, None) for axis in axes]
+    layouts: list[tuple[Array, int, int | None]] = [
+        (owners.max(tuple(set(axes) - {axis})), axis, None) for axis in axes
+    ]
     if old.block:
         blocks = (np.maximum.reduceat(owners, range(0, owners.shape[axis], old.block), axis) for axis in axes)
         layouts += [(chosen, axis, old.block) for axis, chosen in enumerate(blocks)]

@@ -8,11 +8,12 @@ import os
 import re
 import traceback
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,7 @@ from requant.ir import Source
 
 _HOW_TO_SAVE = "Pass the nn.Module, or save it with torch.export.save(torch.export.export(model, example), 'model.pt2')"
 _OTHER_FORMATS = {".onnx": "an ONNX model", ".tflite": "a TensorFlow Lite model", ".safetensors": "weights alone"}
+_RESULT_MODULES = re.compile(r"\b(transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+))\.\w+Output")
 _ASSIGNED = re.compile(r"The tensor attributes? (.*) w(?:as|ere) assigned during export")
 
 
@@ -43,10 +45,9 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
     path = Path(model).expanduser()
     if path.suffix.lower() in _OTHER_FORMATS:
         raise DataError(f"{path} holds {_OTHER_FORMATS[path.suffix.lower()]}; requant reads PyTorch. {_HOW_TO_SAVE}.")
-    # A quantized program names operators that exist only once this module has defined them.
-    importlib.import_module("torch.ao.quantization.fx._decomposed")
     try:
         with path.open("rb") as file, _quietly():
+            _import_definitions(file)
             return torch.export.load(file)
     except OSError as error:
         raise DataError(f"Cannot read the model {path}: {error.strerror}. Give the path of a .pt2 file.") from error
@@ -57,6 +58,16 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
         ) from error
 
 
+def _import_definitions(file: BinaryIO) -> None:
+    """A program loads only once the operators and result classes that it names are defined."""
+    with zipfile.ZipFile(file) as archive:
+        text = b"".join(archive.read(name) for name in archive.namelist() if "/models/" in name).decode()
+    file.seek(0)
+    modules = {"torch.ao.quantization.fx._decomposed", *_RESULT_MODULES.findall(text)}
+    for module in sorted(modules | ({"torchao.quantization"} if "torch.ops.torchao." in text else set())):
+        importlib.import_module(module)
+
+
 def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:
     """Packed weights are traced as plain ones that hold nothing, so the graph shows layers and not kernels."""
     blanks = {
@@ -64,7 +75,9 @@ def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dyna
         for weight in model.parameters()
         if is_packed(weight)
     }
-    traced = stand_in(model, blanks)
+    # Export cannot ask for gradients of weights that were made in inference mode.
+    frozen = {id(w): nn.Parameter(w.detach(), requires_grad=False) for w in model.parameters() if w.is_inference()}
+    traced = stand_in(model, frozen | blanks)
     # Copies, because export takes one tensor that is passed twice for a single input.
     args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone().contiguous(), (args, kwargs))
     try:
@@ -103,7 +116,8 @@ def _remembers(model: nn.Module, args: Any, kwargs: Any, read: list[str]) -> boo
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     try:
         with _quietly():
-            return program.run_decompositions({torch.ops.aten.einsum.default: _einsum_as_view})
+            result: ExportedProgram = program.run_decompositions({torch.ops.aten.einsum.default: _einsum_as_view})
+            return result
     except Exception as error:
         raise UnsupportedError(
             f"PyTorch cannot remove the model's in-place writes: {_summary(error)}. "
@@ -149,6 +163,11 @@ def _refusal(error: Exception, model: nn.Module) -> Error:
         return UnsupportedError(
             "The model returns a key-value cache, which torch.export cannot trace. "
             "Set model.config.use_cache = False, or use requant.compile_llm for a decoder."
+        )
+    if unknown := re.search(r"Found <class '(.*?)'> in output", str(error)):
+        return UnsupportedError(
+            f"The model returns a {unknown[1]}, which torch.export cannot look into. Return tensors, tuples, lists or "
+            "dicts, or register the class, as with torch.export.register_dataclass."
         )
     return Error(
         f"torch.export cannot trace the model{place}: {_summary(error)}. "

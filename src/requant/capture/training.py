@@ -65,7 +65,7 @@ def _switches(node: fx.Node) -> list[str]:
     if not any(argument.name in _INFERENCE for argument in node.target._schema.arguments):
         return []
     arguments = bound_arguments(node)
-    if "norm" in node.target.name() and arguments.get("running_mean") is None:
+    if "norm" in str(node.target) and arguments.get("running_mean") is None:
         return []  # Without running statistics it uses the batch's own in both modes.
     return [name for name in _INFERENCE if arguments.get(name)]
 

@@ -10,6 +10,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sympy
@@ -99,12 +100,14 @@ class Translator:
         return self._decomposing[0][2] if self._decomposing else source_of(node)
 
     def _call(self, node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
-        example, source = node.meta.get("val"), self._source(node)
+        example: Any = node.meta.get("val")
+        source = self._source(node)
         if isinstance(example, torch.SymInt) and self._sizes.knows(example):
             return self._sizes.dim(example)
         if _is_empty(example):
             return torch.empty([size if isinstance(size, int) else 1 for size in example.shape], dtype=example.dtype)
-        args, kwargs = fx.node.map_arg(node.args, read), fx.node.map_arg(node.kwargs, read)
+        args: Any = fx.node.map_arg(node.args, read)
+        kwargs = fx.node.map_arg(node.kwargs, read)
         if str(node.target).startswith("export.access_subclass_inner_tensor"):
             return getattr(*args)
         if node.target is operator.getitem:
@@ -113,8 +116,8 @@ class Translator:
                 return item
             self._builder.at(item.name, item.source)
             return self._finish(item.build(), example, item.name)
-        if isinstance(node.target, HigherOrderOperator) and node.target.name() in _WRAPPERS:
-            body, *operands = args[_WRAPPERS[node.target.name()] :]
+        if isinstance(node.target, HigherOrderOperator) and _short_name(node) in _WRAPPERS:
+            body, *operands = args[_WRAPPERS[_short_name(node)] :]
             return self.run(body, operands)
         if not any(map(_is_symbolic, _flat([args, list(kwargs.values())]))) and self._is_constant(node):
             return self._evaluate(node, args, kwargs)
@@ -141,7 +144,7 @@ class Translator:
                 return self._opaque(node, read, name, source, str(error))[index]
 
         names = [name, *(self._unique(stem) for _ in result[1:])]
-        return [_Pending(lambda index=index: build(index), names[index], source) for index in range(len(result))]  # type: ignore[misc]
+        return [_Pending(partial(build, index), names[index], source) for index in range(len(result))]
 
     def _unique(self, stem: str) -> str:
         name = stem
@@ -154,7 +157,7 @@ class Translator:
     def _is_constant(self, node: fx.Node) -> bool:
         """Whether running it on constant operands gives all that there is to know about its result."""
         if isinstance(node.target, OpOverload):
-            return not is_random(node) and not any(word in node.target.name() for word in ("dequantize", "fake_quant"))
+            return not is_random(node) and not any(word in str(node.target) for word in ("dequantize", "fake_quant"))
         return not isinstance(node.target, HigherOrderOperator)
 
     def _evaluate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 
 from requant import ops
 from requant.capture.call import Call, converts
+from requant.capture.converters.quantized import scaled_codes
 from requant.capture.sizes import DataDependentError
 from requant.capture.value import NoCounterpartError, Operand, Value, combine, lift, number_in, promoted
 from requant.ir import Builder, DType
@@ -32,6 +33,8 @@ def sub(call: Call, x: Operand, y: Operand, alpha: float = 1) -> Value:
 
 @converts("mul multiply prims::mul")
 def mul(call: Call, x: Value, y: Operand) -> Value:
+    if isinstance(x, Value) and isinstance(y, Value) and (layer := scaled_codes(x, y)) is not None:
+        return layer
     return combine(ops.Minimum() if call.dtype is DType.BOOL else ops.Mul(), x, y, call.dtype)
 
 
@@ -96,6 +99,8 @@ def extreme(call: Call, x: Value, y: Value) -> Value:
 converts("rsub")(lambda call, x, y, alpha: sub(call, y, x, alpha))
 converts("floor_divide")(lambda call, x, y: div(call, x, y, "floor"))
 converts("prims::div")(lambda call, x, y: div(call, x, y, None if call.dtype is DType.FLOAT else "trunc"))
+converts("signbit")(lambda call, x: x < 0)
+converts("copysign")(lambda call, x, y: (call.lift(y) < 0).where(-x.function("abs"), x.function("abs")))
 converts("addcmul")(lambda call, x, a, b, value: x + a * b * value)
 converts("addcdiv")(lambda call, x, a, b, value: x + a / b * value)
 converts("lerp")(lambda call, x, y, weight: x + (y - x) * weight)

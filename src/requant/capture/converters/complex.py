@@ -225,7 +225,7 @@ def stft(call: Call, *arguments: Any) -> Any:
     blocks = x.pad({1: (0, taps * hop - size)}).slice(1, 0, count * hop).regroup(1, 2, count, hop).transpose()
 
     def part(rows: Tensor) -> Value:
-        weight = functional.pad(_exact(rows), (0, taps * hop - size)).unflatten(1, (taps, hop)).transpose(1, 2)
+        weight = functional.pad(_exact(rows), (0, taps * hop - size)).reshape(-1, taps, hop).transpose(1, 2)
         return convolve(blocks, x.lift(weight.contiguous()), None, [Sweep(taps)])
 
     spectrum = Complex(part(basis.real), part(basis.imag))

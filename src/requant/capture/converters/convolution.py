@@ -49,7 +49,7 @@ def each(values: Sequence[Any] | int, rank: int) -> list[Any]:
 
 def sweeps(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) -> list[Sweep]:
     result = []
-    amounts = [padding] * rank if isinstance(padding, str) else each(padding, rank)
+    amounts: list[Any] = [padding] * rank if isinstance(padding, str) else each(padding, rank)
     for size, step, amount, gap in zip(
         each(kernel, rank), each(stride, rank), amounts, each(dilation, rank), strict=True
     ):
@@ -123,16 +123,16 @@ def convolve_transposed(
     phases_first = groups == 1 and rank < 3
 
     def phased(w: Tensor) -> Tensor:
-        w = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        w = torch.unflatten(w, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
         for index, (axis, sweep) in enumerate(zip(axes, inner, strict=True)):
             w = w.movedim(2 + index, -1)
             gap = 1 if axis.stride == 1 else axis.dilation
             spaced = w.new_zeros(*w.shape[:-1], sweep.kernel * axis.stride)
             spaced[..., : (axis.kernel - 1) * gap + 1 : gap] = w
-            w = spaced.unflatten(-1, (sweep.kernel, axis.stride)).flip(-2).movedim(-1, 1).flatten(0, 1)
+            w = torch.unflatten(spaced, -1, (sweep.kernel, axis.stride)).flip(-2).movedim(-1, 1).flatten(0, 1)
             w = w.movedim(-1, 2 + index)
         return (
-            w.unflatten(0, (-1, math.prod(strides))).transpose(0, 1).flatten(0, 1) if phases_first else w
+            torch.unflatten(w, 0, (-1, math.prod(strides))).transpose(0, 1).flatten(0, 1) if phases_first else w
         ).contiguous()
 
     channels, phases = weight.fixed(1) * groups, math.prod(strides)

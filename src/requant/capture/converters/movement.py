@@ -165,7 +165,10 @@ def repeat_interleave(call: Call, x: Value, counts: Operand, axis: int | None) -
 
 def wrapped(indices: Value, size: Dim) -> Value:
     """Indices that count from the end where they are negative."""
-    if isinstance(indices.node.op, ops.Argmax | ops.Range):
+    source = indices.node
+    while isinstance(source.op, ops.Reshape | ops.Expand | ops.Slice | ops.Permute):
+        source = source.inputs[0]
+    if isinstance(source.op, ops.Argmax) or (isinstance(source.op, ops.Range) and source.op.start == 0):
         return indices
     return (indices < 0).where(indices + size, indices)
 

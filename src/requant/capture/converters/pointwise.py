@@ -52,7 +52,7 @@ def register_pointwise(operator: object) -> None:
     if isinstance(operator, CustomOpDef):
         operator = operator._opoverload
     if isinstance(operator, OpOverloadPacket):
-        operator = getattr(operator, "default", None) or getattr(operator, operator.overloads()[0])
+        operator = getattr(operator, "default", None) or getattr(operator, operator._overload_names[0])
     if not isinstance(operator, OpOverload):
         raise Error(
             f"{operator!r} is not a torch.library operator. Pass what torch.library.custom_op returns, or "

@@ -67,7 +67,8 @@ def max_pool(call: Call, x: Value, kernel: Any, stride: Any, padding: Any, dilat
 
 @converts("avg_pool1d avg_pool2d avg_pool3d")
 def avg_pool(call: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil_mode: bool, *counting: Any) -> Value:
-    counts_padding, divisor = (*counting, None)[:2]
+    counts_padding = counting[0]
+    divisor: int | None = counting[1] if len(counting) > 1 else None
     stated = sweeps(_rank(call), kernel, stride or kernel, padding, 1)
     axes = _overhung(call, x, stated, ceil_mode)
     if divisor:
@@ -133,7 +134,7 @@ def resize(call: Call, x: Value, _: Any, *arguments: Any) -> Value:
     nearest = "nearest" in kernel
     corners, factors = ((), arguments) if nearest else (arguments[:1], arguments[1:])
     if call.node.target._overloadname == "vec":  # type: ignore[union-attr]
-        factors = factors[0] or [None] * rank
+        factors = tuple(factors[0] or [None] * rank)
     sizes = call.shape[2:]
 
     def matrix(kernel: str, size: int, count: int, factor: float | None) -> Tensor:

@@ -104,7 +104,7 @@ def _real_source(codes: Node, encoding: Encoding) -> Node | None:
 
 @converts(" ".join(f"quantized_decomposed::quantize_{form}" for form in _FORMS) + " torchao::quantize_affine")
 def quantize(call: Call, *arguments: Any) -> Value:
-    x = arguments[0]
+    x: Value = arguments[0]
     encoding = _stated(call, arguments)
     if encoding is None:
         # It stands only until its dequantize, which reads through it.
@@ -155,6 +155,25 @@ def fake_quantize(call: Call, *arguments: Any) -> Value:
 converts("quantized_decomposed::convert_element_type")(lambda call, x: x)
 
 
+def scaled_codes(product: Value, scales: Value) -> Value | None:
+    """torchao's int8 kernel, once exported: a product with bare integers, then a scale for each output."""
+    if not isinstance(product.node.op, ops.Linear) or not scales.is_constant or scales.shape != product.shape[-1:]:
+        return None
+    x, weight, bias = product.node.inputs
+    if bias.data.any() or weight.type.encoding or not (scales.is_real and (scales.tensor > 0).all()):
+        return None
+    if not all(np.array_equal(rows, rows.clip(-128, 127).round()) for rows in (weight.data[:1], weight.data)):
+        return None
+    encoding = Encoding.per_axis(_weight_codes(8, int(weight.data.min())), scales.node.values, 0)
+    return Value(
+        product.builder, product.builder.add(ops.Linear(), x, product.builder.constant(weight.data, encoding), bias)
+    )
+
+
+def _weight_codes(bits: int, lowest: int) -> Codes:
+    return Codes.symmetric(bits) if lowest > Codes.full(bits).low else Codes.full(bits)
+
+
 def weight_only(builder: Builder, tensor: Tensor) -> Value | None:
     """One of torchao's quantized weights, or None for a plain tensor."""
     if not is_packed(tensor):
@@ -164,7 +183,7 @@ def weight_only(builder: Builder, tensor: Tensor) -> Value | None:
     plain = data is not None and data.dtype is torch.int8 and data.shape == weight.shape
     if plain and data is not None and getattr(weight, "act_pre_scale", None) is None:
         bits = 4 if str(getattr(weight, "target_dtype", ""))[-4:] in ("int1", "int2", "int3", "int4") else 8
-        codes = Codes.symmetric(bits) if data.min() > Codes.full(bits).low else Codes.full(bits)
+        codes = _weight_codes(bits, int(data.min()))
         encoding = _encoding(codes, weight.scale, weight.zero_point, weight.shape, weight.block_size)
         return Value(builder, builder.constant(data.numpy(), encoding))
     warnings.warn(

@@ -77,7 +77,8 @@ def layers(call: Call, x: Value, initial: Value | list[Value], parameters: list[
         for direction in range(directions):
             index = len(finals)
             own = parameters[index * each : (index + 1) * each]
-            cell = _Cell(call.name, *own[: 4 if biased else 2], projection=own[-1] if each % 2 else None)
+            input_bias, hidden_bias = own[2:4] if biased else (None, None)
+            cell = _Cell(call.name, own[0], own[1], input_bias, hidden_bias, own[-1] if each % 2 else None)
             projected = cell.project(x)
             state = [part.select(0, index).unsqueeze(time) for part in initial]
             hidden = {}
