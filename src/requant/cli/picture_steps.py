@@ -17,7 +17,7 @@ FILE = "pictures.json"
 
 
 class PictureSteps(BaseModel, frozen=True):
-    resize: tuple[PositiveInt, ...] = Field((), max_length=2)
+    resize: tuple[PositiveInt, ...] = Field(default=(), max_length=2)
     pixel_range: PositiveFloat | None = None
     mean: tuple[FiniteFloat, ...] = ()
     std: tuple[PositiveFloat, ...] = ()
