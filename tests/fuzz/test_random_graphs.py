@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from requant import ops
 from requant.capture import capture
-from requant.errors import UnsupportedError
 from requant.ir import Role
 from requant.ir.evaluate import Interpreter, tensor_of
 from requant.ir.program import Part
@@ -37,12 +36,10 @@ def check(case, target_name, channels_last):
     feeds = [dict(zip(captured.graph.inputs, sample, strict=True)) for sample in samples]
     modules = {node.source.module for node in captured.graph.nodes}
     overrides = {glob: name for glob, name in case.overrides.items() if glob.rstrip("*") in modules}
-    options = Options(target=target_name, precision=case.precision, overrides=overrides, channels_last=channels_last)
-    try:
-        outcome = build(captured.graph, feeds, target, options, Trace())  # Vela must take it, or this raises.
-    except UnsupportedError as refusal:
-        assert "Ethos-U55 multiplies two tensors only at 8 bits" in str(refusal)
-        return
+    options = Options(
+        target=target_name, effort="fast", precision=case.precision, overrides=overrides, channels_last=channels_last
+    )
+    outcome = build(captured.graph, feeds, target, options, Trace())  # Vela must take it, or this raises.
     assert_float_agreement(case.model, outcome.float_graph, feeds[0])
     assert_reference_agreement(target, outcome)
     assert_each_operator_rounds_well(target, outcome.program.parts[0].graph, feeds[0])
@@ -76,7 +73,7 @@ def assert_each_operator_rounds_well(target, graph, feed):
     tapped = replace(graph, outputs={f"tap_{index}": node for index, node in enumerate(graph.operations)})
     if not tapped.outputs:
         return
-    built, _ = target._write(Part("model", tapped), Options(target="tosa"), Trace())
+    built, _ = target._write(Part("model", tapped), Options(target="tosa", effort="fast"), Trace())
     codes = {node: node.encoding.quantize(feed[name].numpy()) for name, node in graph.inputs.items()}
     inputs = {name: codes[node][None] for name, node in graph.inputs.items() if name not in built.unread}
     results = target.open(built.file, built.files, "simulator")(inputs)

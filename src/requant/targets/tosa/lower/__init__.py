@@ -12,6 +12,7 @@ from requant.targets.tosa.lower import (  # noqa: F401
     convolution,
     divide,
     logic,
+    matmul,
     movement,
     normalize,
     reduce,

@@ -1,9 +1,11 @@
-"""Everything that runs on the multiply-accumulate array: convolutions, linear layers, pools and matrix products."""
+"""Everything that runs on the multiply-accumulate array: convolutions, linear layers and pools."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,13 +14,14 @@ from requant.ir import Node
 from requant.numerics.encoding import Array, Encoding
 from requant.ops import Window
 from requant.targets.tosa import dialect as tosa
-from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I32, I48
 from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.movement import expanded, strided
+from requant.targets.tosa.lower.movement import strided
 from requant.targets.tosa.lower.registry import lowers
 
 MAX_STRIDE = 3
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -51,22 +54,45 @@ def convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Enc
         if layer.window.stride[axis] > MAX_STRIDE and not layer.depthwise and layer.window.dilation[axis] == 1:
             x, layer = fold_into_channels(emit, x, zero_point, layer, axis, layer.window.stride[axis])
     sizes = [layer.window.positions(axis, x.shape[1 + axis]) for axis in (0, 1)]
-    x, window = fitted(emit, x, _reaching_the_end(x, layer.window) if emit.chip.limited else layer.window)
-    (top, bottom), (left, right) = window.padding
+    window = _reaching_the_end(x, layer.window) if emit.chip.limited else layer.window
+    codes = slide(emit, x, window, lambda x, fit: _accumulate(emit, x, zero_point, layer, fit, result))
+    return emit.slice(emit.slice(codes, 1, 0, sizes[0]), 2, 0, sizes[1])
+
+
+def slide(emit: Emitter, x: Node, window: Window, apply: Callable[[Node, Window], Node]) -> Node:
+    """Apply an operator under a window that TOSA and the chip take, and keep the positions of the one asked for.
+
+    Ethos-U55 takes a stride of at most 3, so a longer one becomes a divisor of it.
+    """
+    taken = window
+    if emit.chip.limited:
+        rows, columns = (next(d for d in (MAX_STRIDE, 2, 1) if stride % d == 0) for stride in window.stride)
+        taken = replace(window, stride=(rows, columns))
+    result = apply(*fitted(emit, x, taken))
+    for axis in (0, 1):
+        count = window.positions(axis, x.shape[1 + axis])
+        result = strided(emit, result, 1 + axis, 0, count, window.stride[axis] // taken.stride[axis])
+    return result
+
+
+def _accumulate(emit: Emitter, x: Node, zero_point: int, layer: Filter, window: Window, result: Encoding) -> Node:
     weights = layer.weights
     if layer.depthwise:
         weights = weights.reshape(x.shape[3], -1, *window.kernel).transpose(2, 3, 0, 1)
     kind = tosa.DepthwiseConv2d if layer.depthwise else tosa.Conv2d
     total = emit.add(
-        kind((top, bottom, left, right), window.stride, window.dilation, zero_point),
+        kind(_sides(window), window.stride, window.dilation, zero_point),
         x,
         emit.constant(weights, dtype=I8),
         emit.constant(layer.bias, dtype=I32 if x.dtype is I8 else I48),
     )
     weight_sums = np.abs(layer.weights).view(np.uint8).sum((1, 2, 3), dtype=np.int64)
     bounds = weight_sums * (255 if x.dtype is I8 else 2**15) + np.abs(layer.bias)
-    codes = emit.encode(total, layer.steps, result, bound=bounds if len(layer.steps) > 1 else bounds.max())
-    return emit.slice(emit.slice(codes, 1, 0, sizes[0]), 2, 0, sizes[1])
+    return emit.encode(total, layer.steps, result, bound=bounds if len(layer.steps) > 1 else bounds.max())
+
+
+def _sides(window: Window) -> tosa.Sides:
+    return *window.padding[0], *window.padding[1]
 
 
 def _reaching_the_end(x: Node, window: Window) -> Window:
@@ -127,7 +153,7 @@ def fold_into_channels(
     after = max((positions - 1) * stride + kernel - before - x.shape[1 + axis], 0)
     x = emit.slice(x, 1 + axis, 0, max(min(x.shape[1 + axis], (positions - 1) * stride + kernel - before), 1))
 
-    def put(pair: tuple, value: object) -> tuple:  # type: ignore[type-arg]
+    def put(pair: tuple[Item, Item], value: Item) -> tuple[Item, Item]:
         return (pair[0], value) if axis else (value, pair[1])
 
     folded = Window(
@@ -176,8 +202,7 @@ def average_pool(emit: Emitter, node: Node, x: Node) -> Node:
         layer = Filter.summing(x.shape[3], window, given.scale / math.prod(window.kernel))
         return convolve(emit, x, given.zero_point, layer, node.encoding)
     x, window = fitted(emit, x, window)
-    pad = (*window.padding[0], *window.padding[1])
-    mean = emit.add(tosa.AvgPool2d(window.kernel, window.stride, pad, given.zero_point, given.zero_point), x)
+    mean = emit.add(tosa.AvgPool2d(window.kernel, window.stride, _sides(window), given.zero_point, given.zero_point), x)
     return emit.encode(mean, given.scale, node.encoding, input_zp=given.zero_point)
 
 
@@ -186,8 +211,7 @@ def max_pool(emit: Emitter, node: Node, x: Node) -> Node:
     assert isinstance(node.op, ops.MaxPool)
     window = node.op.window
     if window.dilation == (1, 1) and all(max(window.padding[axis]) < window.kernel[axis] for axis in (0, 1)):
-        x, window = fitted(emit, x, window)
-        return emit.add(tosa.MaxPool2d(window.kernel, window.stride, (*window.padding[0], *window.padding[1])), x)
+        return slide(emit, x, window, lambda x, fit: emit.add(tosa.MaxPool2d(fit.kernel, fit.stride, _sides(fit)), x))
     # TOSA's pool has no dilation: take the largest of one strided slice for each tap, an axis at a time.
     for axis in (0, 1):
         padded = emit.pad(x, 1 + axis, *window.padding[axis], x.dtype.bounds[0])
@@ -196,22 +220,3 @@ def max_pool(emit: Emitter, node: Node, x: Node) -> Node:
             taken = strided(emit, padded, 1 + axis, start, node.shape[1 + axis], window.stride[axis])
             x = emit.extreme("MAXIMUM", x, taken) if tap else taken
     return x
-
-
-def _matmul_width(node: Node, bits: int, chip: Chip) -> str | None:
-    return f"{chip.name} multiplies two tensors only at 8 bits" if chip.limited and bits > 8 else None
-
-
-@lowers(ops.MatMul, limit=_matmul_width)
-def matmul(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
-    left, right = (operand.encoding for operand in node.inputs)
-    batch, depth = node.shape[:-2], a.shape[-1]
-    # Where the right side is shared by the last batch axes, as by grouped query heads, those join the left's rows.
-    kept = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
-    a = expanded(emit, a, (*batch, *a.shape[-2:]))
-    b = expanded(emit, b, (*batch[:kept], *b.shape[kept:]))
-    count = math.prod(batch[:kept])
-    a, b = emit.reshape(a, (count, a.type.size // count // depth, depth)), emit.reshape(b, (count, *b.shape[-2:]))
-    total = emit.add(tosa.MatMul(left.zero_point, right.zero_point), a, b)
-    bound = depth * (255**2 if a.dtype is I8 else 2**30)
-    return emit.reshape(emit.encode(total, left.scale * right.scale, node.encoding, bound=bound), node.shape)

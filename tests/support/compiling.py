@@ -1,0 +1,60 @@
+"""Compile a small module, and look at its graphs."""
+
+from collections import Counter
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import requant
+from requant.capture import capture
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.pipeline import build
+from requant.targets.registry import find_target
+
+
+def net(forward, **parts):
+    """A module with this `forward(self, ...)`. Plain tensors among the parts become buffers."""
+    module = type("Model", (nn.Module,), {"forward": forward})()
+    for name, part in parts.items():
+        if isinstance(part, nn.Module | nn.Parameter):
+            setattr(module, name, part)
+        else:
+            module.register_buffer(name, part)
+    return module.eval()
+
+
+def normal(*shapes):
+    return lambda: tuple(torch.randn(shape) for shape in shapes)
+
+
+def outcome_of(model, draw, target="tosa", precision="a8w8", **options):
+    samples = [draw() for _ in range(16)]
+    graph = capture(model.eval(), samples[0], {}).graph
+    feeds = [dict(zip(graph.inputs, sample, strict=False)) for sample in samples]
+    options = Options(target=target, precision=precision, effort="fast", **options)
+    return build(graph, feeds, find_target(target), options, Trace())
+
+
+def kinds(graph):
+    return Counter(node.op.kind for node in graph.operations)
+
+
+def sqnr(exact, found):
+    exact, found = exact.double(), found.double()
+    return float(10 * torch.log10(exact.square().sum() / (exact - found).square().sum()))
+
+
+def assert_close_when_compiled(model, draw, least, target="tosa", precision="a8w8", calibration=64, **options):
+    """Every real output is `least` dB or better on new samples, and every other output is exact."""
+    samples = [draw() for _ in range(calibration)]
+    compiled = requant.compile(model.eval(), samples, target=target, precision=precision, effort="fast", **options)
+    samples = [draw() for _ in range(16)]
+    with torch.no_grad():
+        results = [[[x.clone() for x in tree_leaves(run(*s))] for s in samples] for run in (model, compiled)]
+    for index in range(len(results[0][0])):
+        exact, found = (torch.stack([leaves[index] for leaves in result]) for result in results)
+        assert exact.dtype == found.dtype
+        assert sqnr(exact, found) >= least if exact.is_floating_point() else torch.equal(exact, found), index
+    return compiled
