@@ -20,7 +20,7 @@ from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.onnx import spell
 from requant.targets.onnx.cpu_scheme import CpuScheme
 from requant.targets.onnx.model import Written, write
-from requant.targets.onnx.prepare import CPU_RULES
+from requant.targets.onnx.prepare import COMMON_RULES
 from requant.targets.onnx.runtime import SessionEngine, open_session
 
 SESSION_CONFIG = {
@@ -40,7 +40,7 @@ class CpuTarget(Target):
         self.scheme, self.engines = CpuScheme(), {"onnxruntime": "onnxruntime on this CPU"}
 
     def prepare(self, graph: Graph) -> Graph:
-        return rewrite_to_fixed_point(graph, *CPU_RULES)
+        return rewrite_to_fixed_point(graph, *COMMON_RULES)
 
     def objection(self, node: Node, precision: Precision) -> str | None:
         return spell.objection(node, precision, None)
@@ -50,6 +50,11 @@ class CpuTarget(Target):
         built = written.built
         kernels, unfused = _optimized(written)
         notes = list(built.notes)
+        if written.has_signed_weights:
+            notes.append(
+                'If you open the file yourself, set the session option "session.x64quantprecision" to "1". Without '
+                "it, results are wrong on x86 processors that lack VNNI."
+            )
         if unfused:
             notes.append(
                 f"onnxruntime has no integer kernel for {len(unfused)} quantized layers, the first in "

@@ -14,8 +14,8 @@ from requant.precision import Precision
 from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.onnx import qnn, spell
 from requant.targets.onnx.chips import Chip
+from requant.targets.onnx.htp_prepare import HTP_RULES
 from requant.targets.onnx.model import write
-from requant.targets.onnx.prepare import HTP_RULES
 from requant.targets.onnx.runtime import SessionEngine, open_session
 from requant.targets.onnx.schemes import HtpScheme
 

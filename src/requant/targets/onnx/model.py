@@ -28,6 +28,7 @@ LARGEST_INLINE_BYTES = 2_000_000_000
 class Written:
     built: Built
     authors: Mapping[str, Node] = field(repr=False)  # The node that each ONNX node spells, by the latter's name.
+    has_signed_weights: bool
 
 
 def write(part: Part, chip: Chip | None, quantized_io: bool | tuple[str, ...]) -> Written:
@@ -50,7 +51,7 @@ def write(part: Part, chip: Chip | None, quantized_io: bool | tuple[str, ...]) -
     files = _serialized(onnx.Model(body, ir_version=ir_version, producer_name="requant"), file)
     unread = frozenset(name for name, value in w.inputs.items() if not value.uses())
     built = Built(file, files, inputs, outputs, unread, dict(operators), notes=tuple(boundary.notes))
-    return Written(built, w.authors)
+    return Written(built, w.authors, any(value.dtype == onnx.DataType.INT8 for value in w.initializers))
 
 
 class _Boundary:

@@ -69,12 +69,14 @@ class Writer:
             self._tensors[node] = self.constant(node.data, node.type.encoding)
         return self._tensors[node]
 
-    def constant(self, data: ArrayLike, encoding: Encoding | None = None) -> Tensor:
+    def constant(self, data: ArrayLike, encoding: Encoding | None = None, owner: Hashable = None) -> Tensor:
+        """Equal constants are shared, within one encoding and owner: the HTP knows a tensor's encoding by its name."""
         array = np.asarray(data)
         if encoding is not None:
             array = array.astype(self.storage(encoding.codes), copy=False)
-        small = array.nbytes <= _SHARED_BY_CONTENT_BYTES
-        key = array.dtype, array.shape, array.tobytes() if small else (array.ctypes.data, array.strides)
+        # A large one is known by its owner, or else by its address.
+        content = array.tobytes() if array.nbytes <= _SHARED_BY_CONTENT_BYTES else owner or array.ctypes.data
+        key = array.dtype, array.shape, array.strides, content, encoding, owner
         if key not in self._shared:
             name = self._name("constant")
             self._shared[key] = onnx.val(name, element_type(array.dtype), array.shape)
@@ -139,25 +141,32 @@ class Writer:
             return x
         layout = {"axis": encoding.axis, "block_size": encoding.block}
         attributes: dict[str, Any] = {name: value for name, value in layout.items() if value is not None}
-        return self.emit("DequantizeLinear", x, *self.parameters(encoding), shared=shared, **attributes)
+        return self.emit("DequantizeLinear", x, *self.parameters(x), shared=shared, **attributes)
 
     def clip(self, x: Tensor, low: float, high: float) -> Tensor:
         if (encoding := x.encoding) is None:
             return self.apply("Clip", x, *(float(end) if np.isfinite(end) else None for end in (low, high)))
-        on_codes = self.chip is None and encoding.bits == 8
-        ends = (encoding.quantize(np.array(end, np.float32)) for end in (low, high))
-        return self.select("Clip", x, *(self.constant(end if on_codes else encoding.dequantize(end)) for end in ends))
+        ends = encoding.quantize(np.array([low, high], np.float32))
+        if self.chip is None and encoding.bits == 8:
+            return self.select("Clip", x, *map(self.constant, ends))
+        # Not Clip: at 16 bits the HTP merges that into the operator before it, and loses the bounds.
+        storage = np.iinfo(ends.dtype)
+        for kind, end, implied in zip(("Max", "Min"), ends, (storage.min, storage.max), strict=True):
+            x = x if end == implied else self.select(kind, x, self.constant(end, encoding))
+        return x
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return self.emit("Cast", self.dequantize(x), to=int(element_type(dtype)))
 
-    def parameters(self, encoding: Encoding) -> tuple[Tensor, Tensor]:
+    def parameters(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The scales and zero points."""
-        zero_points = encoding.zero_points.astype(self.storage(encoding.codes))
-        return self.constant(encoding.scales.astype(np.float32)), self.constant(zero_points)
+        assert x.encoding is not None
+        zero_points = x.encoding.zero_points.astype(self.storage(x.encoding.codes))
+        owner = x.value if x.value.const_value else None  # onnxruntime rewrites a weight's zero points in place.
+        return self.constant(x.encoding.scales.astype(np.float32)), self.constant(zero_points, owner=owner)
 
     def _round(self, x: Tensor, encoding: Encoding) -> Tensor:
-        return Tensor(self.emit("QuantizeLinear", x, *self.parameters(encoding)).value, encoding)
+        return Tensor(self.emit("QuantizeLinear", x, *self.parameters(Tensor(x.value, encoding))).value, encoding)
 
     def _name(self, kind: str) -> str:
         stem = f"{self.current.name if self.current else ''}/{kind}"

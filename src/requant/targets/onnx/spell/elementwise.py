@@ -57,7 +57,11 @@ def with_constant(w: Writer, kind: str, x: Tensor, values: np.typing.ArrayLike, 
     """A binary operator on `x` and real numbers, which are given the same width."""
     array = np.asarray(values, np.float32)
     encoding = x.encoding and unsigned(x.encoding.bits, float(array.min()), float(array.max()))
-    return w.apply(kind, x, w.real(array, encoding), to=to)
+    # Each result gets its own constant. Merged as equals, two operators would have two Qs and fall back to floats.
+    constant = (
+        w.constant(encoding.quantize(array), encoding, owner=(w.current, to)) if encoding else w.real(array, None)
+    )
+    return w.apply(kind, x, constant, to=to)
 
 
 @spells(Scale)

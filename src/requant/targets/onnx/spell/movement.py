@@ -100,4 +100,7 @@ def _resize(w: Writer, node: Node, op: Resize) -> Tensor:
     if op.role is Role.SELECTS:
         return w.select("Resize", *operands, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     grid = "align_corners" if op.align_corners else "half_pixel"
-    return w.apply("Resize", *operands, to=node.type.encoding, mode="linear", coordinate_transformation_mode=grid)
+    between = operands[0].encoding if w.chip else None  # The HTP resizes in fp16 if the encoding changes.
+    return w.convert(
+        w.apply("Resize", *operands, to=between, mode="linear", coordinate_transformation_mode=grid), node.type.encoding
+    )

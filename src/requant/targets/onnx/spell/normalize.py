@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from requant.errors import UnsupportedError
 from requant.ir import DType, Node
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import ChannelAffine, LogSoftmax, Normalize, Softmax
@@ -15,9 +16,18 @@ from requant.targets.onnx.writer import Tensor, Writer, unsigned
 
 _MASKED = -(2.0**120)  # It absorbs any score, and the sum is still finite.
 
+# The HTP's softmax is far off below this step, and its log_softmax above this span.
+_FINEST_SCORES = 2.0**-16
+_WIDEST_SCORES = 24_000
+
 
 @spells(LogSoftmax)
 def _log_softmax(w: Writer, node: Node, op: LogSoftmax) -> Tensor:
+    if w.chip and np.ptp(node.inputs[0].encoding.range) > _WIDEST_SCORES:
+        raise UnsupportedError(
+            f"The scores of log_softmax in {node.source} span more than the {_WIDEST_SCORES:,} that the HTP gets "
+            "right. Clamp them first."
+        )
     return w.apply("LogSoftmax", w[node.inputs[0]], axis=op.axis, to=node.type.encoding)
 
 
@@ -25,6 +35,8 @@ def _log_softmax(w: Writer, node: Node, op: LogSoftmax) -> Tensor:
 def _softmax(w: Writer, node: Node, op: Softmax) -> Tensor:
     x, result = w[node.inputs[0]], node.type.encoding
     if len(node.inputs) == 1:
+        if w.chip and x.encoding and x.encoding.scale < _FINEST_SCORES:
+            x = w.convert(x, x.encoding.times(_FINEST_SCORES / x.encoding.scale))
         return w.apply("Softmax", x, axis=op.axis, to=result)
     mask = node.inputs[1]
     keep, no_row_is_empty = w[mask], mask.is_constant and mask.data.any(op.axis).all()

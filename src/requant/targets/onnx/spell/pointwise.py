@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from requant.ir import Node
-from requant.numerics.encoding import Array
-from requant.ops import Pointwise
+from requant.numerics.encoding import Array, Codes, Encoding
+from requant.ops import Add, Mul, Pointwise, Sub
 from requant.precision import DYNAMIC, Precision
 from requant.targets.onnx.chips import Chip
 from requant.targets.onnx.spell.lookup import look_up
 from requant.targets.onnx.spell.table import spells
 from requant.targets.onnx.writer import Tensor, Writer
 
-Formula = Callable[..., Tensor]  # Takes `Writer.apply`, the tensor, and the function's scalar arguments.
+Apply = Callable[..., Tensor]  # `Writer.apply`
+Formula = Callable[..., Tensor]  # Takes that, the tensor, and the function's scalar arguments.
 
 _SAME_NAME = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor HardSwish Log Mish Reciprocal Round Selu "
@@ -29,28 +29,37 @@ def _operator(kind: str) -> Formula:
     return lambda f, x: f(kind, x)
 
 
-def _times(f: Any, x: Tensor, gain: float) -> Tensor:
+def _times(f: Apply, x: Tensor, gain: float) -> Tensor:
     return x if gain == 1 else f("Mul", x, gain)
 
 
-def _elu(f: Any, x: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
+def _elu(f: Apply, x: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
     negative = f("Elu", _times(f, x, input_scale), alpha=float(alpha))
     return _times(f, negative if input_scale == 1 else f("Where", f("Greater", x, 0.0), x, negative), scale)
 
 
-def _softplus(f: Any, x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+def _softplus(f: Apply, x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     scaled = _times(f, x, beta)
     return f("Where", f("Greater", scaled, threshold), x, _times(f, f("Softplus", scaled), 1 / beta))
 
 
-def _logit(f: Any, x: Tensor, margin: float | None = None) -> Tensor:
+def _logit(f: Apply, x: Tensor, margin: float | None = None) -> Tensor:
     x = f("Clip", x, margin or 0.0, 1 - (margin or 0.0))
     return f("Log", f("Div", x, f("Sub", 1.0, x)))
 
 
-def _log1p(f: Any, x: Tensor) -> Tensor:
+def _log1p(f: Apply, x: Tensor) -> Tensor:
     """Near zero, 1 + x would lose x."""
     return f("Where", f("Less", f("Abs", x), 2.0**-12), x, f("Log", f("Add", x, 1.0)))
+
+
+def _nan_to_num(
+    f: Apply, x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None
+) -> Tensor:
+    largest = torch.finfo(torch.float32).max
+    x = f("Where", f("Greater", x, largest), largest if high is None else high, x)
+    x = f("Where", f("Less", x, -largest), -largest if low is None else low, x)
+    return f("Where", f("IsNaN", x), nan or 0.0, x)
 
 
 FORMULAS: dict[str, Formula] = {
@@ -69,6 +78,7 @@ FORMULAS: dict[str, Formula] = {
     "log2": lambda f, x: f("Div", f("Log", x), math.log(2)),
     "log_sigmoid": lambda f, x: f("Neg", f("Softplus", f("Neg", x))),
     "logit": _logit,
+    "nan_to_num": _nan_to_num,
     "pow": lambda f, x, exponent: f("Pow", x, exponent),
     "remainder": lambda f, x, divisor: f("Sub", x, f("Mul", f("Floor", f("Div", x, divisor)), divisor)),
     "rsqrt": lambda f, x: f("Reciprocal", f("Sqrt", x)),
@@ -86,14 +96,17 @@ _DOMAINS = {
 }
 _POLES = {"atanh", "log", "log10", "log1p", "log2", "logit", "reciprocal", "rsqrt", "tan"}
 
-# Those whose formula is one operator that the HTP runs in integers.
-_ON_HTP = {
-    *("abs", "atan", "ceil", "cos", "elu", "exp", "floor", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "log"),
-    *("reciprocal", "round", "sigmoid", "sign", "sin", "sqrt", "tanh"),
-}
+# One operator that the HTP runs in integers. It has Log, Reciprocal and Ceil too, but they fail for some ranges.
+_ON_HTP = "abs atan cos elu exp gelu hardsigmoid hardswish leaky_relu sigmoid sin sqrt tanh"
 
-# The HTP's 16-bit sigmoid and tanh err by a few parts in 65,536 of 1, however small their results are.
-_SMALLEST_NATIVE_SPAN = {"sigmoid": 1 / 16, "tanh": 1 / 16}
+# Its error does not shrink with the results, so results that span less than this are more exact from a table.
+_SMALLEST_NATIVE_SPAN = 1 / 4
+
+# At 16 bits the provider gives these results its own encodings, whatever the file says.
+_IMPOSED = {
+    "sigmoid": Encoding.per_tensor(Codes.full(16, signed=False), 2.0**-16),
+    "tanh": Encoding.per_tensor(Codes.full(16, signed=False), 2.0**-15, 1 << 15),
+}
 
 
 def has_pole(op: Pointwise) -> bool:
@@ -109,10 +122,10 @@ def _on_htp(node: Node, op: Pointwise) -> bool:
     low, high = node.encoding.range
     domain = _domain(op)
     return (
-        op.function in _ON_HTP
+        op.function in _ON_HTP.split()
         and not (op.function == "elu" and any(scale != 1 for scale in op.arguments[1:]))
         and (domain is None or node.inputs[0].encoding.range[0] >= domain[0])
-        and high - low >= _SMALLEST_NATIVE_SPAN.get(op.function, 0)
+        and high - low >= _SMALLEST_NATIVE_SPAN
     )
 
 
@@ -128,7 +141,12 @@ def _pointwise(w: Writer, node: Node, op: Pointwise) -> Tensor:
     if _on_htp(node, op) if w.chip else op.function in FORMULAS:
         if w.chip is None and (domain := _domain(op)):
             x = w.clip(w.dequantize(x), *domain)
-        return w.quantize(FORMULAS[op.function](w.apply, x, *op.arguments), node.type.encoding)
+        y = FORMULAS[op.function](w.apply, x, *op.arguments)
+        if w.chip and node.encoding.bits == 16 and op.function in _IMPOSED:
+            y = w.quantize(y, _IMPOSED[op.function])
+            if node not in w.graph.results and all(isinstance(x.op, Add | Sub | Mul) for x in w.graph.readers[node]):
+                return y  # These take any encoding, which saves the conversion.
+        return w.convert(y, node.type.encoding)
 
     def function(grid: Array) -> Array:
         with torch.no_grad():  # In float32, which is all that a user's own operator need take.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant.ir import DType, Node, Op, Shape
+from requant.ir import Convert, DType, Node, Op, Shape
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import ChannelAffine, Conv, Linear, MatMul
 from requant.precision import Precision
@@ -31,6 +31,16 @@ def _objection(node: Node, precision: Precision, chip: Chip | None) -> str | Non
     return None if precision.activations == 16 else "16-bit weights need 16-bit activations"
 
 
+def _weights(w: Writer, weight: Node, codes: Array) -> Tensor:
+    """Signed, with two exceptions. The HTP takes an offset only on unsigned weights. And onnxruntime's guard against
+    saturation fails on weights that two layers share, while unsigned ones need no guard."""
+    encoding = weight.encoding
+    if encoding.codes.signed and (encoding.zero_points.any() if w.chip else len(w.graph.readers[weight]) > 1):
+        codes = codes.astype(np.int16) + 128
+        encoding = replace(encoding, codes=Codes.full(8, signed=False), zero_points=encoding.zero_points + 128)
+    return w.constant(codes, encoding, owner=weight)
+
+
 def _operands(w: Writer, node: Node, x: Tensor, shape: Shape | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The input, weight and bias of a Conv or Gemm."""
     _, weight, bias = node.inputs
@@ -39,14 +49,11 @@ def _operands(w: Writer, node: Node, x: Tensor, shape: Shape | None = None) -> t
             x = w.emit("Sum", x)  # A copy. onnxruntime would quantize float weights between a DQ and a Q.
         return x, w.real(weight.values.reshape(shape or weight.shape), None), w.real(bias.values, None)
 
-    codes, encoding = weight.data.reshape(shape or weight.shape), weight.encoding
-    if w.chip and encoding.zero_points.any() and encoding.codes.signed:  # Only unsigned weights may have an offset.
-        codes = codes.astype(np.int16) + 128
-        encoding = replace(encoding, codes=Codes.full(8, signed=False), zero_points=encoding.zero_points + 128)
+    weights, encoding = _weights(w, weight, weight.data.reshape(shape or weight.shape)), weight.encoding
     # The HTP takes any other scale for a bias, and then computes with this one.
     scales = encoding.scales.astype(np.float32) * np.float32(x.encoding.scale)
     accumulator = Encoding(BIAS_CODES, scales, np.zeros(scales.shape, np.int64), encoding.axis)
-    return x, w.constant(codes, encoding), w.constant(bias.data, accumulator)
+    return x, weights, w.constant(bias.data, accumulator)
 
 
 @spells(Conv, objection=_objection)
@@ -91,6 +98,8 @@ def _linear(w: Writer, node: Node, op: Op) -> Tensor:
         y = _blocks_on_htp(w, node, x)
     else:
         y = w.apply("Gemm", *_operands(w, node, x), to=node.type.encoding, transB=1)
+        if x.encoding and not y.encoding and any(isinstance(reader.op, Convert) for reader in w.graph.readers[node]):
+            y = w.emit("Sum", y)  # A copy. onnxruntime gives floats from an integer Gemm only if no Q reads them.
     return y if node.rank == 2 else reshape(w, y, node.shape)
 
 
@@ -101,8 +110,9 @@ def _dynamic(w: Writer, node: Node, x: Tensor) -> Tensor:
     quantizer = codes.value.producer()
     assert quantizer is not None
     scale, zero_point = map(Tensor, quantizer.outputs[1:])
-    scales, zero_points = w.parameters(weight.encoding)
-    sums = w.emit("MatMulInteger", codes, w.constant(weight.data.T, weight.encoding), zero_point, zero_points)
+    weights = _weights(w, weight, weight.data.T)
+    scales, zero_points = w.parameters(weights)
+    sums = w.emit("MatMulInteger", codes, weights, zero_point, zero_points)
     product = w.emit("Mul", w.cast(sums, DType.FLOAT), w.emit("Mul", scale, scales))
     return with_constant(w, "Add", product, bias.values, None) if bias.values.any() else product
 
@@ -115,7 +125,9 @@ def _blocks_on_htp(w: Writer, node: Node, x: Tensor) -> Tensor:
     assert levels is not None
     channels, multiples = levels
     scales = w.dequantize(w.constant(multiples.T, Encoding.per_axis(Codes.full(8, signed=False), channels, 1)))
-    codes, zeros = (w.constant(array.T.astype(w.storage(Codes.full(4)))) for array in (weight.data, multiples * 0))
+    codes, zeros = (
+        w.constant(array.T.astype(w.storage(Codes.full(4))), owner=weight) for array in (weight.data, multiples * 0)
+    )
     weights = w.emit("DequantizeLinear", codes, scales, zeros, axis=0, block_size=encoding.block)
     if not offsets.any():
         return w.apply("MatMul", x, weights, to=result)
@@ -137,7 +149,7 @@ def _blocks_on_cpu(w: Writer, node: Node, x: Tensor) -> Tensor:
     return w.apply(
         f"{CONTRIB}.MatMulNBits",
         x,
-        w.constant(_packed(codes.reshape(outputs, blocks, -1), bits)),
+        w.constant(_packed(codes.reshape(outputs, blocks, -1), bits), owner=weight),
         w.real(encoding.scales, None),
         None if (zero_points == 1 << (bits - 1)).all() else w.constant(_packed(zero_points, bits)),
         None,
