@@ -37,7 +37,7 @@ def any_codes(shape, bits, seed=0):
 class Lowered:
     """Each operand is (codes, encoding), a boolean array that arrives as an input, or a constant list of booleans."""
 
-    def __init__(self, op, to, *operands):
+    def __init__(self, op, to, *operands, limited=True):
         builder, nodes, reals = Builder(Stage.QUANTIZED), [], []
         self.to, self.feed = to, {}
         for name, operand in zip("ab", operands, strict=False):
@@ -54,7 +54,9 @@ class Lowered:
                 nodes.append(builder.input(name, Type(operand.shape, DType.BOOL)))
                 reals.append(operand)
         self.real = op.evaluate(*map(torch.from_numpy, reals)).numpy()
-        self.graph = unify_ranks(lower(builder.finish({"y": builder.add(op, *nodes, encoding=to)}), Chip("any", True)))
+        self.graph = unify_ranks(
+            lower(builder.finish({"y": builder.add(op, *nodes, encoding=to)}), Chip("any", limited))
+        )
         self.codes = Simulator(self.graph, plain=True)({name: x[None] for name, x in self.feed.items()})["y"][0]
 
     @property

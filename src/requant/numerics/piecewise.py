@@ -25,8 +25,8 @@ CODES = np.arange(LOWEST, HIGHEST + 1)
 
 # Largest errors, in steps of a 16-bit result.
 _GOOD = 2.75  # Worth no further pass over the tensor.
-_FAIR = 8.0  # What the pieces of a continuous function keep to.
-_POOR = 32.0  # Worth several tables.
+_FAIR = 7.0  # What a continuous function keeps to, once it costs a pass of its own.
+_POOR = 32.0  # Worth several tables in place of a free one.
 _SHORTEST = 254  # This many codes fall on every other knot, so even a jump over the whole range fits.
 
 Span = tuple[int, int]  # A first and a last code.
@@ -102,12 +102,12 @@ def spell(problem: Problem) -> Spelling:
     jumps = _jumps(problem)
     span = (LOWEST, HIGHEST) if jumps else _reach(problem)
     if not jumps:
-        best = _checked(problem, [_fitted(problem, Piece(np.empty(0), (LOWEST, HIGHEST)))])
+        best = plain = _checked(problem, [_fitted(problem, Piece(np.empty(0), (LOWEST, HIGHEST)))])
         for window in dict.fromkeys([(LOWEST, HIGHEST), span]):
             if best.error > _GOOD * problem.slack:
                 stretched = _checked(problem, [_fitted(problem, _stretched(problem, window))])
                 best = stretched if stretched.error < best.error / 1.5 else best
-        if best.error <= _POOR * problem.slack:
+        if best.error <= (_POOR if best is plain else _FAIR) * problem.slack:
             return best
     return _checked(problem, _cover(replace(problem, domain=span), (_GOOD if jumps else _FAIR) * problem.slack))
 
@@ -149,16 +149,17 @@ def _stretched(problem: Problem, span: Span, fold: Fold | None = None) -> Piece:
     changes = np.flatnonzero(rounded[1:] != rounded[:-1])
     start, stop = (changes[0], changes[-1] + 1) if len(changes) else (0, 0)
     low, high = int(variable[start]), int(variable[stop])
-    if high - low < 2 * 256:
-        half = 128 if high - low < 2 * 128 else 256  # Each value falls on a knot.
+    if fold or high - low < 2 * 256:
+        # Up to 512 values each fall on a knot.
+        half = 128 if high - low < 2 * 128 else max((high - low + 1) // 2, 256)
         return Piece(np.empty(0), span, low + half, -LOWEST / half, fold)
     # The centre is whole, so only the steeper end is met exactly. If the result saturates there, that is between codes.
     half = (high - low) // 2
     ends = (wanted[start : start + 3], low + half), (wanted[stop::-1][:3], high - half)
     edge, centre = max(ends, key=lambda end: abs(end[0][-1] - end[0][0]))
     outer, inner = abs(edge[1] - edge[0]), abs(edge[-1] - edge[1])
-    short = 1 - outer / inner if edge[0] in problem.bounds and outer < inner and not fold else 0
-    return Piece(np.empty(0), span, centre, float(-LOWEST / (half - short)), fold)
+    short = 1 - outer / inner if edge[0] in problem.bounds and outer < inner else 0
+    return Piece(np.empty(0), span, centre, float(-LOWEST / (half - short)))
 
 
 def _fitted(problem: Problem, piece: Piece, *, quick: bool = False) -> Piece:

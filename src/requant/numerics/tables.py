@@ -56,7 +56,10 @@ def sample(index: Array, wanted: Array) -> Array:
 def fit(
     entries: Array, index: Array, wanted: Array, bounds: tuple[int, int] = (LOWEST, HIGHEST), *, quick: bool = False
 ) -> Array:
-    """`entries`, moved to lower the largest error at the points (index, wanted). `quick` makes the first move alone."""
+    """`entries`, moved to lower the largest error at the points (index, wanted). Saturated entries stay so.
+
+    `quick` makes the first move alone.
+    """
     cells, starts = np.unique((index - LOWEST) >> 7, return_index=True)
 
     def beside(per_point: Array, join: np.ufunc) -> Array:
@@ -72,12 +75,13 @@ def fit(
     # Centre the error of each cell. Where a knot's two cells disagree, the smaller correction is the safe one.
     residual = wanted - np.interp(index, KNOTS, entries)
     middles = (beside(residual, np.maximum) + beside(residual, np.minimum)) / 2
-    entries = np.clip(entries + np.rint(np.median([*middles, 0 * entries], axis=0)).astype(np.int64), *bounds)
+    free = (bounds[0] < entries) & (entries < bounds[1])
+    entries = np.clip(entries + free * np.rint(np.median([*middles, 0 * entries], axis=0)).astype(np.int64), *bounds)
 
     for part in () if quick else _MOVES:
         for parity in (0, 1):  # Every other knot has cells of its own, so they all move at once.
             least = error(entries)
-            move = np.maximum(np.rint(least * part), 1).astype(np.int64) * (np.arange(len(KNOTS)) % 2 == parity)
+            move = np.maximum(np.rint(least * part), 1).astype(np.int64) * free * (np.arange(len(KNOTS)) % 2 == parity)
             for candidate in (np.clip(entries + move, *bounds), np.clip(entries - move, *bounds)):
                 reached = error(candidate)
                 entries = np.where((reached < least) & (move > 0), candidate, entries)

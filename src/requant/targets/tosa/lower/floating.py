@@ -13,7 +13,6 @@ import numpy as np
 
 from requant.ir import Node
 from requant.numerics.encoding import Array, Encoding
-from requant.numerics.fixed_point import multiplier_and_shift
 from requant.numerics.tables import HIGHEST, tabulate
 from requant.targets.tosa.dialect import I16
 from requant.targets.tosa.lower.emitter import Emitter
@@ -44,16 +43,10 @@ def _log_table() -> Array:
     return tabulate(lambda index: 2**14 * np.log2(index / 2**14), 2**14, HIGHEST)
 
 
-def _narrowed(emit: Emitter, shifted: Node, ratio: float) -> Node:
-    """To int16, from a product within 2**29. No RESCALE fuses into a shift, and alone it is slower than a MUL."""
-    if ratio >= 1:
-        return emit.rescale(shifted, ratio, I16)
-    (multiplier,), (shift,) = multiplier_and_shift(ratio)
-    return emit.rescale(emit.mul(shifted, emit.scalar(multiplier, shifted), int(shift)), 1, I16, bound=2**29 - 1)
-
-
 def _normalized(emit: Emitter, x: Node, shift: Node) -> Node:
-    return _narrowed(emit, emit.binary("LOGICAL_LEFT_SHIFT", x, shift), 2.0**-16)
+    """The top 16 bits of x << shift. A second shift is faster than a RESCALE, which cannot fuse into the first."""
+    top = emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.binary("LOGICAL_LEFT_SHIFT", x, shift), 16)
+    return emit.rescale(top, 1, I16, bound=2**15)
 
 
 def _octave(emit: Emitter, x: Node) -> tuple[Node, Node]:
@@ -101,9 +94,9 @@ def log2(emit: Emitter, x: Node, origin: float) -> Node:
     return emit.binary("ADD", whole, widened(emit, emit.lookup(mantissa, _log_table())))
 
 
-def fixed(emit: Emitter, x: Floating) -> tuple[Node, float]:
-    """In int32, below 2**29, with its step."""
-    return emit.binary("ARITHMETIC_RIGHT_SHIFT", widened(emit, x.mantissa, 2**14), x.shift), x.unit / 2**14
+def fixed(emit: Emitter, x: Floating, gain: int = 2**14) -> tuple[Node, float]:
+    """In int32, below 2**15 * gain, with its step."""
+    return emit.binary("ARITHMETIC_RIGHT_SHIFT", widened(emit, x.mantissa, gain), x.shift), x.unit / gain
 
 
 def _by_row(emit: Emitter, figures: Node, x: Node) -> Node:
@@ -111,14 +104,14 @@ def _by_row(emit: Emitter, figures: Node, x: Node) -> Node:
 
 
 def times_rounded(emit: Emitter, x: Node, step: float, factor: Floating, largest: float, to: Encoding) -> Node:
-    """Each row of x times its factor, in one pass. The factor is rounded to 2**-15 of `largest`, and saturates there."""
-    wide, unit = fixed(emit, factor)
-    narrow = _narrowed(emit, wide, unit * HIGHEST / largest)
-    return emit.encode(emit.mul(x, _by_row(emit, narrow, x)), step * largest / HIGHEST, to, bound=_PRODUCT)
+    """Each row of int16 x times its factor, in one pass. The factor is an int16 that saturates near `largest`."""
+    wide, unit = fixed(emit, factor, min(max(round(factor.unit * HIGHEST / largest), 1), 2**14))
+    narrow = emit.rescale(wide, 1, I16, bound=2**29 - 1)
+    return emit.encode(emit.mul(x, _by_row(emit, narrow, x)), step * unit, to, bound=_PRODUCT)
 
 
 def times(emit: Emitter, x: Node, step: float, factor: Floating, to: Encoding) -> Node:
-    """Each row of x times its factor, in two passes, which keep all its bits."""
+    """Each row of int16 x times its factor, in two passes, which keep all its bits."""
     mantissa, exponent = factor.mantissa, emit.binary("SUB", emit.scalar(15, factor.shift), factor.shift)
     if factor.most > 15:  # The mantissa takes the octaves that an int16 power of two cannot.
         rest = emit.binary("MAXIMUM", emit.binary("SUB", factor.shift, 15), 0)

@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 
 from requant import ops
-from requant.ir import Node
+from requant.ir import Input, Node
 from requant.numerics.tables import HIGHEST, KNOTS
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower import floating
@@ -23,7 +23,9 @@ from requant.targets.tosa.lower.rows import (
     difference,
     leading_zeros,
     power_of_two,
+    row_largest,
     row_total,
+    widened,
 )
 
 _LIFT = 7  # The most bits that a row gains.
@@ -113,9 +115,12 @@ def _centred_bytes(emit: Emitter, x: Node) -> tuple[Node, Node, int]:
     count = x.shape[-1]
     total, _ = row_total(emit, x, 2**7)
     mean = emit.rescale(total, 128 / count, I16, bound=128 * count)
-    centred = difference(emit, emit.rescale(x, 128, I16), mean, 1)
+    lifted = emit.rescale(x, 128, I16)
+    centred = difference(emit, lifted, mean, 1)
 
-    squares, step = row_total(emit, emit.rescale(emit.mul(x, x), 1, I16, bound=2**14), 2**14)
+    # Ethos-U85 multiplies int8 eight times slower straight from a program's input.
+    root, ratio = (lifted, 2.0**-14) if isinstance(x.op, Input) and not emit.chip.limited else (x, 1.0)
+    squares, step = row_total(emit, emit.rescale(emit.mul(root, root), ratio, I16, bound=2**14 / ratio), 2**14)
     fraction = min(max(16 - (count - 1).bit_length(), 0), 14)
     shift = 21 - fraction + step.bit_length() - 1
     offset = emit.mul(emit.rescale(total, 2**21 / count, I32, bound=128 * count), total, shift)
@@ -131,22 +136,22 @@ def _lifted(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
 
 
 def _centred(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
-    """As `_lifted`, of x - mean. That has 17 bits, so the loudest rows are halved. The mean keeps 8 fraction bits."""
+    """As `_lifted`, of x - mean. That has 17 bits, so the loudest rows are halved. It is rounded once, from 29 bits."""
     total, divisor = row_total(emit, x, 2**15)
     step = divisor / x.shape[-1]
-    whole, fine = (emit.rescale(total, step * n, dtype, bound=2**15 / step) for n, dtype in ((1, I16), (256, I32)))
-    rough = difference(emit, x, whole, 1, apart=True)
-    bits = _headroom(emit, emit.lookup(rough, _ROUGH_SQUARES), 16, lift + 1)
+    whole, fine = (emit.rescale(total, step * n, dtype, bound=2**15 / step) for n, dtype in ((1, I16), (2**13, I32)))
+    bits = _headroom(emit, emit.lookup(difference(emit, x, whole, 1, apart=True), _ROUGH_SQUARES), 17, lift + 1)
     mean = emit.binary("ARITHMETIC_RIGHT_SHIFT", fine, emit.binary("SUB", emit.scalar(8, bits), bits))
-    wide = emit.binary("SUB", emit.mul(x, power_of_two(emit, bits)), mean)
-    return emit.rescale(wide, 1 / 2, I16, bound=2**24), emit.binary("SUB", emit.scalar(lift + 1, bits), bits)
+    wide = emit.binary("SUB", emit.mul(x, power_of_two(emit, emit.binary("ADD", bits, 5))), mean)
+    return emit.rescale(wide, 2.0**-6, I16, bound=2**29), emit.binary("SUB", emit.scalar(lift + 1, bits), bits)
 
 
 def _headroom(emit: Emitter, squares: Node, room: int, most: int) -> Node:
     """The most bits, up to `most`, that each row can gain while its `squares`, x * x / 2**15, stay below 2**room.
 
-    Their sum stands in for the largest of them, which costs far more to find.
+    The largest is slow to find, so in short rows their sum stands in for it. Adding 1 covers one that saturated.
     """
-    total, step = row_total(emit, squares, 2**15)
-    spare = emit.binary("SUB", leading_zeros(emit, total), 32 - room + step.bit_length())
+    short = squares.shape[-1] <= _SQUARES_IN_BLOCK
+    largest = row_total(emit, squares, 2**15)[0] if short else widened(emit, row_largest(emit, squares))
+    spare = emit.binary("SUB", leading_zeros(emit, emit.binary("ADD", largest, 1)), 33 - room)
     return emit.binary("MINIMUM", emit.binary("MAXIMUM", emit.binary("ARITHMETIC_RIGHT_SHIFT", spare, 1), 0), most)

@@ -1,4 +1,4 @@
-"""Sums along the last axis that cannot overflow, and small tools for the figures that rows are scaled by."""
+"""Reductions along a last axis of any length, and small steps spelled so that Vela fuses them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from requant.ir import Node
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I16
 from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.reduce import row_sums
+from requant.targets.tosa.lower.reduce import extremes, row_sums
 
 LARGEST_TOTAL = 2**30
+_LONGEST_TRANSPOSED = 2**14
 
 
 def as_rows(emit: Emitter, x: Node) -> Node:
@@ -28,13 +29,27 @@ def row_total(emit: Emitter, x: Node, peak: int) -> tuple[Node, int]:
     count, longest = x.shape[-1], LARGEST_TOTAL // peak
     if count <= longest:
         return row_sums(emit, x), 1
-    length = next((size for size in range(longest, longest // 8, -1) if count % size == 0), longest)
-    blocks = -(-count // length)
-    padded = emit.pad(x, x.rank - 1, 0, blocks * length - count, 0)
-    sums = row_sums(emit, emit.reshape(padded, (x.type.size // count, blocks, length)))
-    shift = (-(-blocks * length // longest) - 1).bit_length()
-    sums = emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.reshape(sums, (*x.shape[:-1], blocks)), shift)
-    return row_sums(emit, sums), 1 << shift
+    blocks = _in_blocks(emit, x, longest, 0)
+    shift = (-(-blocks.shape[1] * blocks.shape[2] // longest) - 1).bit_length()
+    sums = emit.reshape(row_sums(emit, blocks), (*x.shape[:-1], blocks.shape[1]))
+    return row_sums(emit, emit.binary("ARITHMETIC_RIGHT_SHIFT", sums, shift)), 1 << shift
+
+
+def row_largest(emit: Emitter, x: Node) -> Node:
+    """Of int8 or int16. Ethos-U55 cannot transpose a very long row, so that is taken in blocks."""
+    if x.shape[-1] > _LONGEST_TRANSPOSED:
+        blocks = _in_blocks(emit, x, _LONGEST_TRANSPOSED, x.dtype.bounds[0])
+        x = emit.reshape(extremes(emit, blocks, (2,)), (*x.shape[:-1], blocks.shape[1]))
+    return extremes(emit, x, (x.rank - 1,))
+
+
+def _in_blocks(emit: Emitter, x: Node, longest: int, fill: int) -> Node:
+    """As [rows, blocks, length]. Padding costs a copy, so the length divides the row if it can."""
+    count = x.shape[-1]
+    blocks = -(-count // longest)
+    blocks = next((number for number in range(blocks, 8 * blocks) if count % number == 0), blocks)
+    padded = emit.pad(x, x.rank - 1, 0, -count % blocks, fill)
+    return emit.reshape(padded, (x.type.size // count, blocks, padded.shape[-1] // blocks))
 
 
 def leading_zeros(emit: Emitter, x: Node) -> Node:

@@ -19,9 +19,9 @@ from requant.targets.tosa.dialect import I16
 from requant.targets.tosa.lower import floating
 from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.lower.logic import gate
-from requant.targets.tosa.lower.reduce import extremes, row_sums
+from requant.targets.tosa.lower.reduce import row_sums
 from requant.targets.tosa.lower.registry import lowers
-from requant.targets.tosa.lower.rows import along_depth, as_rows, difference, row_total
+from requant.targets.tosa.lower.rows import along_depth, as_rows, difference, row_largest, row_total
 
 # One index of each table, in nats. At the lowest index both round to 0.
 _STEP = 11.25 / 2**15
@@ -50,7 +50,7 @@ class _Row:
         # A mask broadcasts against the shape that it was made for.
         x, self.keep = as_rows(emit, x) if keep is None else x, keep
         self.x = x = self._masked(x)
-        self.largest = extremes(emit, x, (x.rank - 1,))
+        self.largest = row_largest(emit, x)
 
     def _masked(self, x: Node) -> Node:
         return x if self.keep is None else self.emit.extreme("MINIMUM", x, gate(self.emit, self.keep, x.dtype))
