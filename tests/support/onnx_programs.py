@@ -34,7 +34,7 @@ class Program:
         self.model, self.data = model, data
         with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
             warnings.simplefilter("ignore", requant.AccuracyWarning)
-            options = {"effort": "fast", "evaluation": data[:1], **options}
+            options = {"effort": "fast", "evaluation": data and data[:1], **options}
             self.compiled = requant.compile(model, data, target, precision=precision, **options)
             self.compiled.save(Path(scratch, "out"))
             self.files = {path.name: path.read_bytes() for path in Path(scratch, "out").iterdir()}

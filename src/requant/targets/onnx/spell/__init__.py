@@ -6,7 +6,7 @@ from requant.ir import DType, Node
 from requant.ops import Join, Opaque, Pin
 from requant.precision import Precision
 from requant.targets.onnx.chips import Chip
-from requant.targets.onnx.spell import elementwise, movement, normalize, pointwise, products, reduce  # noqa: F401
+from requant.targets.onnx.spell import elementwise, movement, normalize, pointwise, products, reduce, sorting  # noqa: F401
 from requant.targets.onnx.spell.table import SPELLINGS
 
 __all__ = ["SPELLINGS", "objection"]

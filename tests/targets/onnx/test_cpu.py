@@ -1,0 +1,119 @@
+"""Which kernels onnxruntime chooses, and that they are right."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+import requant
+from tests.support.onnx_programs import Program, normal, samples
+from tests.support.small_models import linear, module, seeded
+
+
+def kernels(program):
+    """Those of onnxruntime's optimized graph."""
+    text = json.dumps(program.manifest)
+    return json.JSONDecoder().raw_decode(text.partition('"kernels": ')[2])[0]
+
+
+def residual():
+    def forward(self, x):
+        y = functional.max_pool2d(self.stem(x).relu(), 2)
+        return self.head((self.branch(y) + y).relu().mean((2, 3)))
+
+    convolutions = seeded(lambda: {"stem": nn.Conv2d(3, 8, 3), "branch": nn.Conv2d(8, 8, 3, padding=1)})
+    return module(forward, head=linear(8, 4), **convolutions), normal((1, 3, 10, 10))
+
+
+def encoder():
+    return seeded(lambda: nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)), normal((1, 5, 64))
+
+
+def test_a_cnn_is_integers_from_end_to_end():
+    program = Program(*residual(), "cpu", "a8w8")
+    found = kernels(program)
+    assert (found["QLinearConv"], found["QLinearAdd"], found["QLinearGlobalAveragePool"], found["QGemm"]) == (
+        2,
+        1,
+        1,
+        1,
+    )
+    assert found["QuantizeLinear"] == found["DequantizeLinear"] == 1
+    assert program.scores()[0] > 30
+
+
+def test_a_transformer_is_float_between_its_linear_layers():
+    program = Program(*encoder(), "cpu", "a8w8")
+    found = kernels(program)
+    assert found["QGemm"] == len(program.nodes("Gemm")) > 0
+    assert found["Softmax"] == 1
+    assert program.producer(program.nodes("Softmax")[0].input[0]).op_type != "DequantizeLinear"
+    assert program.scores()[0] > 30
+
+
+@pytest.mark.parametrize(("precision", "kernel", "least"), [("dynamic", "MatMul", 35), ("a8w4", "MatMulNBits", 22)])
+def test_kernels_that_quantize_their_own_input(precision, kernel, least):
+    model, data = encoder()
+    program = Program(
+        model, None if precision == "dynamic" else data, "cpu", precision, example=data[0], evaluation=data
+    )
+    found = kernels(program)
+    assert "MatMulInteger" not in found and "Gemm" not in found
+    assert sum(count for name, count in found.items() if kernel in name) >= 4
+    assert program.scores(data=data)[0] > least
+
+
+@pytest.mark.parametrize("precision", ["a8w8", "dynamic"])
+def test_the_largest_products_do_not_saturate(precision):
+    def forward(self, x):
+        return self.convolution(x), self.layer(x), self.tied(x), self.tied(x.flip(3) * 0.9)
+
+    model = module(forward, convolution=nn.Conv2d(16, 16, 1), layer=nn.Linear(16, 16), tied=nn.Linear(16, 8))
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 1.0)
+    program = Program(model, samples(lambda: (torch.rand(1, 16, 2, 16) * 0.2 + 0.8,)), "cpu", precision)
+    assert min(program.scores()) > 40
+    assert "x64quantprecision" in program.report
+
+
+def test_a_float_layer_between_integer_ones_stays_float():
+    model = seeded(lambda: nn.Sequential(*(nn.Conv2d(4, 4, 3) for _ in range(3))))
+    found = kernels(Program(model, normal((1, 4, 9, 9)), "cpu", "a8w8", overrides={"1": "float"}))
+    assert (found["QLinearConv"], found["Conv"]) == (2, 1)
+
+
+def test_layers_without_an_integer_kernel_are_reported():
+    program = Program(*residual(), "cpu", "a16w8")
+    assert "no integer kernel for 3 quantized layers" in program.report
+    assert program.scores()[0] > 40
+
+
+def test_rounding_onto_a_pole_or_out_of_a_domain_gives_finite_numbers():
+    model = module(lambda self, x: (x.log() * x).sum() + (x / x.flip(0)).mean() + (2 * x - 1).acos())
+    data = samples(lambda: (torch.cat([torch.rand(30), torch.tensor([1e-3, 1.0])]),))
+    assert Program(model, data, "cpu", "a8w8").compiled(*data[0]).isfinite().all()
+
+
+def test_a_function_that_needs_a_table_is_refused_without_calibration():
+    with pytest.raises(requant.Error, match="erfinv"):
+        requant.compile(module(lambda self, x: x.erfinv()), None, "cpu", example=torch.rand(3), precision="dynamic")
+
+
+@pytest.mark.parametrize("precision", ["a8w8", "dynamic"])
+def test_free_batch_and_sequence_axes(precision):
+    def forward(self, x, keep):
+        y = self.layer(x + self.places(torch.arange(x.shape[1])), src_key_padding_mask=~keep)
+        return self.down(y.transpose(1, 2)).flatten(1), y[:, 1:].sum(1) / x.shape[1]
+
+    def draw(batch, length):
+        return torch.randn(batch, length, 64), (torch.arange(length) < length - 1).expand(batch, -1)
+
+    parts = seeded(lambda: {"places": nn.Embedding(16, 64), "down": nn.Conv1d(64, 4, 3, 2, 1)})
+    free = {0: Dim.AUTO, 1: Dim.AUTO}
+    model = module(forward, layer=encoder()[0], **parts)
+    program = Program(model, samples(lambda: draw(2, 9)), "cpu", precision, dynamic_shapes=(free, free))
+    for shape in ((1, 12), (3, 5)):
+        assert min(program.scores(data=[seeded(lambda shape=shape: draw(*shape))])) > 22

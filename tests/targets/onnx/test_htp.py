@@ -1,0 +1,194 @@
+"""What the HTP accepts and then gets wrong, each with its guard; and the ways in which its tools fail."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx.reference
+import pytest
+import torch
+from torch import nn
+
+import requant
+from requant.errors import ToolError, UnsupportedError
+from requant.ops import Pointwise
+from requant.targets.onnx import qnn
+from requant.targets.onnx.runtime import onnxruntime
+from requant.targets.onnx.spell import SPELLINGS
+from requant.targets.onnx.spell.table import Spelling
+from requant.targets.registry import find_target
+from tests.support.onnx_programs import HTP, Program, needs_qnn, normal, samples
+from tests.support.small_models import linear, module, seeded, sqnr
+
+
+def wide_layers():
+    layers = seeded(lambda: [nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 96), nn.Linear(96, 5)])
+    return nn.Sequential(*layers).eval(), normal((2, 4, 6, 6))
+
+
+@pytest.fixture
+def without_the_extra(monkeypatch):
+    monkeypatch.setattr(qnn, "installed", lambda: False)
+
+
+@needs_qnn
+@pytest.mark.parametrize(
+    ("precision", "storage", "least", "agreement"),
+    [("a8w4", "int4", 14, 25), ("a16w4", "int4", 15, 50), ("a16w16", "int16", 70, 65)],
+)
+def test_weight_widths(precision, storage, least, agreement):
+    program = Program(*wide_layers(), HTP, precision)
+    assert program.dequantized(program.nodes("Conv")[0].input[1])[0].dtype.name == storage
+    assert len(program.nodes("MatMul")) == (2 if storage == "int4" else 0)  # Blocks.
+    assert program.scores("htp")[0] > least
+    assert program.scores("htp", against=program.compiled)[0] > agreement
+    assert "fp16" not in program.report
+
+
+@needs_qnn
+def test_mixed_widths_stay_in_integers():
+    def forward(self, x):
+        return self.wide(x) + self.narrow(x).tanh(), self.wide(x) @ self.narrow(x).T
+
+    model = module(forward, wide=linear(), narrow=linear(seed=1))
+    program = Program(model, normal((5, 6)), HTP, "a16w8", overrides={"narrow": "a8w8"})
+    assert {program.dequantized(node.input[0])[2].dtype.name for node in program.nodes("Gemm")} == {"uint8", "uint16"}
+    assert min(program.scores("htp")) > 30
+    assert "fp16" not in program.report
+
+
+@needs_qnn
+def test_a_product_of_rank_5_inputs():
+    data = normal((2, 2, 3, 4, 8), (2, 1, 3, 8, 4))
+    program = Program(module(lambda self, a, b: a @ b), data, HTP, "a8w8", quantized_io=True)
+    assert program.scores("htp")[0] > 30
+
+
+@needs_qnn
+def test_both_factors_of_a_product_keep_16_bits():
+    program = Program(module(lambda self, a, b: a @ b), normal((4, 32), (32, 4)), HTP, "a16w8", quantized_io=True)
+    assert program.scores("htp")[0] > 65
+
+
+@needs_qnn
+def test_a_faint_channel_and_a_huge_bias():
+    layer = linear(16, 4)
+    with torch.no_grad():
+        layer.weight[1:3] *= 2.0**-20
+        layer.bias[1:3] = torch.tensor([0.0, 3.0])
+    program = Program(layer, normal((3, 16)), HTP, "a16w8")
+    (_, x_scale, _), (_, scales, _), (_, bias_scales, _) = map(program.dequantized, program.nodes("Gemm")[0].input)
+    assert scales.min() >= scales.max() * 2.0**-14
+    np.testing.assert_array_equal(bias_scales, x_scale * scales)
+    assert program.scores("htp")[0] > 45
+
+
+def test_a_result_that_is_always_zero_has_a_scale(without_the_extra):
+    model = module(lambda self, x: (self.layer(x).abs() - 99).relu(), layer=linear())
+    program = Program(model, normal((3, 6)), HTP, "a16w8")
+    assert all(program.constant(node.input[1]) > 0 for node in program.nodes("QuantizeLinear"))
+
+
+def test_a_misspelled_chip_is_refused():
+    with pytest.raises(requant.Error, match="htp-sm8650"):
+        requant.compile(linear(), normal((3, 6)), "htp-sm8560x")
+
+
+@needs_qnn
+@pytest.mark.parametrize("target", ["htp-qcs8550", "htp-v73"])
+def test_the_compiler_learns_the_generation_of_a_chip_whose_name_it_does_not_know(target):
+    # Taken for a v68, it would refuse these weights.
+    assert Program(linear(), normal((3, 6)), target, "a16w16").scores("htp")[0] > 70
+
+
+def test_an_old_chip_refuses_16_bit_weights():
+    with pytest.raises(requant.Error, match="a16w16"):
+        requant.compile(linear(), normal((3, 6)), "htp-sm8450", precision="a16w16")
+
+
+def spell_tanh_as(monkeypatch, kind):
+    def write(w, node, op):
+        return w.apply(kind, w[node.inputs[0]], to=node.type.encoding)
+
+    monkeypatch.setitem(SPELLINGS, Pointwise, Spelling(write, None, 5))
+    return nn.Sequential(linear(), nn.Tanh()).eval()
+
+
+@needs_qnn
+def test_hidden_fp16_is_reported(monkeypatch):
+    assert "fp16" in Program(spell_tanh_as(monkeypatch, "Tan"), normal((3, 6)), HTP, "a16w8").report
+
+
+@needs_qnn
+def test_what_the_compiler_refuses_is_named_and_not_run_on_the_cpu(monkeypatch):
+    with pytest.raises(UnsupportedError, match="tanh in module 1"):
+        Program(spell_tanh_as(monkeypatch, "Erf"), normal((3, 6)), HTP, "a16w8")
+
+
+@needs_qnn
+def test_a_failed_run_is_not_repeated_on_the_cpu():
+    program = Program(
+        seeded(lambda: nn.Embedding(9, 4)), samples(lambda: (torch.randint(9, (3,)).int(),)), HTP, "a16w8"
+    )
+    files = {"model.onnx": program.files["model.onnx"]}  # The CPU could run this one, and takes -1 as the last row.
+    engine = find_target(HTP).open("model.onnx", files, "htp")
+    name = program.graph.input[0].name
+    with pytest.raises(ToolError, match="could not run"):
+        engine({name: np.array([[0, -1, 2]], np.int32)})
+    (rows,) = engine({name: np.array([[0, 8, 2]], np.int32)}).values()
+    assert sqnr(program.model.weight[[0, 8, 2]], torch.from_numpy(rows)) > 80
+
+
+def test_the_default_engine_keeps_16_bit_activations(without_the_extra):
+    program = Program(*wide_layers(), HTP, "a16w4")
+    reference = onnx.reference.ReferenceEvaluator(program.files["model.onnx"])
+    (x,) = program.data[0]
+    (expected,) = reference.run(None, {program.graph.input[0].name: x.numpy()})
+    assert sqnr(torch.from_numpy(expected), program.compiled(x)) > 70
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "1"), ("0", "0")])
+def test_telemetry_is_off_unless_the_user_chose(monkeypatch, given, expected):
+    monkeypatch.setitem(sys.modules, "onnxruntime", object())
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", given or "")
+    if given is None:
+        monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    onnxruntime()
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == expected
+
+
+def test_listing_the_targets_does_not_import_onnxruntime():
+    script = "import sys, requant.targets.onnx.target; sys.exit('onnxruntime' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_crash_becomes_an_error_with_the_log(monkeypatch, tmp_path):
+    worker = tmp_path / "worker.py"
+    worker.write_text(
+        "import os, sys; print('telemetry', os.environ['ORT_DISABLE_TELEMETRY'], file=sys.stderr); os._exit(139)"
+    )
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    monkeypatch.setattr(qnn, "WORKER", worker)
+    monkeypatch.setattr(qnn, "installed", lambda: True)
+    with pytest.raises(ToolError, match=r"(?s)crashed, with exit status 139.*telemetry 1"):
+        requant.compile(linear(), normal((3, 6)), HTP, precision="a8w8")
+
+
+def test_without_the_extra_the_onnx_file_is_still_written(without_the_extra):
+    program = Program(linear(), normal((3, 6)), HTP, "a16w8")
+    assert "model_ctx.onnx" not in program.files
+    assert ".[qualcomm]" in program.report
+    assert program.scores()[0] > 40
+    with pytest.raises(ToolError, match="qualcomm"):
+        program.scores("htp")
+
+
+@needs_qnn
+def test_one_partition_with_its_traffic_and_the_same_bytes_each_time():
+    first, second = (Program(*wide_layers(), HTP, "a8w8") for _ in range(2))
+    assert [node.op_type for node in onnx.load_from_string(first.files["model_ctx.onnx"]).graph.node] == ["EPContext"]
+    assert "read_total_bytes" in first.files["report.json"].decode()
+    for name in ("model.onnx", "model_ctx.onnx", "model_ctx_qnn.bin"):
+        assert first.files[name] == second.files[name]
