@@ -53,7 +53,7 @@ class Lowered:
                 self.feed[name] = operand.astype(np.int8)
                 nodes.append(builder.input(name, Type(operand.shape, DType.BOOL)))
                 reals.append(operand)
-        self.real = op.evaluate(*map(torch.from_numpy, reals)).numpy()
+        self.real = op.evaluate(*map(torch.as_tensor, reals)).numpy()
         self.graph = unify_ranks(
             lower(builder.finish({"y": builder.add(op, *nodes, encoding=to)}), Chip("any", limited))
         )

@@ -49,8 +49,12 @@ def tabulate(function: Callable[[Array], Array], first: int, last: int) -> Array
 
 
 def sample(index: Array, wanted: Array) -> Array:
-    """Entries that join the points (index, wanted), which are in order, and stay level beyond them."""
-    return np.rint(np.interp(KNOTS, index, wanted)).astype(np.int64)
+    """Entries that join the points (index, wanted), which are in order, and stay level beyond their cells."""
+    entries = np.interp(KNOTS, index, wanted)
+    cell, part = divmod(int(index[-1]) - LOWEST, CELL)
+    if part:
+        entries[cell + 1 :] = entries[cell] + (wanted[-1] - entries[cell]) * CELL / part
+    return np.rint(entries).clip(LOWEST, HIGHEST).astype(np.int64)
 
 
 def fit(

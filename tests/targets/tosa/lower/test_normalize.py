@@ -12,7 +12,7 @@ def rows(length):
 
 
 def tolerance(lowered, op, given):
-    """A step (8 at 16 bits), and what moving the input by a 128th of its own step would do.
+    """One step (eight for a 16-bit result), and what moving the input by a 128th of its own step would do.
 
     Centring makes that a 16th, and adds 2**-10 of a deviation.
     """
@@ -29,8 +29,15 @@ def tolerance(lowered, op, given):
 def test_rows_of_every_size_and_offset(before, after, centred, length):
     x = any_codes(rows(length), before), covering(before, -14, 16)
     op = ops.Normalize(1, centred, 1e-12)
-    lowered = Lowered(op, covering(after, -5, 5), x)
-    assert (lowered.errors <= tolerance(lowered, op, x[1])).all()
+    for limited in (False, True):
+        lowered = Lowered(op, covering(after, -5, 5), x, limited=limited)
+        assert (lowered.errors <= tolerance(lowered, op, x[1])).all()
+
+
+def test_one_element_further_from_the_mean_than_int16_reaches():
+    codes = np.full((2, 100), [[-20000], [20000]])
+    codes[:, 0] = 32767, -32768
+    assert Lowered(ops.Normalize(1, True, 0), covering(16, -10, 10), (codes, stepping(16, 1))).errors.max() <= 4
 
 
 @pytest.mark.parametrize("centred", [False, True])

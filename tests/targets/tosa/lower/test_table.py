@@ -122,7 +122,8 @@ def test_a_narrow_range_of_codes(name, before, after):
     peak = 2 ** (after - 2)
     to = Encoding.per_tensor(Codes.symmetric(after, peak), 4 / peak)
     lowered, _ = at_every_code(body(name), covering(before, -4, 4), to)
-    assert (lowered.codes.min(), lowered.codes.max()) == (-peak, peak)
+    assert lowered.codes.min() == -peak
+    assert peak - 1 <= lowered.codes.max() <= peak  # No index reaches a table's last entry.
 
 
 @pytest.mark.parametrize("bits", [8, 16])

@@ -63,14 +63,14 @@ def _two_octaves(emit: Emitter, x: Node) -> tuple[Node, Node]:
 
 def reciprocal(emit: Emitter, x: Node, low: int, high: int) -> Floating:
     """Of x from `low` to `high`."""
-    mantissa, lift = _octave(emit, x)
-    largest = 31 - low.bit_length()
-    return Floating(
-        emit.lookup(mantissa, power_table(-1, 2**14)),
-        emit.binary("SUB", emit.scalar(largest, lift), lift),
-        high.bit_length() - low.bit_length(),
-        2.0 ** (largest - 30) / HIGHEST,
-    )
+    bits = low.bit_length()
+    shift = emit.binary("SUB", emit.scalar(32 - bits, x), leading_zeros(emit, x))
+    if bits == 15:  # That shift alone leaves the mantissa.
+        mantissa = emit.rescale(emit.binary("ARITHMETIC_RIGHT_SHIFT", x, shift), 1, I16, bound=2**15)
+    else:
+        mantissa, _ = _octave(emit, x)
+    inverse = emit.lookup(mantissa, power_table(-1, 2**14))
+    return Floating(inverse, shift, high.bit_length() - bits, 2.0 ** (1 - bits) / HIGHEST)
 
 
 def inverse_root(emit: Emitter, x: Node) -> Floating:

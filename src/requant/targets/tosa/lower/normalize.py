@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from requant import ops
 from requant.ir import Input, Node
-from requant.numerics.tables import HIGHEST, KNOTS
+from requant.numerics.tables import CELL, HIGHEST, KNOTS
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower import floating
 from requant.targets.tosa.lower.emitter import Emitter
@@ -30,7 +32,8 @@ from requant.targets.tosa.lower.rows import (
 
 _LIFT = 7  # The most bits that a row gains.
 _SQUARES_IN_BLOCK = 1024
-_ROUGH_SQUARES = (-(-(KNOTS**2) >> 15)).clip(max=HIGHEST)  # x * x / 2**15, rounded up.
+# x * x / 2**15, rounded up, and saturated where x is.
+_ROUGH_SQUARES = np.where(KNOTS < HIGHEST - CELL, -(-(KNOTS**2) >> 15), HIGHEST).clip(max=HIGHEST)
 
 
 @lowers(ops.Normalize)
@@ -107,6 +110,11 @@ def _sum_of_squares(emit: Emitter, x: Node) -> tuple[Node, int]:
     return total, step << shift
 
 
+def _slow_to_square(emit: Emitter, x: Node) -> bool:
+    """Vela has Ethos-U85 read a program's input many times over if it is both operands of a MUL."""
+    return isinstance(x.op, Input) and not emit.chip.limited
+
+
 def _centred_bytes(emit: Emitter, x: Node) -> tuple[Node, Node, int]:
     """(x - mean) * 2**7 in int16, and its sum of squares as `row_total` gives one.
 
@@ -118,8 +126,7 @@ def _centred_bytes(emit: Emitter, x: Node) -> tuple[Node, Node, int]:
     lifted = emit.rescale(x, 128, I16)
     centred = difference(emit, lifted, mean, 1)
 
-    # Ethos-U85 multiplies int8 eight times slower straight from a program's input.
-    root, ratio = (lifted, 2.0**-14) if isinstance(x.op, Input) and not emit.chip.limited else (x, 1.0)
+    root, ratio = (lifted, 2.0**-14) if _slow_to_square(emit, x) else (x, 1.0)
     squares, step = row_total(emit, emit.rescale(emit.mul(root, root), ratio, I16, bound=2**14 / ratio), 2**14)
     fraction = min(max(16 - (count - 1).bit_length(), 0), 14)
     shift = 21 - fraction + step.bit_length() - 1
@@ -130,7 +137,11 @@ def _centred_bytes(emit: Emitter, x: Node) -> tuple[Node, Node, int]:
 
 def _lifted(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
     """x * 2**(lift - shortfall) in int16, and each row's shortfall."""
-    bits = _headroom(emit, emit.rescale(emit.mul(x, x), 2.0**-15, I16, bound=2**30), 15, lift)
+    if _slow_to_square(emit, x):
+        squares = emit.lookup(x, _ROUGH_SQUARES)
+    else:
+        squares = emit.rescale(emit.mul(x, x), 2.0**-15, I16, bound=2**30)
+    bits = _headroom(emit, squares, 15, lift)
     lifted = emit.rescale(emit.mul(x, power_of_two(emit, bits)), 1, I16, bound=2 ** (15 + lift))
     return lifted, emit.binary("SUB", emit.scalar(lift, bits), bits)
 

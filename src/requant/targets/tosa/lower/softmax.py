@@ -49,15 +49,22 @@ class _Row:
         self.long = self.length > _LONG_ROW[node.encoding.bits]
         # A mask broadcasts against the shape that it was made for.
         x, self.keep = as_rows(emit, x) if keep is None else x, keep
-        self.x = x = self._masked(x)
-        self.largest = row_largest(emit, x)
-
-    def _masked(self, x: Node) -> Node:
-        return x if self.keep is None else self.emit.extreme("MINIMUM", x, gate(self.emit, self.keep, x.dtype))
+        if keep is not None:
+            limits = gate(emit, keep, x.dtype)
+            if limits.is_constant and emit.chip.limited and limits.shape != x.shape:
+                # The same values, but in SRAM: a broadcast constant is read from flash again for each repeat.
+                limits = emit.rescale(limits, 2, x.dtype)
+            x = emit.extreme("MINIMUM", x, limits)
+        self.x, self.largest = x, row_largest(emit, x)
 
     def distances(self, step: float) -> Node:
         """In int16. Masked places have the lowest."""
-        return self._masked(difference(self.emit, self.x, self.largest, self.scale / step, apart=step != _STEP))
+        emit = self.emit
+        below = difference(emit, self.x, self.largest, self.scale / step, apart=step != _STEP)
+        if self.keep is None:
+            return below
+        # Limits of their own, or Vela would fuse neither use.
+        return emit.extreme("MINIMUM", below, emit.clamp(gate(emit, self.keep, I16), LOWEST, 0))
 
     def weights(self) -> Node:
         return self.emit.lookup(self.distances(_STEP), _exp_table(_STEP, 1))
