@@ -102,7 +102,7 @@ def test_buffers_carry_over_until_a_reset_and_are_saved_as_they_start(tmp_path):
 
 def test_a_program_that_reads_no_input_still_runs():
     model = module(lambda self, x: self.fc.bias, fc=linear())
-    compiled = requant.compile(model, SAMPLES, target="tosa")
+    compiled = requant.compile(model, SAMPLES, target="tosa", effort="fast")
     assert compiled.report.samples == len(SAMPLES) and sqnr(model.fc.bias, compiled(SAMPLES[0])) > 35
 
 

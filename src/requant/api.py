@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,23 +17,35 @@ from requant.compiled import Compiled
 from requant.data.example import example_for
 from requant.data.samples import Feeder, Source
 from requant.errors import AccuracyWarning, DataError, Error
-from requant.ir.evaluate import Feed
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline import build, check_options
+from requant.pipeline import Outcome, check_options
+from requant.pipeline.tune import Data, Tuner, divide
 from requant.progress import bar
-from requant.report.accuracy import independent_rows, measure
+from requant.report.accuracy import Accuracy, independent_rows, measure
+from requant.report.data import MetricResult
 from requant.report.gather import gather
+from requant.report.metric import check_metric, scored_by
 from requant.report.report import Report
-from requant.reset import RESET, Reset
-from requant.saved.describe import describe, example_file, recipe
+from requant.reset import RESET
+from requant.saved.describe import describe, example_file
+from requant.saved.describe import recipe as recipe_options
 from requant.saved.folder import EXAMPLE, RECIPE, REPORT, json_bytes, parse, read_folder
 from requant.saved.runner import Runner
+from requant.search.budget import Budget
+from requant.search.holdout import Head
+from requant.search.recipe import Recipe, architecture, read_recipe
 from requant.sensor import Input
 from requant.targets.registry import find_target
 
-_SCORED_SAMPLES = 32  # Of the calibration samples, where there is no evaluation data.
 _TRACED_SAMPLES = 2  # For each layer's error so far.
+
+
+@dataclass(frozen=True)
+class _Findings:
+    runner: Runner
+    accuracy: Accuracy
+    metric: MetricResult | None
 
 
 def compile(
@@ -45,7 +57,11 @@ def compile(
     evaluation: Iterable[Any] | None = None,
     precision: str = "auto",
     overrides: Mapping[str, str] | None = None,
-    effort: Literal["fast"] | None = None,
+    min_sqnr: float | None = None,
+    metric: Callable[[Callable[..., Any]], float] | None = None,
+    max_drop: float | None = None,
+    effort: Literal["fast", "normal", "thorough"] | None = None,
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     state: Mapping[str, int] | None = None,
     channels_last: bool | Sequence[str] = False,
     quantized_io: bool | Sequence[str] = False,
@@ -54,6 +70,7 @@ def compile(
     memory_mode: str | None = None,
     vela_config: str | os.PathLike[str] | None = None,
     max_sram: int | None = None,
+    max_flash: int | None = None,
     shards: int | None = None,
     inputs: Mapping[str, Input] | None = None,
     fallback: Literal["host"] | None = None,
@@ -68,10 +85,16 @@ def compile(
             keyword arguments. `requant.RESET` between two samples starts a new sequence.
         target: The chip or runtime, such as "ethos-u55-128". `requant targets` lists them.
         example: One sample that fixes the arguments and their shapes. The default is the first calibration sample.
-        evaluation: The samples on which accuracy is measured. The default is the first 32 calibration samples.
-        precision: "auto", or the widths of activations and weights, such as "a8w8" or "a16w8".
+        evaluation: The samples on which accuracy is measured. The default is calibration samples, of which a search
+            holds a quarter out.
+        precision: "auto" for the cheapest program that meets the budget, or the widths of activations and weights,
+            such as "a8w8" or "a16w8".
         overrides: A precision, or "float", for the modules that match each glob. The last match wins.
-        effort: How long to work on accuracy and cycles.
+        min_sqnr: The budget in dB, for the worst output. With no budget, "auto" aims for 25 dB.
+        metric: Takes something to call like the model, and returns a number. Higher is better.
+        max_drop: The budget as the most by which `metric` may fall below the float model's.
+        effort: "fast" rounds to nearest and searches nothing. "normal" is the default. "thorough" takes minutes.
+        recipe: An earlier recipe.json, to replay with no search. Other arguments go before its options.
         state: For state that is passed as arguments, the index of the output that feeds each input, by its name.
         channels_last: True, or the names of the rank-4 inputs and outputs that are NHWC in the saved program.
         quantized_io: HTP and cpu. True, or the names of the tensors that cross the boundary as integers.
@@ -80,6 +103,7 @@ def compile(
         memory_mode: Ethos-U. Vela's memory mode.
         vela_config: Ethos-U. The path of a Vela `.ini` file that defines those two.
         max_sram: Ethos-U. The most SRAM that the program may use, in bytes.
+        max_flash: Ethos-U. The most flash that its weights and commands may take, in bytes.
         shards: Cut the program into this many graphs.
         inputs: By name, the inputs whose encoding is pinned, or that take a sensor's raw values.
         fallback: "host" runs what the chip lacks on the host. The default refuses it.
@@ -92,7 +116,10 @@ def compile(
     Warns:
         requant.AccuracyWarning: If the program is far from the float model.
     """
-    options = _options(locals())
+    arguments = dict(locals())
+    replayed = None if recipe is None else read_recipe(recipe)
+    options = _options(arguments, replayed)
+    check_metric(metric, options.max_drop)
     chip = find_target(options.target)
     check_options(chip, options)
     if dynamic_shapes is not None and chip.name != "cpu":
@@ -108,29 +135,63 @@ def compile(
     captured = capture(opened, call.args, call.kwargs, state=options.state, dynamic_shapes=dynamic_shapes)
     feeder = Feeder(captured.graph, captured.signature, call)
 
+    if replayed is not None:
+        replayed.check(captured.graph, chip)
+    if min_sqnr is not None and not any(node.is_real for node in captured.graph.outputs.values()):
+        raise Error("min_sqnr needs an output of real numbers, and this model has none. Use metric and max_drop.")
+
     samples = None if calibrating is None else feeder.repeatable(calibrating)
-    scored: Iterator[Feed | Reset]
     if evaluating is not None:
         feeder.check(evaluating)
-        measured_on, scored = "evaluation", feeder.feeds(evaluating)
-    elif samples is not None:
-        measured_on, scored = "calibration", _head(samples, _SCORED_SAMPLES) if evaluation is None else iter(samples)
+        data = Data(samples, feeder.repeatable(evaluating), "evaluation")
+    elif evaluation is not None:  # The calibration data itself, all of it.
+        data = Data(samples, samples, "calibration")
     else:
-        measured_on, scored = "example", iter([feeder.example])
+        data = divide(captured.graph, samples, options)
+    scored = [feeder.example] if data.judged is None else data.judged
     # Read before the long work, so that a sample of the wrong form is refused at once.
-    opening = list(_head(scored, _TRACED_SAMPLES))
+    traced = [item for item in Head(scored, _TRACED_SAMPLES) if item is not RESET]
+    in_float = None if metric is None else scored_by(metric, captured.reference(), "the float model")
 
-    outcome = build(captured.graph, samples, chip, options, Trace(None if debug is None else Path(debug)))
+    def examine(outcome: Outcome) -> tuple[_Findings, float | None, float | None]:
+        manifest = describe(outcome, captured.signature, feeder.nesting, feeder.example, chip.name)
+        if independent_rows(manifest, captured.reference, feeder, traced):
+            manifest = manifest.model_copy(update={"batch": feeder.batch})
+        runner = Runner(manifest, {name: file for built in outcome.built for name, file in built.files.items()})
+        accuracy = measure(runner, captured.reference, feeder, bar(scored, "Measuring accuracy"))
+        if metric is None or in_float is None or options.max_drop is None:
+            return _Findings(runner, accuracy, None), accuracy.sqnr, None
+        program = Compiled(runner, Report.model_construct(arguments=()), captured.signature.output_tree)
+        value = scored_by(metric, program, "the integer program")
+        runner.reset()
+        result = MetricResult(float_model=in_float, program=value, max_drop=options.max_drop)
+        return _Findings(runner, accuracy, result), accuracy.sqnr, in_float - value
 
-    traced = [item for item in opening if item is not RESET]
-    manifest = describe(outcome, captured.signature, feeder.nesting, feeder.example, chip.name)
-    if independent_rows(manifest, captured.reference, feeder, traced):
-        manifest = manifest.model_copy(update={"batch": feeder.batch})
-    files = {name: data for built in outcome.built for name, data in built.files.items()}
-    runner = Runner(manifest, files | {RECIPE: json_bytes(recipe(options)), EXAMPLE: example_file(manifest, traced[0])})
-    accuracy = measure(runner, captured.reference, feeder, bar(chain(opening, scored), "Measuring accuracy"))
+    # A recipe's own min_sqnr is what it once met. On other weights, a miss is a warning.
+    budget = Budget(None if min_sqnr is None else options.min_sqnr, options.max_drop, options.max_flash)
+    tuner = Tuner(chip, options, Trace(None if debug is None else Path(debug)), examine)
+    tuned = tuner.tune(captured.graph, data, budget, replayed)
+
+    runner, decisions = tuned.measured.runner, tuned.decisions
+    written = Recipe(
+        options=recipe_options(options)["options"],
+        techniques=decisions.techniques,
+        precisions=dict(decisions.precisions),
+        architecture=architecture(captured.graph),
+    )
+    extra = {RECIPE: json_bytes(written.model_dump()), EXAMPLE: example_file(runner.manifest, traced[0])}
+    runner.files = {**runner.files, **extra}
     report = gather(
-        outcome, manifest, chip, options, accuracy, measured_on=measured_on, traced=traced, notes=call.notes
+        tuned.outcome,
+        runner.manifest,
+        chip,
+        options,
+        tuned.measured.accuracy,
+        measured_on="example" if data.judged is None else data.kind,
+        traced=traced,
+        notes=call.notes,
+        decisions=decisions,
+        metric=tuned.measured.metric,
     )
     if report.warning is not None:
         warnings.warn(report.warning, AccuracyWarning, stacklevel=2)
@@ -143,9 +204,15 @@ def load(folder: str | os.PathLike[str]) -> Compiled:
     return Compiled(Runner(manifest, files), parse(Report, Path(folder, REPORT), files[REPORT]))
 
 
-def _options(arguments: Mapping[str, Any]) -> Options:
-    """Every parameter of `compile` that is a field of `Options` goes there. None leaves its default."""
+def _options(arguments: Mapping[str, Any], recipe: Recipe | None) -> Options:
+    """Each parameter of `compile` that is a field of `Options` goes there. None leaves the recipe's or the default."""
     given = {name: value for name, value in arguments.items() if name in Options.model_fields and value is not None}
+    if recipe is not None:
+        # An argument that equals its default cannot be told from one that was left out.
+        changed = {name: x for name, x in given.items() if x not in ("auto", {}) and x is not False}
+        given = recipe.options | changed
+        if arguments["metric"] is None and "max_drop" not in changed:
+            given.pop("max_drop", None)
     if "target" not in given:
         raise Error('No target was given. Pass one, such as target="ethos-u55-128"; `requant targets` lists them.')
     # One name may stand alone. Left a string, "y" would be read as a boolean.
@@ -153,12 +220,3 @@ def _options(arguments: Mapping[str, Any]) -> Options:
         name: (given[name],) for name in ("channels_last", "quantized_io", "tap") if isinstance(given.get(name), str)
     }
     return Options.checked(**given | alone)
-
-
-def _head(samples: Iterable[Feed | Reset], count: int) -> Iterator[Feed | Reset]:
-    """The first `count` samples, with the resets among them."""
-    for sample in samples:
-        yield sample
-        count -= sample is not RESET
-        if count == 0:
-            return

@@ -17,5 +17,9 @@ class ToolError(Error):
     """A vendor's tool failed or crashed. The message carries its log."""
 
 
+class TooLargeError(Error):
+    """The program needs more memory than it may use."""
+
+
 class AccuracyWarning(UserWarning):
     """The integer program is far from the float model."""

@@ -5,13 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from requant.errors import Error
 from requant.sensor import Input
 
 # A target refuses those of these that are not in its `own_options`.
-TARGET_SPECIFIC = ("channels_last", "quantized_io", "system_config", "memory_mode", "vela_config", "max_sram", "shards")
+TARGET_SPECIFIC = (
+    *("channels_last", "quantized_io", "shards"),
+    *("system_config", "memory_mode", "vela_config", "max_sram", "max_flash"),
+)
 
 
 class Options(BaseModel):
@@ -20,7 +23,9 @@ class Options(BaseModel):
     target: str
     precision: str = "auto"
     overrides: dict[str, str] = {}
-    effort: Literal["fast"] = "fast"
+    min_sqnr: float | None = Field(default=None, allow_inf_nan=False)
+    max_drop: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    effort: Literal["fast", "normal", "thorough"] = "normal"
     state: dict[str, int] = {}
     channels_last: bool | tuple[str, ...] = False
     quantized_io: bool | tuple[str, ...] = False
@@ -28,6 +33,7 @@ class Options(BaseModel):
     memory_mode: str | None = None
     vela_config: Path | None = None
     max_sram: PositiveInt | None = None
+    max_flash: PositiveInt | None = None
     shards: PositiveInt = 1
     inputs: dict[str, Input] = {}
     fallback: Literal["host"] | None = None

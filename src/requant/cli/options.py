@@ -75,6 +75,19 @@ def pair(kind: type) -> Callable[[str], tuple[str, Any]]:
     return parse
 
 
+def pinned_input(text: str) -> tuple[str, dict[str, Any]]:
+    """`x:dtype=uint8,mean=1,2,3,std=4`, or for short `x:uint8`, as a name and the fields of a `requant.Input`."""
+    if not (match := re.fullmatch(r"([^:=]+)[:=]\s*(u?int\d+)?(.*)", text.strip())):
+        raise ValueError(f"{text!r} is not like x:uint8,mean=127.5,std=127.5 or x:int8,scale=0.1,zero_point=0.")
+    stray, *words = (word.strip(" ,;") for word in re.split(r"([a-z_]+)\s*=", match[3]))
+    fields = dict(zip(words[::2], words[1::2], strict=True))
+    if unknown := stray or min(fields.keys() - {"dtype", "scale", "zero_point", "mean", "std"}, default=""):
+        raise ValueError(f"{unknown!r} is none of dtype=, scale=, zero_point=, mean= and std=.")
+    figures = {key: numbers(float)(value) for key, value in fields.items() if key != "dtype"}
+    alone = {key: value[0] for key, value in figures.items() if len(value) == 1}
+    return match[1].strip(), {"dtype": fields.get("dtype", match[2]), **figures, **alone}
+
+
 def size(text: str) -> int:
     if not (match := re.fullmatch(r"(\d[\d_]*)\s*(?:([KM])i?B?|B)?", text.strip(), re.IGNORECASE)):
         raise ValueError(f"{text!r} is not a size, such as 393216, 384KiB or 2MiB.")
@@ -116,7 +129,9 @@ COMPILE = {
     "target": flag("--target", str, "NAME", "The chip: see `requant targets`.", required=True),
     "precision": flag("--precision", str, "NAME", "Such as a8w8 or a16w8. Default: auto."),
     "overrides": mapping("--overrides", str, "GLOB=PRECISION", "Another precision for the modules that match."),
-    "effort": flag("--effort", str, "NAME", "How much time to spend on accuracy and cycles."),
+    "min_sqnr": flag("--min-sqnr", float, "DB", "The accuracy budget: the least SQNR of the worst output."),
+    "effort": flag("--effort", str, "NAME", "fast, normal or thorough. Default: normal."),
+    "recipe": flag("--recipe", PATH, "FILE", "An earlier recipe.json, to replay with no search."),
     "state": mapping("--state", int, "INPUT=OUTPUT", "An input that is fed from the output of that index."),
     "channels_last": switch("--channels-last", "Rank-4 inputs and outputs, or those named, are NHWC in the program."),
     "quantized_io": switch("--quantized-io", "HTP and cpu: inputs and outputs, or those named, are integers."),
@@ -124,7 +139,18 @@ COMPILE = {
     "memory_mode": flag("--memory-mode", str, "NAME", "Vela's memory mode."),
     "vela_config": flag("--vela-config", PATH, "FILE", "Vela's .ini file."),
     "max_sram": flag("--max-sram", size, "BYTES", "Ethos-U: the most SRAM to use. K is 1,024 and M is 1,024 K."),
+    "max_flash": flag("--max-flash", size, "BYTES", "Ethos-U: the most flash to use, for weights and commands."),
     "shards": flag("--shards", int, "N", "Cut the program into this many."),
+    "inputs": flag(
+        "--inputs",
+        pinned_input,
+        "NAME:FIELDS",
+        "A raw or pinned input: x:uint8,mean=127.5,std=127.5 or x:int8,scale=0.1,zero_point=0. Repeatable.",
+        multiple=True,
+        callback=lambda *given: dict(given[2]),
+    ),
+    "fallback": flag("--fallback", click.Choice(["host"]), None, "Run what the chip lacks on the host."),
+    "tap": flag("--tap", str, "GLOB", "Also output the results of the modules that match. Repeatable.", multiple=True),
     "debug": flag("--debug", PATH, "DIR", "Write the graph after every pass here."),
 }
 

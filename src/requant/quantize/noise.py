@@ -24,15 +24,19 @@ class LayerError:
     sqnr: float
 
 
-def layer_errors(plan: Plan, quantized: Graph) -> tuple[LayerError, ...]:
-    """Worst first. Noise is set against a typical element, so that an outlier cannot hide what it drowns."""
+def layer_errors(plan: Plan, quantized: Graph, exact: Graph | None = None) -> tuple[LayerError, ...]:
+    """Worst first. Noise is set against a typical element, so that an outlier cannot hide what it drowns.
+
+    `exact` is the plan's graph before its weights were rounded, if they have been.
+    """
+    unrounded = {node.name: node for node in (exact or plan.graph).nodes}
     originals = {node.name: node for node in plan.graph.nodes}
     errors = []
     for node in quantized.nodes:
         original = originals.get(node.name)
         if original is None or node.is_constant or node.op.role is Role.SELECTS:
             continue
-        noise = _weight_noise(original, node) if node.op.role is Role.WEIGHTED else 0.0
+        noise = _weight_noise(unrounded[node.name], node) if node.op.role is Role.WEIGHTED else 0.0
         if node.type.encoding is not None and original in plan.statistics:
             noise += _rounding_noise(plan.statistics[original], node)
         if noise:

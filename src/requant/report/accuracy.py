@@ -37,6 +37,11 @@ class Accuracy:
     samples: int
     notes: tuple[str, ...]
 
+    @property
+    def sqnr(self) -> float | None:
+        """Of the worst output or part."""
+        return min((output.sqnr for output in self.outputs if output.sqnr is not None), default=None)
+
 
 @dataclass
 class Tally:

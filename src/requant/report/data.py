@@ -89,6 +89,14 @@ class SearchPoint(BaseModel, frozen=True):
     label: str = ""
 
 
+class MetricResult(BaseModel, frozen=True):
+    """The user's own metric."""
+
+    float_model: float
+    program: float
+    max_drop: float
+
+
 class GraphCost(BaseModel, frozen=True):
     file: str
     device: str
@@ -104,12 +112,15 @@ class Facts(BaseModel, frozen=True):
     engine_description: str
     arguments: tuple[str, ...]
 
-    measured_on: Literal["evaluation", "calibration", "example"]
+    measured_on: Literal["evaluation", "held-out", "calibration", "example"]
     samples: int
     sqnr: float | None  # Of the worst output or part.
     outputs: tuple[OutputAccuracy, ...]
     worst_layers: tuple[Layer, ...] = ()
     warning: str | None = None
+    min_sqnr: float | None = None
+    metric: MetricResult | None = None
+    techniques: tuple[str, ...] = ()  # Those that measured better, and were kept.
 
     # The vendor compiler's estimates for one call.
     cycles: int | None = None

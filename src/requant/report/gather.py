@@ -10,16 +10,17 @@ from typing import Any
 from requant.ir.evaluate import Feed
 from requant.options import Options
 from requant.pipeline import Outcome
+from requant.pipeline.tune import Decisions
 from requant.report.accuracy import Accuracy
-from requant.report.data import Facts, Layer, worst_of
+from requant.report.data import EXACT_DB, Facts, Layer, MetricResult, bounded, worst_of
 from requant.report.layers import layers_of
 from requant.report.report import Report
 from requant.report.tables import tables_of
 from requant.saved.manifest import Manifest
+from requant.search.budget import AUTO_DB
 from requant.targets.base import Target
 
 POOR_DB = 20.0
-AUTO_DB = 25.0  # What "auto" aims for.
 POOR_EXACT = 0.8
 
 
@@ -33,6 +34,8 @@ def gather(
     measured_on: str,
     traced: Sequence[Feed],
     notes: Sequence[str],
+    decisions: Decisions,
+    metric: MetricResult | None,
 ) -> Report:
     layers = layers_of(outcome, traced)
     engine, description = next(iter(target.engines.items()))
@@ -48,8 +51,12 @@ def gather(
             ],
             "measured_on": measured_on,
             "samples": accuracy.samples,
-            "sqnr": min((output.sqnr for output in accuracy.outputs if output.sqnr is not None), default=None),
+            "sqnr": accuracy.sqnr,
             "outputs": accuracy.outputs,
+            "min_sqnr": options.min_sqnr,
+            "metric": metric,
+            "techniques": decisions.techniques,
+            "search": [{**vars(point), "sqnr": bounded(point.sqnr)} for point in decisions.curve],
             "notes": list(dict.fromkeys(all_notes)),
             "worst_layers": worst_of(layers),
             "layers": layers,
@@ -83,9 +90,11 @@ def _cost(outcome: Outcome) -> dict[str, Any]:
 
 def _shortfall(facts: Facts) -> str | None:
     floor = AUTO_DB if facts.precision == "auto" else POOR_DB
+    if facts.min_sqnr is not None or facts.metric is not None:  # The user has said what is good enough.
+        floor = -EXACT_DB if facts.min_sqnr is None else facts.min_sqnr
     faults = [
         *(
-            f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {floor:.0f}"
+            f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {floor:g}"
             for output in facts.outputs
             if output.sqnr is not None and output.sqnr < floor
         ),
@@ -115,7 +124,9 @@ def _remedies(facts: Facts, target: Target) -> Iterator[str]:
 
 
 def _other_advice(facts: Facts, manifest: Manifest, target: Target) -> Iterator[str]:
-    if facts.measured_on != "evaluation":
+    if facts.measured_on == "held-out":
+        yield "The search chose by these few samples. Pass evaluation= for a surer figure."
+    elif facts.measured_on != "evaluation":
         yield "Pass evaluation= to measure accuracy on samples that calibration did not see."
     images = [entry for entry in manifest.tensors if len(entry.shape) == 4 and entry.shape[1] != 1 and entry.name]
     convolves = any(layer.kind == "Conv" for layer in facts.layers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from requant.report.data import EXACT_DB, Facts, Layer, OutputAccuracy
@@ -39,7 +40,8 @@ def score(output: OutputAccuracy) -> str:
 def basis(facts: Facts) -> str:
     if facts.measured_on == "example":
         return "the example"
-    return f"{facts.samples:,} {facts.measured_on} sample{'s' * (facts.samples != 1)}"
+    kind = "held-out calibration" if facts.measured_on == "held-out" else facts.measured_on
+    return f"{facts.samples:,} {kind} sample{'s' * (facts.samples != 1)}"
 
 
 def verdict(facts: Facts) -> list[tuple[str, str, str]]:
@@ -50,6 +52,11 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
         rows.append(("Accuracy", db(facts.sqnr), f"{which}SQNR against the float model, on {basis(facts)}"))
     elif shares := [output.exact for output in facts.outputs if output.exact is not None]:
         rows.append(("Accuracy", percent(min(shares)), f"equal to the float model, on {basis(facts)}"))
+    if facts.min_sqnr is not None:
+        rows.append(("Budget", db(facts.min_sqnr), "min_sqnr"))
+    if (metric := facts.metric) is not None:
+        how = f"the float model has {metric.float_model:.6g}, and max_drop is {metric.max_drop:g}"
+        rows.append(("Metric", f"{metric.program:.6g}", how))
     for layer in facts.worst_layers[:1]:
         rows.append(
             ("Worst layer", db(layer.own_sqnr), f"{layer.title} ({layer.kind}, {bits(layer)}), by its own error")
@@ -68,6 +75,12 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
 
 def program(facts: Facts) -> list[tuple[str, str]]:
     rows = [("Arguments", ", ".join(facts.arguments)), ("Engine", f"{facts.engine}: {facts.engine_description}")]
+    if facts.precision == "auto" and (
+        counts := Counter(bits(x) or "float" for x in facts.layers if x.kind != "Convert")
+    ):
+        rows.append(("Layers", ", ".join(f"{count} {name}" for name, count in counts.most_common())))
+    if facts.techniques:
+        rows.append(("Techniques", ", ".join(facts.techniques)))
     for graph in facts.graphs if len(facts.graphs) > 1 else ():
         cycles = [f"{graph.cycles:,} cycles"] if graph.cycles else []
         memory = {"SRAM": graph.sram_bytes, "flash": graph.flash_bytes}

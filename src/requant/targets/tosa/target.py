@@ -80,7 +80,7 @@ class Tosa(Target):
 
 
 class EthosU(Tosa):
-    own_options = Tosa.own_options | {"system_config", "memory_mode", "vela_config", "max_sram"}
+    own_options = Tosa.own_options | {"system_config", "memory_mode", "vela_config", "max_sram", "max_flash"}
 
     def __init__(self, device: Device) -> None:
         self.device, self.name = device, device.name

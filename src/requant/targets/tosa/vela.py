@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from requant.errors import Error, ToolError
+from requant.errors import TooLargeError, ToolError
 from requant.ir import Type
 from requant.targets.base import Cost, LayerCost
 from requant.targets.tosa.deserialize import boundary, operator_results
@@ -100,7 +100,7 @@ def run_vela(tosa: bytes, settings: Settings) -> VelaResult:
         # The step doubles each time.
         arena -= max(reached[-1] - limit, limit // MARGIN, 1) << attempt
     least = min(size for size in reached if size > limit)
-    raise Error(
+    raise TooLargeError(
         f"The program needs {least:,} bytes of SRAM at least, and max_sram or the memory mode {settings.memory_mode} "
         f"allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a memory mode that keeps "
         "working memory in DRAM."

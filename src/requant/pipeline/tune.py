@@ -1,0 +1,193 @@
+"""One compile at any effort: the techniques that cost no cycles, the search or a recipe's replay, and the budget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic, Literal, TypeVar
+
+from requant.errors import DataError, Error, TooLargeError
+from requant.ir import Graph, Node
+from requant.ir.evaluate import Feed
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.pipeline.back import Outcome, back
+from requant.pipeline.checks import finite, objections, refuse
+from requant.pipeline.front import Samples, front, starting_precisions
+from requant.precision import Precision
+from requant.quantize.noise import layer_errors
+from requant.quantize.plan import Plan
+from requant.recover.candidate import Effort, PrecisionOf
+from requant.recover.improve import Candidate, Judge, balance, round_weights
+from requant.reset import Reset
+from requant.search.budget import Budget, Figures
+from requant.search.holdout import Head, hold_out
+from requant.search.layers import Layers
+from requant.search.prices import weight_count
+from requant.search.recipe import Recipe
+from requant.search.rounded import Roundings
+from requant.search.search import Search
+from requant.search.sensitivity import limiting, sensitivity
+from requant.search.walk import Job, Point
+from requant.simplify import mask_input_candidates, simplify
+from requant.targets.base import Cost, Target
+
+Measured = TypeVar("Measured")
+Feeds = Iterable[Feed | Reset]
+
+_SCORED_SAMPLES = 32  # Of the calibration samples, where none are held out.
+_JUDGED = {"normal": 32, "thorough": 128}
+_REFITTED_WEIGHTS = 1 << 22  # Up to this many are rounded again on all the samples, once the judge has spoken.
+
+
+@dataclass(frozen=True)
+class Data:
+    fitting: Samples
+    judged: Samples  # What a search goes by.
+    kind: Literal["evaluation", "held-out", "calibration"]
+
+
+@dataclass(frozen=True)
+class Decisions:
+    techniques: tuple[str, ...] = ()
+    precisions: Mapping[str, str] = field(default_factory=dict)  # As a recipe spells them.
+    curve: tuple[Point, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tuned(Generic[Measured]):
+    outcome: Outcome
+    measured: Measured
+    figures: Figures
+    decisions: Decisions
+    plan: Plan
+
+
+def searches(options: Options) -> bool:
+    return options.precision == "auto" and options.effort != "fast"
+
+
+def divide(graph: Graph, samples: Samples, options: Options) -> Data:
+    """Without evaluation data, a search holds samples out. So does its replay, to give the same program."""
+    if samples is None:
+        return Data(None, None, "calibration")
+    if not searches(options) or (shares := hold_out(samples, bool(graph.state))) is None:
+        return Data(samples, Head(samples, _SCORED_SAMPLES), "calibration")
+    # Here a refusal can still give the sample's own number.
+    try:
+        sum(1 for _ in finite(samples))
+    except DataError:
+        sum(1 for _ in finite(samples, mask_input_candidates(simplify(graph))))
+    return Data(*shares, "held-out")
+
+
+@dataclass(frozen=True)
+class Tuner(Generic[Measured]):
+    """`measure` runs a built program, and gives its findings with the SQNR and the metric's drop."""
+
+    target: Target
+    options: Options
+    trace: Trace
+    measure: Callable[[Outcome], tuple[Measured, float | None, float | None]]
+
+    def tune(self, graph: Graph, data: Data, budget: Budget, recipe: Recipe | None) -> Tuned[Measured]:
+        calibrated = front(graph, data.fitting, self.target, self.options, self.trace)
+        start = Candidate(calibrated.graph, calibrated.statistics)
+        if self.options.effort == "fast" or data.fitting is None or data.judged is None:
+            of = self._from(recipe, start.graph) if recipe and self.options.precision == "auto" else self._start
+            tuned, _ = self.confirm(start, start, of, last=True)
+        elif not searches(self.options):
+            tuned = self._as_given(start, data.fitting, self.options.effort, recipe)
+        elif recipe is not None:
+            tuned = self._replay(start, data.fitting, self.options.effort, recipe)
+        else:
+            judge = Judge(start.graph, data.judged, self.target.scheme, _JUDGED[self.options.effort])
+            tuned, curve = Search(
+                Job(self._layers, data.fitting, judge, budget, self.options.effort), start, self
+            ).run()
+            tuned = replace(tuned, decisions=replace(tuned.decisions, curve=tuple(curve)))
+        self._enforce(budget, tuned, data, searched=searches(self.options) and recipe is None)
+        return tuned
+
+    def price(self, plan: Plan, *, limited: bool) -> Sequence[Cost]:
+        changes = {"effort": "fast", "max_sram": self.options.max_sram if limited else None}
+        return [built.cost for built in back(plan, self.target, self.options.model_copy(update=changes), Trace()).built]
+
+    def confirm(
+        self, exact: Candidate, rounded: Candidate, of: PrecisionOf, *, last: bool
+    ) -> tuple[Tuned[Measured], Figures]:
+        plan = rounded.plan(of, self.target.scheme)
+        if last:
+            outcome = back(plan, self.target, self.options, self.trace)
+        else:
+            outcome = back(plan, self.target, self.options.model_copy(update={"effort": "fast"}), Trace())
+        if rounded.graph is not exact.graph:
+            outcome = replace(
+                outcome, float_graph=exact.graph, layers=layer_errors(plan, outcome.quantized, exact.graph)
+            )
+        measured, sqnr, drop = self.measure(outcome)
+        costs = [built.cost for built in outcome.built]
+        figures = Figures(sqnr, drop, sum(x.cycles or 0 for x in costs) or None, sum(x.flash_bytes or 0 for x in costs))
+        chosen = self._layers.written(exact.graph, of(exact.graph)) if of != self._start else {}
+        return Tuned(outcome, measured, figures, Decisions(rounded.applied, chosen), plan), figures
+
+    @property
+    def _layers(self) -> Layers:
+        return Layers(self.target, self._start, self.options.overrides)
+
+    def _start(self, graph: Graph) -> Mapping[Node, Precision]:
+        return starting_precisions(graph, self.target, self.options)
+
+    def _from(self, recipe: Recipe, graph: Graph) -> PrecisionOf:
+        of = self._layers.read(recipe.precisions)
+        chosen = set(self._layers.open(graph))
+        lacking = objections(graph, of(graph), self.target)
+        refuse({node: f"{why}, as the recipe asks" for node, why in lacking.items() if node in chosen}, self.target)
+        return of
+
+    def _as_given(self, start: Candidate, samples: Feeds, effort: Effort, recipe: Recipe | None) -> Tuned[Measured]:
+        scheme, of = self.target.scheme, self._start
+        fitting, held = hold_out(samples, bool(start.graph.state)) or (samples, samples)
+        only = None if recipe is None else recipe.techniques
+        judge = None if recipe else Judge(start.graph, held, scheme, _JUDGED[effort])
+        exact = balance(start, of, scheme, samples, judge, only=only, effort=effort)
+        refits = effort == "thorough" or sum(map(weight_count, start.graph.operations)) <= _REFITTED_WEIGHTS
+        if judge is not None or not refits:
+            rounded = round_weights(exact, of, scheme, fitting, judge, only=only, effort=effort)
+            only = rounded.applied
+        if refits:
+            rounded = round_weights(exact, of, scheme, samples, None, only=only, effort=effort)
+        return self.confirm(exact, rounded, of, last=True)[0]
+
+    def _replay(self, start: Candidate, fitting: Feeds, effort: Effort, recipe: Recipe) -> Tuned[Measured]:
+        of = self._from(recipe, start.graph)
+        exact = balance(start, of, self.target.scheme, fitting, None, only=recipe.techniques, effort=effort)
+        roundings = Roundings(exact, self._layers, fitting, effort, techniques=recipe.techniques)
+        return self.confirm(exact, roundings.under(of), of, last=True)[0]
+
+    def _enforce(self, budget: Budget, tuned: Tuned[Measured], data: Data, *, searched: bool) -> None:
+        figures, graph = tuned.figures, tuned.outcome.float_graph
+        program = "The best program found" if searched else "The program"
+        automatic = "" if searched else ' Or let a search choose: precision="auto", without effort="fast" or a recipe.'
+        if budget.excess_flash(figures):
+            largest = sorted(graph.operations, key=weight_count, reverse=True)[:3]
+            raise TooLargeError(
+                f"{program} needs {figures.flash:,} bytes of flash, and max_flash allows {budget.max_flash:,}. "
+                f"The largest layers are in {'; '.join(dict.fromkeys(str(node.source) for node in largest))}. "
+                f"Allow more, or use a smaller model.{automatic}"
+            )
+        if not budget.binds_accuracy or budget.accurate(figures):
+            return
+        misses = []
+        if budget.min_sqnr is not None and figures.sqnr is not None and figures.sqnr < budget.min_sqnr:
+            misses.append(f"reaches {figures.sqnr:.2f} dB, and min_sqnr is {budget.min_sqnr:g}")
+        if not replace(budget, min_sqnr=None).accurate(replace(figures, sqnr=None)):
+            misses.append(f"lowers the metric by {figures.drop:.6g}, and max_drop is {budget.max_drop:g}")
+        worst = limiting(graph, sensitivity(graph, tuned.plan, Head(data.judged, 8))) if data.judged else []
+        layers = ", ".join(f"{place} ({share:.0%} of the noise)" for place, share in worst)
+        limits = [name for name in ("overrides", "max_sram", "max_flash") if getattr(self.options, name)]
+        raise Error(
+            f"The budget cannot be met. {program} {'; it '.join(misses)}. "
+            + (f"The layers that limit it are {layers}. " if layers else "")
+            + f"Loosen {' or '.join(['the budget', *limits])}, or calibrate on more samples.{automatic}"
+        )

@@ -1,0 +1,1 @@
+"""Choose each layer's precision: the cheapest program that meets a budget."""

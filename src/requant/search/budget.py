@@ -1,0 +1,70 @@
+"""What a program must reach, what it did reach, and how far a few samples can be trusted."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant.recover.judge import Score
+
+AUTO_DB = 25.0  # What "auto" aims for when the user gave no budget.
+
+_MOST_MARGIN_DB = 5.0
+_LONE_SAMPLE_DB = 2.0
+_DB_PER_NEPER = 10 / math.log(10)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of the real program."""
+
+    sqnr: float | None
+    drop: float | None
+    cycles: int | None
+    flash: int | None
+
+
+@dataclass(frozen=True)
+class Budget:
+    min_sqnr: float | None = None
+    max_drop: float | None = None
+    max_flash: int | None = None
+
+    @property
+    def binds_accuracy(self) -> bool:
+        return self.min_sqnr is not None or self.max_drop is not None
+
+    @property
+    def aim(self) -> float | None:
+        """The SQNR to search for."""
+        return self.min_sqnr if self.binds_accuracy else AUTO_DB
+
+    def accurate(self, figures: Figures) -> bool:
+        close = self.aim is None or figures.sqnr is None or figures.sqnr >= self.aim
+        # A metric is often a share, whose last bits must not decide.
+        return close and (self.max_drop is None or figures.drop is None or figures.drop <= self.max_drop + 1e-9)
+
+    def excess_flash(self, figures: Figures) -> int:
+        return max((figures.flash or 0) - self.max_flash, 0) if self.max_flash else 0
+
+
+def margin(score: Score) -> float:
+    """By how many dB other data is likely to be worse.
+
+    A few samples can hold most of the noise, and a small set tends to miss them. So each sample's noise is taken to
+    be log-normal, and the margin reaches to one standard error above that distribution's mean.
+    """
+    signal = score.signal.sum(0)
+    if not (signal > 0).any() or not score.noise[:, signal > 0].any():
+        return 0.0
+    shares = score.noise[:, signal > 0] / signal[signal > 0]
+    noise = shares[:, shares.sum(0).argmax()]
+    if (count := len(noise)) == 1:
+        return _LONE_SAMPLE_DB
+    # Samples with next to no noise say nothing of the other tail.
+    logs = np.log(np.maximum(noise / noise.mean(), 0.01))
+    variance = logs.var(ddof=1)
+    error = math.sqrt(variance / count + variance**2 / (2 * count - 2))
+    return float(min(_DB_PER_NEPER * (max(logs.mean() + variance / 2, 0.0) + error), _MOST_MARGIN_DB))

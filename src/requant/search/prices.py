@@ -1,0 +1,127 @@
+"""What each layer costs at each precision.
+
+On Ethos-U the figures are Vela's, from whole builds at one precision each. Elsewhere they are a proxy: the bytes that
+a layer reads and writes, plus one for every 64 multiplications of 8 bits. Those of 16 bits count twice, and floats
+four times.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from requant.ir import Graph, Node, Role
+from requant.ops import MatMul
+from requant.precision import Precision
+from requant.quantize.scheme import Scheme
+from requant.quantize.widths import FLOAT_BITS
+from requant.search.layers import NARROW, follows
+from requant.targets.base import Cost
+
+_MACS_PER_BYTE = 64
+_FREE_AXIS = 32  # The size that is assumed for one.
+
+
+def elements(node: Node) -> int:
+    return math.prod(size if isinstance(size, int) else _FREE_AXIS for size in node.shape)
+
+
+def weight_count(node: Node) -> int:
+    return node.inputs[1].data.size if node.op.role is Role.WEIGHTED else 0
+
+
+class Prices:
+    """The proxy."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
+
+    def layer(self, node: Node, precision: Precision) -> float:
+        """Without writing its result."""
+        width = (precision.activations or FLOAT_BITS) / 8
+        read = sum(elements(x) for x in node.inputs if not x.is_constant) * width
+        if isinstance(node.op, MatMul):
+            return read + elements(node) * elements(node.inputs[0]) / _rows(node.inputs[0]) * width**2 / _MACS_PER_BYTE
+        if not (count := weight_count(node)):
+            return read
+        stored = self._scheme.weight_codes(precision.weights, precision.activations).bits if precision.weights else 32
+        macs = elements(node) * count / len(node.inputs[1].data)
+        return read + count * stored / 8 + macs * width * (2 if stored == 16 else 1) / _MACS_PER_BYTE
+
+    def tensor(self, node: Node, bits: int) -> float:
+        """Writing a result, and moving it about on the way to its readers."""
+        return elements(node) * bits / 8
+
+    def conversion(self, node: Node, bits: int, wanted: int) -> float:
+        return elements(node) * (bits + wanted) / 8
+
+    def flash(self, node: Node, bits: int | None) -> float:
+        return 0.0
+
+
+def _rows(node: Node) -> float:
+    depth = node.shape[-1]
+    return elements(node) / (depth if isinstance(depth, int) else _FREE_AXIS)
+
+
+@dataclass(frozen=True)
+class Column:
+    """One build."""
+
+    cycles: Mapping[str, int]
+    flash: int
+
+    @classmethod
+    def of(cls, costs: Iterable[Cost]) -> Column:
+        cycles: Counter[str] = Counter()
+        flash = 0
+        for cost in costs:
+            cycles.update({layer.node: layer.cycles for layer in cost.layers})
+            flash += cost.flash_bytes or 0
+        return cls(cycles, flash)
+
+
+class VelaPrices(Prices):
+    """From builds at a8w8 and at a16w8, and at `thin_bits`-wide weights. Without the second, 16 bits cost double."""
+
+    def __init__(self, graph: Graph, narrow: Column, wide: Column | None, thin: Column, thin_bits: int) -> None:
+        self._narrow, self._thin, self._thin_bits = narrow, thin, thin_bits
+        wide_cycles = wide.cycles if wide else {name: 2 * cycles for name, cycles in narrow.cycles.items()}
+        extra = {node: max(wide_cycles.get(node.name, 0) - narrow.cycles.get(node.name, 0), 0) for node in graph.nodes}
+        # A pass over a tensor, as a conversion is, costs about what the model's cheaper passes do for each element.
+        rates = sorted(wide_cycles[x.name] / elements(x) for x in graph.operations if wide_cycles.get(x.name))
+        self._rate = min(rates[len(rates) // 4], 3.0) if rates else 1.0
+        self._extra = extra
+        self._moving: Counter[Node] = Counter()
+        for node in reversed(graph.operations):
+            if follows(node):
+                operands = [x for x in node.inputs if x.is_real and not x.is_constant]
+                for operand in operands:
+                    self._moving[operand] += (extra[node] + self._moving[node]) // len(operands)
+        weights = sum(map(weight_count, graph.operations))
+        saved = (narrow.flash - thin.flash) / (8 - thin_bits) if thin_bits < 8 else 0.0
+        self._flash_per_bit = max(saved, 0.0) / max(weights, 1)
+
+    def layer(self, node: Node, precision: Precision) -> float:
+        cycles = float(self._narrow.cycles.get(node.name, 0))
+        if precision.weights is not None and precision.weights < 8:
+            # Time falls with the weights' bytes until the layer no longer waits for them.
+            thin = min(self._thin.cycles.get(node.name, 0), cycles)
+            slope = max((cycles - thin) / (8 - self._thin_bits), cycles / 8)
+            cycles = max(thin, cycles - slope * (8 - precision.weights))
+        return cycles + (self._extra[node] - self._writing(node) if precision.activations != NARROW.activations else 0)
+
+    def tensor(self, node: Node, bits: int) -> float:
+        return self._writing(node) + self._moving[node] if bits > 8 else 0.0
+
+    def conversion(self, node: Node, bits: int, wanted: int) -> float:
+        return self._rate * elements(node) * 3 / 4
+
+    def flash(self, node: Node, bits: int | None) -> float:
+        """The bytes beyond those at 8 bits."""
+        return ((bits or 8) - 8) * weight_count(node) * self._flash_per_bit
+
+    def _writing(self, node: Node) -> float:
+        return min(self._extra[node] / 2, self._rate * elements(node) / 4)

@@ -1,0 +1,85 @@
+"""recipe.json: what a compile was asked for and what it decided, to be read, edited and replayed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from requant.errors import DataError, Error
+from requant.ir import Graph, Role
+from requant.ops import Conv, Linear, MatMul, Normalize, Pointwise, Softmax
+from requant.precision import Precision
+from requant.search.layers import EVERYTHING, lineage
+from requant.targets.base import Target
+
+_WAY_OUT = "Mend it, or compile without recipe= to get a new one."
+
+
+class Recipe(BaseModel, frozen=True, extra="forbid"):
+    format_version: Literal[1] = 1
+    options: dict[str, Any]
+    techniques: tuple[str, ...] = ()
+    precisions: dict[str, str] = {}  # What "auto" chose.
+    architecture: str | None = None
+
+    def check(self, graph: Graph, target: Target) -> None:
+        """Give this the captured graph."""
+        if self.architecture not in (None, found := architecture(graph)):
+            raise Error(
+                f"The recipe is for another architecture ({self.architecture}) than this model's ({found}). "
+                'Compile without recipe=, or delete its "architecture" line to use it all the same.'
+            )
+        modules = sorted({path for node in graph.nodes for path in lineage(node.source.module)})
+        for name, precision in self.precisions.items():
+            module = re.sub(r":\w+(#\d+)?$", "", name)
+            if module not in ("", EVERYTHING, *modules):
+                nearest = ", ".join(map(repr, get_close_matches(module, modules, 3, 0.0)))
+                raise Error(
+                    f"The recipe names the module {module!r}, which this model does not run: it is mistyped, or for "
+                    f"another architecture. The nearest paths are {nearest}. {_WAY_OUT}"
+                )
+            if precision != "float" and not target.takes(Precision.parse(precision)):
+                raise Error(
+                    f"The recipe gives {name!r} the precision {precision}, which {target.name} lacks. {_WAY_OUT}"
+                )
+
+
+def architecture(graph: Graph) -> str:
+    """A digest of a captured graph's layers that retraining leaves as it is, and so does another batch size."""
+    layers = sorted(
+        {
+            (node.source.module, node.op.kind, node.inputs[1].shape if node.op.role is Role.WEIGHTED else ())
+            for node in graph.operations
+            if isinstance(node.op, Conv | Linear | MatMul | Normalize | Pointwise | Softmax)
+        }
+    )
+    return f"{len(layers)} layers, {hashlib.sha256(repr(layers).encode()).hexdigest()[:12]}"
+
+
+def read_recipe(source: str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
+    """From a file, a saved folder or the file's parsed contents."""
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise Error(f"recipe is a {type(source).__name__}. Pass the path of a recipe.json.")
+    where = "The recipe"
+    try:
+        if not isinstance(source, Mapping):
+            path = Path(source, "recipe.json") if Path(source).is_dir() else Path(source)
+            where = f"The recipe {path}"
+            return Recipe.model_validate(json.loads(path.read_bytes()))
+        return Recipe.model_validate(source)
+    except OSError as error:
+        raise DataError(f"{where} cannot be read: {error.strerror}. Pass the recipe.json of a saved folder.") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = "".join(f"{step}: " for step in problem["loc"])
+        raise DataError(f"{where} is not one that requant reads: {place}{problem['msg']}. {_WAY_OUT}") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is not JSON: {error}. {_WAY_OUT}") from None
