@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -30,12 +30,17 @@ from requant.simplify.edit import per_input, remake, response, scaled_origin, ti
 # In dB. Below this, the gain seldom pays for a second calibration.
 LARGE_GAIN = 9.0
 
-_STRENGTHS = (0.5, 0.75, 1.0)
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+_WEIGHT_STRENGTHS = (0.0, 0.5, 1.0)
+_SMALLEST_SHARE = 1 / 16
 # Calibration may have missed the peaks of a channel that is quieter than this.
 _LARGEST_FACTOR = 1024.0
 # One channel's peak is known less well than the tensor's, so a channel grows only to within this factor of the range.
 _HEADROOM = 1.5
-_ACTIVATION_STEPS, _WEIGHT_STEPS = 255, 127
+
+# How finely a layer rounds: the steps across its operand's range, and from zero to its largest weight.
+Steps = tuple[float, float]
+_EIGHT_BITS = 255.0, 127.0
 
 
 def channel_axes(graph: Graph) -> dict[str, int]:
@@ -46,13 +51,21 @@ def channel_axes(graph: Graph) -> dict[str, int]:
 
 
 def equalize(
-    graph: Graph, statistics: Mapping[str, Statistics], *, threshold: float = LARGE_GAIN, strength: float | None = None
+    graph: Graph,
+    statistics: Mapping[str, Statistics],
+    *,
+    threshold: float = LARGE_GAIN,
+    strength: float | None = None,
+    steps: Mapping[Node, Steps] | None = None,
 ) -> Graph:
     """Rescale each region in which that gains `threshold` dB. Returns `graph` itself if there is none.
 
     At `strength` 1 every channel nearly fills the range, and at 0 nothing moves. By default each region takes its best.
+    With each layer's `steps`, it may also shrink the channels whose weights are small, and it adds no operator.
     """
     trace = _trace(graph)
+    if steps is not None:
+        trace.fixed[list(trace.guests.values())] = True
     room = np.full(len(trace.fixed), np.inf)
     for node in _bounding(graph, trace):
         lanes, ends = trace.lanes[node], _ends(statistics, node)
@@ -60,37 +73,62 @@ def equalize(
     room[trace.fixed | np.isinf(room)] = 1.0
     factors = np.ones(len(room))
     for sinks in _regions(trace):
-        readers = [(sink, trace.lanes[sink.inputs[0]].channels) for sink in sinks]
-        estimates = [
-            (_Reader(sink, statistics[sink.inputs[0].name], *ends), room[channels])
-            for sink, channels in readers
+        channels = {sink: trace.lanes[sink.inputs[0]].channels for sink in sinks}
+        readers = [
+            _Reader(sink, statistics[sink.inputs[0].name], *ends, (steps or {}).get(sink, _EIGHT_BITS))
+            for sink in sinks
             if (ends := _ends(statistics, sink.inputs[0]))
         ]
-        chosen = _choose_strength(estimates, threshold, strength)
-        for _, channels in readers:
-            factors[channels] = room[channels] ** chosen
+        region = np.unique(np.concatenate(list(channels.values())))
+        if not readers or (steps is None and 20 * math.log10(room[region].max()) < threshold):
+            continue
+        places = [np.searchsorted(region, channels[reader.layer]) for reader in readers]
+        shares = np.full(len(region), _SMALLEST_SHARE)
+        for reader, place in zip(readers, places, strict=True):
+            np.maximum.at(shares, place, reader.shares)
+        shares[trace.fixed[region]] = 1.0
+        options = [
+            room[region] ** up * shares**down
+            for up in ((0.0, *_STRENGTHS) if strength is None else (strength,))
+            for down in ((0.0,) if steps is None else _WEIGHT_STRENGTHS)
+        ]
+        baselines = [reader.noise(1.0) for reader in readers]
+        best = _best(readers, [[option[place] for place in places] for option in options], baselines, threshold)
+        if best is not None:
+            factors[region] = options[best]
     return graph if (factors == 1).all() else _rescaled(graph, trace, factors)
 
 
 def smooth(
-    graph: Graph, statistics: Mapping[str, Statistics], *, threshold: float = LARGE_GAIN, strength: float | None = None
+    graph: Graph,
+    statistics: Mapping[str, Statistics],
+    *,
+    threshold: float = LARGE_GAIN,
+    strength: float | None = None,
+    steps: Mapping[Node, Steps] | None = None,
 ) -> Graph:
     """Give the Linear readers of a norm their own centred and rescaled copy of it, where that gains `threshold` dB.
 
     This reaches what `equalize` cannot: a norm whose gain was folded away, or that also feeds a residual. Each copy
-    costs a ChannelAffine, and helps only if the norm's own result is wider than the copy.
+    costs a ChannelAffine, and helps only if the norm's own result is wider than the copy. With `steps`, only the
+    layers in it get one.
     """
     copies: dict[str, tuple[Array, Array]] = {}
     for norm in _norms(graph):
         if (ends := _ends(statistics, norm)) is None:
             continue
-        layers = [reader for reader in graph.readers[norm] if _is_linear(reader)]
+        layers = [reader for reader in graph.readers[norm] if _is_linear(reader) and (steps is None or reader in steps)]
+        if not layers:
+            continue
         middle, half = (ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 2
         room = np.nan_to_num(_room(-half, half), posinf=1.0)
-        readers = [_Reader(layer, statistics[norm.name], *ends) for layer in layers]
-        centred = [(replace(reader, low=-half, high=half), room) for reader in readers]
-        if chosen := _choose_strength(centred, threshold, strength, readers):
-            copies.update({layer.name: (room**chosen, middle) for layer in layers})
+        readers = [
+            _Reader(layer, statistics[norm.name], *ends, (steps or {}).get(layer, _EIGHT_BITS)) for layer in layers
+        ]
+        centred = [replace(reader, low=-half, high=half) for reader in readers]
+        options = [[room**power] * len(layers) for power in (_STRENGTHS if strength is None else (strength,))]
+        if (best := _best(centred, options, [reader.noise(1.0) for reader in readers], threshold)) is not None:
+            copies.update({layer.name: (options[best][0], middle) for layer in layers})
 
     def read_copy(builder: Builder, layer: Node) -> Node | None:
         if layer.name not in copies:
@@ -184,6 +222,13 @@ class _Reader:
     statistics: Statistics
     low: Array
     high: Array
+    steps: Steps = _EIGHT_BITS
+
+    @property
+    def shares(self) -> Array:
+        """How near each channel's weights come to the largest of their rows."""
+        peaks = self._weights[0]
+        return (peaks / peaks.amax(2, keepdim=True)).nan_to_num().amax(1).reshape(-1).double().numpy()
 
     @cached_property
     def _weights(self) -> tuple[torch.Tensor, Array]:
@@ -205,28 +250,28 @@ class _Reader:
         peaks, energies = self._weights
         factors = np.broadcast_to(factors, self.low.shape)
         low, high = self.low * factors, self.high * factors
-        step = (max(high.max(), 0) - min(low.min(), 0)) / _ACTIVATION_STEPS
+        step = (max(high.max(), 0) - min(low.min(), 0)) / self.steps[0]
         powers = (self._crest * np.maximum(-low, high) ** 2).reshape(len(peaks), -1).sum(1)
         divisors = torch.tensor(factors, dtype=torch.float32).reshape(len(peaks), 1, -1)
-        weight_steps = (peaks / divisors).amax(2).double().numpy() / _WEIGHT_STEPS
+        weight_steps = (peaks / divisors).amax(2).double().numpy() / self.steps[1]
         taps = math.prod(self.layer.inputs[1].shape[2:])
         return float(step**2 * (energies / factors**2).sum() + taps * (weight_steps**2).sum(1) @ powers) / 12
 
 
-def _choose_strength(
-    readers: list[tuple[_Reader, Array]], threshold: float, strength: float | None, before: Iterable[_Reader] = ()
-) -> float:
-    """The strength with the least noise, relative to that of the readers `before`; 0 if it gains too little."""
-    if not before and all(20 * math.log10(room.max()) < threshold for _, room in readers):
-        return 0.0
-    baselines = [reader.noise(1.0) for reader in before or (reader for reader, _ in readers)]
-
-    def remaining(power: float) -> float:
-        pairs = zip(readers, baselines, strict=True)
-        return float(np.mean([reader.noise(room**power) / base if base else 1.0 for (reader, room), base in pairs]))
-
-    ratio, best = min((remaining(power), power) for power in (_STRENGTHS if strength is None else (strength,)))
-    return best if ratio <= 10 ** (-threshold / 10) else 0.0
+def _best(
+    readers: Sequence[_Reader], options: Sequence[Sequence[Array]], baselines: Sequence[float], threshold: float
+) -> int | None:
+    """Which option, of factors for each reader, leaves the least of the baselines' noise, if it gains enough."""
+    ratios = [
+        np.mean(
+            [
+                reader.noise(own) / base if base else 1.0
+                for reader, own, base in zip(readers, option, baselines, strict=True)
+            ]
+        )
+        for option in options
+    ]
+    return int(np.argmin(ratios)) if min(ratios) <= 10 ** (-threshold / 10) else None
 
 
 def _rescaled(graph: Graph, trace: ChannelTrace, factors: Array) -> Graph:

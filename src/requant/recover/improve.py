@@ -1,17 +1,35 @@
-"""Try the techniques that cost no cycles, and keep each only where it measures better."""
+"""Try the techniques that cost no cycles, and keep each only where it measures better.
+
+A few samples cannot tell close candidates apart. So a technique that usually wins is kept unless it loses by more than
+the measurement's own error, and any other must win by more than that. How much is tried follows from the graph's
+size, never from a clock.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
+from requant.errors import Error
 from requant.ir.evaluate import Feed
 from requant.quantize.scheme import Scheme
 from requant.recover.candidate import Candidate, Effort, PrecisionOf
 from requant.recover.judge import Judge, Score
+from requant.recover.rescale import RANGE_METHODS, RESCALINGS, rescaled
+from requant.recover.rounding import fit, with_rounded
+from requant.recover.work import Subset, count, passes
 from requant.reset import Reset
 
-__all__ = ["Candidate", "Judge", "Score", "balance", "round_weights"]
+__all__ = ["TECHNIQUES", "Candidate", "Judge", "Score", "balance", "round_weights"]
+
+# The names that `Candidate.applied` can hold. "gptq" includes what "bias" does.
+TECHNIQUES = (*RESCALINGS, *RANGE_METHODS, "gptq", "bias")
+
+# Candidates are compared before their weights are fitted, which leaves about this much of the weights' error.
+_ERROR_AFTER_FITTING = 1 / 3
+_LEAST_GAIN = 0.1  # dB
+_FEWEST_SAMPLES, _MOST_SAMPLES = 32, {"normal": 256, "thorough": 2048}
 
 
 def balance(
@@ -24,14 +42,42 @@ def balance(
     only: Sequence[str] | None = None,
     effort: Effort = "normal",
 ) -> Candidate:
-    """The techniques that change ranges. With `only`, those that it names are applied and nothing is measured."""
-    other = replace(
-        candidate, policy=replace(candidate.policy, method="minmax"), applied=(*candidate.applied, "ranges:minmax")
-    )
+    """The techniques that change ranges. A graph that changes is calibrated again on `fitting`.
+
+    With `only`, those that it names are applied and nothing is measured. With no judge either, none is.
+    """
+    roomy = passes(candidate.graph, effort) >= 4 * count(fitting)
+
+    def apply(start: Candidate, name: str) -> Candidate:
+        if name in RANGE_METHODS:
+            policy = replace(start.policy, method=RANGE_METHODS[name])
+            return replace(start, policy=policy, applied=(*start.applied, name))
+        return rescaled(start, name, precision_of, scheme, fitting, eager=roomy)
+
     if only is not None or judge is None:
-        return other if "ranges:minmax" in (only or ()) else candidate
-    gain, error = judge.score(other, precision_of).gain_over(judge.score(candidate, precision_of))
-    return other if gain > 2 * error else candidate
+        for name in _known(only or ()):
+            if (name in RESCALINGS or name in RANGE_METHODS) and name not in candidate.applied:
+                candidate = apply(candidate, name)
+        return candidate
+
+    if roomy:  # Ranges have seen every sample already, and more of them measure better.
+        judge = Judge(candidate.graph, Subset.of(fitting, _FEWEST_SAMPLES, candidate.graph), scheme)
+    measure = partial(judge.score, precision_of=precision_of, weight_error=_ERROR_AFTER_FITTING)
+    rounds = [["equalize:0.5", "equalize"] if roomy else ["equalize:0.5"], ["smooth"], ["ranges:minmax"] * roomy]
+    if effort == "thorough":
+        rounds[0] += ["equalize:0.25", "equalize:0.75"]
+        rounds[1] += ["smooth:0.5"]
+        rounds[2] = list(RANGE_METHODS)
+    best, score = candidate, None
+    for rivals in rounds:
+        start = best
+        for name in rivals:
+            if (tried := apply(start, name)) is not start:
+                score, new = score or measure(best), measure(tried)
+                gain, error = new.gain_over(score)
+                if gain > _LEAST_GAIN + (0 if best is start and name in RESCALINGS else error):
+                    best, score = tried, new
+    return best
 
 
 def round_weights(
@@ -44,5 +90,32 @@ def round_weights(
     only: Sequence[str] | None = None,
     effort: Effort = "normal",
 ) -> Candidate:
-    """The techniques that choose the weights' codes. Call it last, once the precisions are final."""
-    return candidate
+    """The techniques that choose the weights' codes. The weights' widths must be final.
+
+    They are fitted to `fitting`, so the judge should hold other samples. With neither a judge nor `only`, GPTQ is used.
+    """
+    plan = candidate.plan(precision_of, scheme)
+    most = min(max(passes(candidate.graph, effort), _FEWEST_SAMPLES), _MOST_SAMPLES[effort])
+    samples = Subset.of(fitting, most, candidate.graph)
+
+    def apply(name: str) -> Candidate:
+        if not (fitted := fit(plan, samples, feedback=name == "gptq")):
+            return candidate
+        return replace(candidate, graph=with_rounded(plan, fitted), applied=(*candidate.applied, name))
+
+    if only is not None:
+        return next((apply(name) for name in _known(only) if name in ("gptq", "bias")), candidate)
+    if (best := apply("gptq")) is candidate or judge is None:
+        return best
+    nearest = judge.score(candidate, precision_of)
+    gain, error = judge.score(best, precision_of).gain_over(nearest)
+    if gain > -error:
+        return best
+    gain, error = judge.score(best := apply("bias"), precision_of).gain_over(nearest)
+    return best if gain > error else candidate
+
+
+def _known(names: Sequence[str]) -> Sequence[str]:
+    if unknown := [name for name in names if name not in TECHNIQUES]:
+        raise Error(f"The recipe names the technique {unknown[0]!r}. Use one of {', '.join(TECHNIQUES)}.")
+    return names

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from requant.ir import Graph
-from requant.ir.evaluate import Feed, Interpreter
+from requant.ir import Builder, Graph, Node, Role, rewrite
+from requant.ir.evaluate import Feed, Interpreter, tensor_of
 from requant.numerics.encoding import Array
 from requant.ops import Join
 from requant.quantize.materialize import materialize
@@ -77,11 +77,13 @@ class Judge:
                 if len(self._expected) >= most or held > _HELD_BYTES:
                     break
 
-    def score(self, candidate: Candidate, precision_of: PrecisionOf) -> Score:
+    def score(self, candidate: Candidate, precision_of: PrecisionOf, weight_error: float = 1.0) -> Score:
+        """`weight_error` below 1 keeps only that much of each weight's rounding error, to foresee a better rounding."""
         weights = set(candidate.graph.nodes)
         for key in [key for key in self.cache if key[0] not in weights]:
             del self.cache[key]
-        return self.score_graph(materialize(candidate.plan(precision_of, self.scheme), self.cache))
+        quantized = materialize(candidate.plan(precision_of, self.scheme), self.cache)
+        return self.score_graph(quantized if weight_error == 1 else _softened(quantized, candidate.graph, weight_error))
 
     def sqnr(self, candidate: Candidate, precision_of: PrecisionOf) -> float:
         return self.score(candidate, precision_of).sqnr
@@ -108,6 +110,21 @@ class Judge:
             else:
                 parts.append(outputs[name])
         return parts
+
+
+def _softened(quantized: Graph, exact: Graph, share: float) -> Graph:
+    weights = {node.name: node.inputs[1] for node in exact.operations if node.op.role is Role.WEIGHTED}
+    blends: dict[tuple[Node, Node], Array] = {}
+
+    def soften(builder: Builder, node: Node) -> Node | None:
+        if node.name not in weights or node.op.role is not Role.WEIGHTED:
+            return None
+        (x, rounded, bias), weight = node.inputs, weights[node.name]
+        if (weight, rounded) not in blends:
+            blends[weight, rounded] = tensor_of(weight).lerp(tensor_of(rounded), share).numpy()
+        return builder.add(node.op, x, builder.constant(blends[weight, rounded]), bias, encoding=node.type.encoding)
+
+    return rewrite(quantized, soften)
 
 
 def _energies(expected: Tensor, actual: Tensor) -> tuple[float, float]:

@@ -1,0 +1,80 @@
+"""The techniques that move factors between activations and weights, aimed at the widths in a plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Literal
+
+from requant.ir import Graph, Node, Role
+from requant.ir.evaluate import Feed
+from requant.progress import bar
+from requant.quantize.plan import Plan
+from requant.quantize.scheme import Scheme
+from requant.quantize.statistics import calibrate
+from requant.quantize.widths import FLOAT_BITS, assign_widths
+from requant.recover.candidate import Candidate, PrecisionOf
+from requant.recover.equalize import Steps, channel_axes, equalize, smooth
+from requant.reset import Reset
+
+# By name: the rewrite, and its strength, or None where each place takes its best.
+RESCALINGS = {
+    f"{rewrite.__name__}:{strength}" if strength else rewrite.__name__: (rewrite, strength)
+    for rewrite in (equalize, smooth)
+    for strength in (None, 0.25, 0.5, 0.75)
+}
+RANGE_METHODS: dict[str, Literal["minmax", "percentile"]] = {
+    "ranges:minmax": "minmax",
+    "ranges:percentile": "percentile",
+}
+
+# The predicted gains, in dB at a layer, that are worth a calibration which is cheap, and one which is not.
+_SMALL_GAIN, _CLEAR_GAIN = 0.5, 4.0
+_FITTING_GAIN = 3.0  # Fitted weights err as if they had this many times the steps.
+
+
+def rescaled(
+    candidate: Candidate,
+    name: str,
+    precision_of: PrecisionOf,
+    scheme: Scheme,
+    samples: Iterable[Feed | Reset],
+    *,
+    eager: bool,
+) -> Candidate:
+    """Returns `candidate` itself if no layer is predicted to gain enough."""
+    rewrite, strength = RESCALINGS[name]
+    plan = candidate.plan(precision_of, scheme)
+    steps = {node: _steps(plan, node) for node in plan.graph.operations if node.op.role is Role.WEIGHTED}
+
+    def attempt() -> Graph:
+        threshold = _SMALL_GAIN if eager else _CLEAR_GAIN
+        return rewrite(plan.graph, candidate.statistics, threshold=threshold, strength=strength, steps=steps)
+
+    if rewrite is smooth:
+        steps = {layer: own for layer, own in steps.items() if own[0] < 256}
+    graph = attempt()
+    if rewrite is smooth and graph is not plan.graph:
+        useful = _reading_narrowed_copies(graph, precision_of, scheme)
+        steps = {layer: own for layer, own in steps.items() if layer.name in useful}
+        graph = attempt()
+    if graph is plan.graph:
+        return candidate
+    statistics = calibrate(graph, bar(samples, "Balancing channels"), channel_axes(graph))
+    return replace(candidate, graph=graph, statistics=statistics, applied=(*candidate.applied, name))
+
+
+def _steps(plan: Plan, layer: Node) -> Steps:
+    x, bits = plan.operands[layer, 0], plan.precisions[layer].weights
+    # Half of a 16-bit range is headroom.
+    across = math.inf if x is None else 2.0**x.bits - 1 if x.bits <= 8 else 2.0 ** (x.bits - 1)
+    return across, math.inf if bits is None else _FITTING_GAIN * (2 ** (bits - 1) - 1)
+
+
+def _reading_narrowed_copies(graph: Graph, precision_of: PrecisionOf, scheme: Scheme) -> set[str]:
+    """The layers whose operand is made from a wider tensor. Only there does a copy keep more than the tensor had."""
+    asked = precision_of(graph)
+    widths = assign_widths(graph, scheme.adjust(graph, asked), asked, scheme).of_operand
+    layers = (node for node in graph.operations if node.op.role is Role.WEIGHTED)
+    return {layer.name for layer in layers if widths.get((layer.inputs[0], 0), 0) > widths.get((layer, 0), FLOAT_BITS)}
