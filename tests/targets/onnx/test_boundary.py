@@ -100,3 +100,14 @@ def test_given_integers_and_scales_are_kept(target, engine, low):
     given = {float(program.constant(node.input[1])) for node in program.nodes("QuantizeLinear")} | {float(scale)}
     assert given == set(np.float32([0.03, 0.025, 0.035, 0.004]).tolist())
     assert program.scores(engine)[0] > 28
+
+
+@targets
+def test_given_4_bit_blocks_are_kept_where_the_target_holds_them(target, engine):
+    ao = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(linear(64, 6)).eval()
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))
+    program = Program(model, normal((2, 64)), target, "a16w8")
+    assert len(program.nodes("MatMulNBits")) == (target == "cpu")
+    assert ("cannot hold weights" in program.report) == (target == HTP)  # Their scales are not whole multiples.
+    assert program.scores(engine)[0] > 38

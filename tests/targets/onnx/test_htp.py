@@ -192,3 +192,11 @@ def test_one_partition_with_its_traffic_and_the_same_bytes_each_time():
     assert "read_total_bytes" in first.files["report.json"].decode()
     for name in ("model.onnx", "model_ctx.onnx", "model_ctx_qnn.bin"):
         assert first.files[name] == second.files[name]
+
+
+@needs_qnn
+def test_shards_agree_with_the_uncut_program():
+    model, data = wide_layers()
+    whole, cut = (requant.compile(model, data, HTP, precision="a16w8", effort="fast", shards=n) for n in (1, 2))
+    assert torch.equal(cut(*data[0]), whole(*data[0]))
+    assert sqnr(whole(*data[0]), cut.run(*data[0], engine="htp")) > 60

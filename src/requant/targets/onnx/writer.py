@@ -98,7 +98,7 @@ class Writer:
 
     def emit(self, kind: str, *inputs: Tensor | None, outputs: int = 1, shared: bool = True, **given: Any) -> Tensor:
         """One node on the values as they are stored, or an equal one from before. Gives its first result."""
-        values = tuple(tensor and tensor.value for tensor in inputs)
+        values = tuple(tensor.value if tensor else None for tensor in inputs)
         key = kind, values, repr(given)
         if shared and key in self._shared:
             return Tensor(self._shared[key])

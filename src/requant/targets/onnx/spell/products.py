@@ -168,7 +168,7 @@ def _packed(codes: Array, bits: int) -> Array:
     packed = codes.astype(np.uint8)
     if bits == 4:
         packed, odd = packed[..., ::2].copy(), packed[..., 1::2]
-        packed[..., : odd.shape[-1]] |= odd << 4
+        packed[..., : odd.shape[-1]] |= odd << np.uint8(4)
     return packed
 
 
