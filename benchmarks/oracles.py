@@ -68,7 +68,8 @@ class Reference:
         """The file's integer outputs, by name, for the leaves of the model's arguments."""
         entries = zip(self.manifest["inputs"], leaves, strict=True)
         inputs = self.state | {entry["name"]: integers(entry, leaf) for entry, leaf in entries if entry["name"]}
-        arrays = [inputs[name].copy(order="C") for name in self.input_names]
+        # TOSA's integers carry no sign.
+        arrays = [inputs[name].astype(f"i{inputs[name].itemsize}", order="C") for name in self.input_names]
         results, status = tosa_reference_model.run(self.file, arrays, tosa_level="EIGHTK")
         if status != tosa_reference_model.GraphStatus.TOSA_VALID:
             raise RuntimeError(f"The reference model's status is {status.name}.")
@@ -104,6 +105,9 @@ def parts(entries: Sequence[dict], leaves: Sequence[np.ndarray]) -> list[tuple[d
 
 def integers(entry: dict, real: np.ndarray) -> np.ndarray:
     """A tensor as the file holds it."""
+    if entry.get("mean"):
+        along = (-1,) + (1,) * (real.ndim - 1 - (entry["channel_axis"] or 0))
+        real = real * np.reshape(entry["std"], along) + np.reshape(entry["mean"], along)
     if entry["scale"] is not None:
         limits = np.iinfo(entry["dtype"])
         steps = np.rint(real.astype(np.float32) / np.float32(entry["scale"]))

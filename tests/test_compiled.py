@@ -19,7 +19,7 @@ def reloaded(compiled, folder):
 
 @pytest.fixture(scope="module")
 def plain():
-    return requant.compile(mlp(), SAMPLES, target="tosa")
+    return requant.compile(mlp(), SAMPLES, target="tosa", precision="a8w8")
 
 
 def test_nested_arguments_and_results_keep_their_structure(tmp_path):

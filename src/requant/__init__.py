@@ -6,15 +6,22 @@ from typing import TYPE_CHECKING
 from requant.errors import AccuracyWarning, Error
 from requant.reset import RESET
 
-__all__ = ["RESET", "AccuracyWarning", "Compiled", "Error", "compile", "load", "register_pointwise"]
+__all__ = ["RESET", "AccuracyWarning", "Compiled", "Error", "Input", "compile", "load", "register_pointwise"]
 
 if TYPE_CHECKING:
     from requant.api import compile, load
     from requant.capture import register_pointwise
     from requant.compiled import Compiled
+    from requant.sensor import Input
 else:
-    # These import torch, which takes seconds, so each waits for its first use.
-    _HOMES = {"compile": "api", "load": "api", "Compiled": "compiled", "register_pointwise": "capture"}
+    # These import torch or NumPy, which is slow, so each waits for its first use.
+    _HOMES = {
+        "compile": "api",
+        "load": "api",
+        "Compiled": "compiled",
+        "register_pointwise": "capture",
+        "Input": "sensor",
+    }
 
     def __getattr__(name):
         if name not in _HOMES:

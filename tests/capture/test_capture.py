@@ -290,11 +290,11 @@ def test_a_failed_export_names_its_place():
 
 def test_unknown_operators_are_carried():
     def forward(self, x):
-        return x.sort().values + torch.randn(3), torch.arange(3.0).sort(descending=True).values * x
+        return x.cummax(0).values + torch.randn(3), torch.arange(3.0).sort(descending=True).values * x
 
     graph = capture(module(forward), (torch.randn(3),), {}).graph
     carried = [(node.op.name, node.op.reason) for node in operators(graph, ops.Opaque)]
-    assert carried == [("aten.sort", ""), ("aten.randn", "it draws random numbers")]
+    assert carried == [("aten.cummax", ""), ("aten.randn", "it draws random numbers")]
 
 
 def test_a_registered_operator_is_pointwise():

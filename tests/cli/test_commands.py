@@ -179,3 +179,28 @@ def test_inspect_report_and_targets_describe():
 def test_a_refusal_exits_with_2_and_writes_nothing(project, line, message):
     result = command(line, 2)
     assert message in result.stderr and not result.stdout and not list(project.glob("no*"))
+
+
+def test_raw_inputs_host_parts_and_taps_have_flags():
+    flags = "--inputs 'input:uint8,mean=0,0,0 std=255' --tap 1 --overrides 4=float --fallback host --effort fast"
+    command(f"compile user_nets.py:cnn --calibration x.npy --target tosa -o edges {flags}")
+    manifest = command("inspect edges --json")
+    assert [manifest["inputs"][0][key] for key in ("dtype", "std")] == ["uint8", [255, 255, 255]]
+    assert [graph["device"] for graph in manifest["graphs"]] == ["npu", "host"]
+    assert [tap["module"] for tap in manifest["taps"]] == ["1"]
+    assert np.array_equal(safetensors.numpy.load_file("edges/example.safetensors")["input"], PIXELS[:1])
+    assert "takes raw values" in command("inspect edges").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("input", "is not like"),
+        ("input:sigma=3", "'sigma'"),
+        ("input:mean=red", "not numbers"),
+        ("input:std=0", "above 0"),
+    ],
+)
+def test_a_bad_inputs_flag_is_refused(text, message):
+    line = f"compile user_nets.py:cnn --calibration x.npy --target tosa -o never --inputs {text}"
+    assert message in command(line, 2).stderr

@@ -25,7 +25,7 @@ def compare_outputs(folder: Path, device_output: Path, device_input: Path | None
     manifest, files = read_folder(folder)
     inputs = read_tensors(device_input or folder / EXAMPLE, [port for port in manifest.tensors if port.name])
     values = Runner(manifest, files)({name: array[None] for name, array in inputs.items()})
-    found = read_tensors(device_output, manifest.results)
+    found = read_tensors(device_output, [*manifest.results, *manifest.taps])
 
     outputs: list[dict[str, Any]] = []
     for name, actual in found.items():
@@ -52,8 +52,16 @@ def compare_outputs(folder: Path, device_output: Path, device_input: Path | None
 
     match = not any(output["different"] for output in outputs)
     verdict = "The board's output matches." if match else "The board's output DIFFERS."
+    differing = {output["name"] for output in outputs if output["different"]}
+    layer = next((tap.module for tap in manifest.taps if tap.name in differing), None)
+    if manifest.taps and not match:
+        verdict += f" The first tapped layer that differs is {layer}." if layer else " Every tapped layer matches."
     rows = [("Output", "Elements", "Different", "Largest difference", "First"), *map(row, outputs)]
-    return Result({"match": match, "outputs": outputs}, f"{verdict}\n{table(rows)}", status=int(not match))
+    return Result(
+        {"match": match, "outputs": outputs, "first_different_layer": layer},
+        f"{verdict}\n{table(rows)}",
+        status=int(not match),
+    )
 
 
 def read_tensors(path: Path, ports: Sequence[Port]) -> dict[str, Array]:

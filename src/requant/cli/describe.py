@@ -23,9 +23,15 @@ def describe_program(folder: Path) -> Result:
         ("", "Name", "Shape", "Type", "Scale", "Zero point", "Permutation"),
         *(row("input", entry.label, entry) for entry in manifest.tensors),
         *(row("output", e.label, port) for e in manifest.outputs if not isinstance(e, Fixed) for port in ports_of(e)),
+        *(row("tap", tap.module, tap) for tap in manifest.taps),
         *(row("state", f"{state.output} -> {state.input}", state) for state in manifest.state),
     ]
     sections = [f"Target: {manifest.target}", table(edges)]
+    sections += [
+        f"{entry.label} takes raw values: the model's are (raw - {list(entry.mean)}) / {list(entry.std)}"
+        for entry in manifest.tensors
+        if entry.mean and entry.std
+    ]
     for graph in manifest.graphs:
         heading = f"{graph.file} ({graph.device}): {sum(graph.operators.values())} operators"
         sections.append(f"{heading}\n{table(('', *counted) for counted in graph.operators.items())}")

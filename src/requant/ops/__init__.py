@@ -1,6 +1,6 @@
 """The operators of the float and quantized stages. Each declares its shape, meaning, quantization rule and axes."""
 
-from requant.ops.boundary import Join, Opaque, Pin
+from requant.ops.boundary import Join, Opaque, Pin, Sensor, TopK
 from requant.ops.elementwise import (
     Add,
     Cast,
@@ -77,12 +77,14 @@ __all__ = [
     "Reshape",
     "Resize",
     "Scale",
+    "Sensor",
     "Slice",
     "Softmax",
     "Spatial",
     "Sub",
     "Sum",
     "Table",
+    "TopK",
     "Where",
     "Window",
 ]

@@ -1,4 +1,4 @@
-"""Operators at the edges of what requant decides: fixed encodings, outputs in parts, and foreign code."""
+"""Operators at the edges of what requant decides: fixed encodings, sensors, outputs in parts, and foreign code."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from requant.ir import Op, Stage, Type
+from requant.ir import Dim, DType, Op, Stage, Type
 from requant.ir.evaluate import round_to
+from requant.ir.types import with_size
 from requant.numerics.encoding import Encoding
 from requant.ops.movement import Concat
 
@@ -29,6 +30,31 @@ class Pin(Op):
 
 
 @dataclass(frozen=True)
+class Sensor(Op):
+    """What the caller does to an input of the model, so that the program can take it under `encoding`.
+
+    With `mean` and `std`, one number or one for each index of `axis`, the codes are `x * std + mean`.
+    Only a Pin reads it, and it becomes the input before a target sees the quantized graph.
+    """
+
+    encoding: Encoding
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    axis: int | None = None
+
+    def infer(self, *operands: Type) -> Type:
+        return operands[0]
+
+    def evaluate(self, *operands: Tensor) -> Tensor:
+        (x,) = operands
+        if self.mean is None:
+            return x
+        along = () if self.axis is None else (-1,) + (1,) * (x.ndim - self.axis - 1)
+        mean, std = (x.new_tensor(numbers).reshape(along) for numbers in (self.mean, self.std))
+        return x * std + (mean - self.encoding.zero_point)
+
+
+@dataclass(frozen=True)
 class Join(Op):
     """A concatenation that the caller does, so that each part of an output keeps its own encoding.
 
@@ -42,6 +68,27 @@ class Join(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         return torch.cat(operands, self.axis)
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """The `count` largest or smallest elements in order, or their indices. Of equal ones, the earlier comes first.
+
+    Only a CPU runs it.
+    """
+
+    axis: int
+    count: Dim
+    largest: bool
+    indices: bool
+
+    def infer(self, *operands: Type) -> Type:
+        (x,) = operands
+        return Type(with_size(x.shape, self.axis, self.count), DType.INT64 if self.indices else x.dtype)
+
+    def evaluate(self, *operands: Tensor) -> Tensor:
+        values, indices = operands[0].sort(dim=self.axis, descending=self.largest, stable=True)
+        return (indices if self.indices else values).narrow(self.axis, 0, self.count)
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from requant.ir import Graph
 from requant.ir.program import Part, Program
 from requant.ir.trace import Trace
+from requant.ops import Sensor
 from requant.options import Options
-from requant.pipeline.checks import refuse_uncalibrated
-from requant.pipeline.edges import Joined, spell_out_edges, take_apart
+from requant.pipeline.checks import objections, refuse_uncalibrated
+from requant.pipeline.edges import Joined, spell_out_edges, take_apart, take_sensors
+from requant.pipeline.front import asked_precisions
+from requant.pipeline.host import build_on_host, falls_back, host_notes
 from requant.pipeline.partition import partition
+from requant.pipeline.sensors import sensor_notes
 from requant.pipeline.shards import assign_shards
-from requant.precision import Precision
+from requant.pipeline.stages import Stages, assign_stages
+from requant.pipeline.taps import add_taps
+from requant.precision import FLOAT, Precision
 from requant.quantize.materialize import materialize
 from requant.quantize.noise import LayerError, layer_errors
 from requant.quantize.plan import Plan
@@ -33,24 +39,50 @@ class Outcome:
     precisions: Mapping[str, Precision]
     layers: tuple[LayerError, ...]
     notes: tuple[str, ...]
+    sensors: Mapping[str, Sensor] = field(default_factory=dict)  # By input.
+    taps: Mapping[str, str] = field(default_factory=dict)  # Each extra output's module.
 
 
 def back(plan: Plan, target: Target, options: Options, trace: Trace, cache: WeightCache | None = None) -> Outcome:
     refuse_uncalibrated(plan.uncalibrated)
     quantized = trace("quantize", materialize(plan, cache))
     flat, joins = take_apart(quantized)
-    graphs = partition(flat, assign_shards(flat, options.shards)) if options.shards > 1 else [flat]
+    flat, sensors = take_sensors(flat)
+    tapped, taps = add_taps(flat, plan.graph, options.tap)
+    stages: Stages = [("npu", list(tapped.operations))]
+    causes: dict[str, str] = {}
+    if falls_back(target, options):
+        causes = _host_causes(plan, target, options)
+        stages = assign_stages(tapped, causes)
+    stages = assign_shards(tapped, stages, options.shards)
+    graphs = partition(tapped, {node: index for index, (_, nodes) in enumerate(stages) for node in nodes})
     names = [f"model_{index}" for index in range(len(graphs))] if graphs[1:] else ["model"]
-    program = Program(tuple(map(Part, names, graphs)))
+    program = Program(tuple(map(Part, names, graphs, (device for device, _ in stages))))
     edges = spell_out_edges(options, flat, graphs, joins)
+    notes = (*plan.notes, *sensor_notes(plan.graph, plan.statistics), *host_notes(program.parts, causes))
     return Outcome(
         program,
-        tuple(target.build(part, edges, trace) for part in program.parts),
+        tuple(
+            build_on_host(part, target, edges, trace) if part.device == "host" else target.build(part, edges, trace)
+            for part in program.parts
+        ),
         joins,
         plan.graph,
         quantized,
         {node.name: seen for node, seen in plan.statistics.items()},
         {node.name: precision for node, precision in plan.precisions.items()},
         layer_errors(plan, quantized),
-        tuple(dict.fromkeys(plan.notes)),
+        tuple(dict.fromkeys(notes)),
+        sensors,
+        taps,
     )
+
+
+def _host_causes(plan: Plan, target: Target, options: Options) -> dict[str, str]:
+    """By node name, why the chip does not run it. A float one is judged at the precision that was asked for."""
+    asked = asked_precisions(plan.graph, options)
+    judged = {node: asked[node] if given == FLOAT else given for node, given in plan.precisions.items()}
+    return {
+        node.name: 'overrides asks for "float"' if asked[node] == FLOAT else cause
+        for node, cause in objections(plan.graph, judged, target).items()
+    }

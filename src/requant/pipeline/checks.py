@@ -8,8 +8,9 @@ from itertools import islice
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
-from requant.ops import Opaque, Pin
+from requant.ops import Join, Opaque, Pin, Sensor
 from requant.options import TARGET_SPECIFIC, Options
+from requant.pipeline.host import HOST, host_objection
 from requant.precision import FLOAT, Precision
 from requant.reset import RESET, Reset
 from requant.targets.base import Target
@@ -40,6 +41,14 @@ def check_names(graph: Graph, options: Options) -> None:
             if name not in known:
                 choices = f"Those are {', '.join(known)}." if known else "The model has none."
                 raise Error(f"{option} names {name!r}, which is not a {kind} input or output. {choices}")
+    fed_back = {state.input for state in graph.state}
+    known = [name for name, node in graph.inputs.items() if node.is_real and name not in fed_back]
+    for name in options.inputs:
+        if name in fed_back:
+            raise Error(f"inputs names {name!r}, which is state: the program itself writes it. Leave it out.")
+        if name not in known:
+            choices = f"Those are {', '.join(known)}." if known else "The model has none."
+            raise Error(f"inputs names {name!r}, which is not a float input. {choices}")
 
 
 def objections(graph: Graph, precisions: Mapping[Node, Precision], target: Target) -> dict[Node, str]:
@@ -47,7 +56,7 @@ def objections(graph: Graph, precisions: Mapping[Node, Precision], target: Targe
     for node in graph.operations:
         if isinstance(node.op, Opaque):
             found[node] = node.op.reason or "requant has no integer form of it"
-        elif not isinstance(node.op, Pin) and (reason := target.objection(node, precisions[node])):
+        elif not isinstance(node.op, Pin | Sensor | Join) and (reason := target.objection(node, precisions[node])):
             found[node] = reason
     return found
 
@@ -61,9 +70,12 @@ def refuse(objections: Mapping[Node, str], target: Target) -> None:
         lines += [f"  {kind}: {reason}", *(f"    in {source}" for source in list(sources)[:_PLACES_SHOWN])]
         lines += [f"    and in {len(sources) - _PLACES_SHOWN} more places"] * (len(sources) > _PLACES_SHOWN)
     if lines:
+        hosted = 0 if target.name == HOST else sum(not host_objection(node) for node in objections)
+        way_out = f'fallback="host" runs {"them" if hosted == len(objections) else "some of them"} on the host. '
         raise UnsupportedError(
             "\n".join([f"The target {target.name} cannot run these operators:", *lines])
-            + "\nMove them out of the model, spell them with other operators, or choose another target or precision."
+            + f"\n{way_out if hosted else ''}"
+            "Move them out of the model, spell them with other operators, or choose another target or precision."
             " A function of one tensor can be added with requant.register_pointwise."
         )
 

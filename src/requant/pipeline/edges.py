@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from requant.ir import Graph, Node
-from requant.ops import Join, Spatial
+from requant.ir import Builder, Graph, Input, Node
+from requant.ops import Join, Sensor, Spatial
 from requant.options import Options, chosen
 
 
@@ -34,14 +34,35 @@ def take_apart(graph: Graph) -> tuple[Graph, dict[str, Joined]]:
     return replace(graph, nodes=nodes, outputs=outputs), joins
 
 
+def take_sensors(graph: Graph) -> tuple[Graph, dict[str, Sensor]]:
+    """The graph with each Sensor's integers as the input, and the Sensors by that input's name."""
+    sensors = {
+        name: reader.op
+        for name, node in graph.inputs.items()
+        for reader in graph.readers[node]
+        if isinstance(reader.op, Sensor)
+    }
+    if not sensors:
+        return graph, {}
+    builder = Builder(graph.stage)
+
+    def visit(node: Node, operands: list[Node]) -> Node:
+        if isinstance(node.op, Input) and node.op.name in sensors:
+            return builder.input(node.op.name, node.type.encoded(sensors[node.op.name].encoding))
+        return operands[0] if isinstance(node.op, Sensor) else builder.copy(node, operands)
+
+    made = builder.replay(graph, visit)
+    return builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state), sensors
+
+
 def spell_out_edges(options: Options, whole: Graph, parts: Sequence[Graph], joins: Mapping[str, Joined]) -> Options:
     """The options with `channels_last` and `quantized_io` as the names of the files' own tensors.
 
-    An output's parts follow it, and both ends of a state follow either. A cut is never float where the graph is
-    not, and in a convolutional network it is NHWC, as its neighbours are.
+    An output's parts follow it, and both ends of a state follow either. A pinned input is integers. So is a tensor
+    that `whole` does not return, a cut or a tap; in a convolutional network it is NHWC, as its neighbours are.
     """
     edges = [*whole.inputs, *whole.outputs]
-    cuts = [name for part in parts for name in part.outputs if name not in whole.outputs]
+    cuts = {name: node for part in parts for name, node in part.outputs.items() if name not in whole.outputs}
 
     def names(option: bool | tuple[str, ...]) -> list[str]:
         picked = [name for name in (*edges, *joins) if chosen(option, name)]
@@ -51,6 +72,5 @@ def spell_out_edges(options: Options, whole: Graph, parts: Sequence[Graph], join
 
     spatial = any(isinstance(node.op, Spatial) for node in whole.nodes)
     channels_last = (*names(options.channels_last), *(cuts if spatial else ()))
-    return options.model_copy(
-        update={"channels_last": channels_last, "quantized_io": (*names(options.quantized_io), *cuts)}
-    )
+    integers = (*names(options.quantized_io), *options.inputs, *(name for name, x in cuts.items() if x.type.encoding))
+    return options.model_copy(update={"channels_last": channels_last, "quantized_io": integers})

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from requant.errors import DataError
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.pipeline.checks import check_names, finite, objections, refuse
+from requant.pipeline.host import falls_back, host_objection, host_precisions
+from requant.pipeline.sensors import attach_sensors, fold_into_padded, sensor_precisions
+from requant.pipeline.taps import check_taps
 from requant.precision import Precision
 from requant.progress import bar
 from requant.quantize.precisions import assign_precisions, check_overrides
@@ -33,12 +37,21 @@ class Calibrated:
 def front(graph: Graph, samples: Samples, target: Target, options: Options, trace: Trace) -> Calibrated:
     check_names(graph, options)
     check_overrides(graph, options.overrides)
+    check_taps(graph, options.tap)
+    if options.inputs:
+        graph = attach_sensors(graph, options.inputs, _open_ranges(samples, options))
+        graph = trace("sensors", fold_into_padded(simplify(graph)))
     graph = trace("prune", prune_channels(trace("simplify", simplify(graph))))
     masks = mask_input_candidates(graph)
     if masks and samples is not None:
         graph = trace("masks", bound_mask_inputs(graph, mask_ranges(finite(samples, masks), masks)))
     graph = trace("prepare", target.prepare(graph))
-    refuse(objections(graph, starting_precisions(graph, target, options), target), target)
+    lacking = objections(graph, asked_precisions(graph, options), target)
+    if falls_back(target, options):
+        lacking = {
+            node: f"{why}; on the host, {also}" for node, why in lacking.items() if (also := host_objection(node))
+        }
+    refuse(lacking, target)
     if samples is None:
         return Calibrated(graph, {})
 
@@ -52,5 +65,22 @@ def front(graph: Graph, samples: Samples, target: Target, options: Options, trac
 
 def starting_precisions(graph: Graph, target: Target, options: Options) -> dict[Node, Precision]:
     """What the options ask for, with "auto" as a8w8. A search changes no node that is FLOAT here, or overridden."""
+    asked = asked_precisions(graph, options)
+    return asked | host_precisions(graph, objections(graph, asked, target)) if falls_back(target, options) else asked
+
+
+def asked_precisions(graph: Graph, options: Options) -> dict[Node, Precision]:
+    """The starting precisions before anything moves to the host."""
     default = Precision.parse("a8w8" if options.precision == "auto" else options.precision)
-    return assign_precisions(graph, default, options.overrides)
+    precisions = assign_precisions(graph, default, options.overrides)
+    return precisions | sensor_precisions(graph, default, options.overrides)
+
+
+def _open_ranges(samples: Samples, options: Options) -> dict[str, tuple[float, float]]:
+    """The range of each input that is given a dtype and nothing else."""
+    names = [name for name, given in options.inputs.items() if given.scale is None and given.mean is None]
+    if not names:
+        return {}
+    if samples is None:
+        raise DataError(f"inputs gives {names[0]} no scale. Give it one, or pass calibration data.")
+    return {name: (lowest, highest) for name, (lowest, _, highest) in mask_ranges(finite(samples), names).items()}

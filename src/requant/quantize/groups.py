@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from requant.ir import Graph, Node, Role
 from requant.numerics.encoding import Encoding
-from requant.ops import Pin
+from requant.ops import Concat, Pad, Pin
 from requant.quantize.statistics import Statistics, passes_through
 from requant.quantize.widths import FLOAT_BITS, Widths, activations
 
@@ -66,12 +66,22 @@ def form_groups(graph: Graph, widths: Widths, statistics: Mapping[Node, Statisti
     def compatible(first: Group, second: Group) -> bool:
         return first.bits == second.bits and (None in (first.pinned, second.pinned) or first.pinned == second.pinned)
 
+    def holds(pinned: Encoding, target: Group, node: Node) -> bool:
+        """Whether a pinned encoding reaches all of `target`, and is about as fine as one of its own would be."""
+        (low, high), slack = pinned.range, pinned.scale / 2
+        seen = [statistics.get(member) for member in target.exits]
+        fits = all(x and low - slack <= x.low and x.high <= high + slack for x in seen)
+        pads = isinstance(node.op, Concat | Pad) and sum(not x.is_constant for x in node.inputs) == 1
+        return fits and (pads or high - low <= _TOLERATED_WIDENING * span(target.exits))
+
     def harmless(operand: Node, node: Node, reads: int) -> bool:
         source, target = groups[operand], groups[node]
         others = source.exits - Counter({operand: reads})
         if source is target or (source.pinned and target.pinned) or not (others or source.pinned):
             return True
-        if source.pinned or target.pinned:
+        if source.pinned:
+            return holds(source.pinned, target, node)
+        if target.pinned:
             return False
         return span([*others, *target.exits]) <= _TOLERATED_WIDENING * min(span(others), span(target.exits))
 

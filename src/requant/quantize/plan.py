@@ -10,7 +10,20 @@ import numpy as np
 
 from requant.ir import Graph, Node, Role
 from requant.numerics.encoding import Encoding
-from requant.ops import Argmax, Cast, Compare, Gather, GatherElements, Join, LogSoftmax, Pin, Scale, Softmax, Table
+from requant.ops import (
+    Argmax,
+    Cast,
+    Compare,
+    Gather,
+    GatherElements,
+    Join,
+    LogSoftmax,
+    Pin,
+    Scale,
+    Softmax,
+    Table,
+    TopK,
+)
 from requant.precision import Precision
 from requant.quantize.groups import Group, form_groups
 from requant.quantize.ranges import Range, RangePolicy
@@ -19,7 +32,7 @@ from requant.quantize.statistics import HUGE, Statistics, merge_all, passes_thro
 from requant.quantize.widths import FLOAT_BITS, assign_widths
 
 # These act on a tensor's largest values, so its range must not clip them.
-_READS_PEAKS = Argmax | Cast | Compare | Join | LogSoftmax | Softmax
+_READS_PEAKS = Argmax | Cast | Compare | Join | LogSoftmax | Softmax | TopK
 
 
 @dataclass

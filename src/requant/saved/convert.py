@@ -10,7 +10,7 @@ import torch
 from requant.errors import DataError
 from requant.ir.evaluate import Feed
 from requant.numerics.encoding import Array, Codes, Encoding
-from requant.saved.manifest import Manifest, Port
+from requant.saved.manifest import Manifest, Port, Tensor
 
 
 def array_of(tensor: torch.Tensor) -> Array:
@@ -19,6 +19,9 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 def to_file(port: Port, values: Array) -> Array:
     """Quantize and permute the model's values."""
+    if isinstance(port, Tensor) and port.mean is not None:
+        along = (-1,) + (1,) * (len(port.shape) - 1 - (port.channel_axis or 0))
+        values = values * np.reshape(port.std or 1.0, along) + np.reshape(port.mean, along)
     if port.scale is not None:
         values = _encoding(port).quantize(values)
     if port.permutation is not None:

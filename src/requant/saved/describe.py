@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,18 +18,19 @@ from requant.ir.program import Leaf, Signature
 from requant.options import Options
 from requant.pipeline import Outcome
 from requant.saved.convert import array_of, file_inputs, to_file
-from requant.saved.manifest import FORMAT_VERSION, Fixed, GraphFile, Joined, Manifest, Port, Shape, State, Tensor
+from requant.saved.manifest import FORMAT_VERSION, Fixed, GraphFile, Joined, Manifest, Port, Shape, State, Tap, Tensor
 from requant.targets.base import Port as BuiltPort
 
 
 def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: Feed, target: str) -> Manifest:
+    raw = {name: sensor for name, sensor in outcome.sensors.items() if sensor.mean is not None}
     graphs = [
         GraphFile(
             file=built.file,
             device=part.device,
             entry=part.entry,
             inputs=tuple(
-                _port(name, node, built.inputs[name])
+                _port(name, node, replace(built.inputs[name], zero_point=0) if name in raw else built.inputs[name])
                 for name, node in part.graph.inputs.items()
                 if name not in built.unread
             ),
@@ -51,6 +52,8 @@ def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: 
             "dtype": leaf.dtype.replace("bfloat16", "float32"),
         }
         port = dict(read[leaf.name]) if leaf.name in read else unread
+        if sensor := raw.get(leaf.name):
+            port |= {"mean": sensor.mean, "std": sensor.std, "channel_axis": sensor.axis}
         return Tensor.model_validate({**port, "label": leaf.name, "model_dtype": leaf.dtype})
 
     def result(leaf: Leaf) -> Tensor | Joined | Fixed:
@@ -70,6 +73,7 @@ def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: 
         inputs=tuple(map(argument, signature.inputs)),
         outputs=tuple(map(result, signature.outputs)),
         state=tuple(_state(pair, read.get(pair.input) or written[pair.output], example) for pair in whole.state),
+        taps=tuple(Tap(**dict(written[name]), module=module) for name, module in outcome.taps.items()),
         nesting=nesting,
         tools={"requant": version("requant")}
         | {key: value for built in outcome.built for key, value in built.tools.items()},

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, StringConstraints, model_validator
 
 from requant.data.nesting import Nesting, indices
 from requant.numerics.encoding import Array
@@ -63,6 +63,24 @@ class Tensor(Port, frozen=True):
 
     label: str  # Its name in options and reports, whether or not the program reads it.
     model_dtype: ModelDType
+    # For a sensor's raw values: the model's value is (integer - mean) / std.
+    mean: tuple[FiniteFloat, ...] | None = None
+    std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] | None = None
+    channel_axis: NonNegativeInt | None = None  # Of `shape`, where those hold several numbers.
+
+    @model_validator(mode="after")
+    def _channels_fit(self) -> Self:
+        if (self.mean, self.std) != (None, None):
+            channels = (1,) if self.channel_axis is None else self.shape[self.channel_axis :][:1]
+            if not (len(self.mean or ()),) == (len(self.std or ()),) == channels:
+                raise ValueError(f"the mean and std do not fit the shape {list(self.shape)}")
+        return self
+
+
+class Tap(Port, frozen=True):
+    """An inner tensor that a graph gives besides the model's results."""
+
+    module: str
 
 
 class Joined(BaseModel, frozen=True):
@@ -134,6 +152,7 @@ class Manifest(BaseModel, frozen=True):
     inputs: tuple[Tensor | Fixed, ...]
     outputs: tuple[Tensor | Joined | Fixed, ...]
     state: tuple[State, ...] = ()
+    taps: tuple[Tap, ...] = ()  # In the order in which they are computed.
     nesting: Nesting
     batch: PositiveInt | None = None  # The size of the leading axis, if its rows are independent samples.
     tools: dict[str, Any] = {}
@@ -150,12 +169,12 @@ class Manifest(BaseModel, frozen=True):
             if missing := [port.name for port in graph.inputs if port.name not in known]:
                 raise ValueError(f"nothing gives {graph.file} its input {missing[0]!r}")
             known |= {port.name for port in graph.outputs}
-        for name in (*(port.name for port in self.results), *(state.output for state in self.state)):
+        for name in (*(port.name for port in (*self.results, *self.taps)), *(state.output for state in self.state)):
             if name is None or name not in known:
                 raise ValueError(f"no graph gives the output {name!r}")
         # Each edge is written twice, so a damaged figure shows.
         edges = {port.key for graph in self.graphs for port in (*graph.inputs, *graph.outputs)}
-        for port in (*self.tensors, *self.results, *self.state):
+        for port in (*self.tensors, *self.results, *self.state, *self.taps):
             if port.name is not None and port.key not in edges:
                 raise ValueError(f"{port.name!r} is not as its graph has it")
         return self

@@ -7,8 +7,9 @@ from typing import Any
 
 from requant.errors import Error
 from requant.numerics.encoding import Array
+from requant.pipeline.host import HOST
 from requant.saved.convert import between
-from requant.saved.manifest import Manifest, Port
+from requant.saved.manifest import GraphFile, Manifest, Port
 from requant.targets.base import Engine
 from requant.targets.registry import find_target
 
@@ -36,7 +37,7 @@ class Runner:
         for graph in manifest.graphs:
             if graph.entry == entry:
                 feed = {str(port.name): between(ports[port.name], port, values[port.name]) for port in graph.inputs}
-                outputs = self._open(graph.file, engine)(feed)
+                outputs = self._open(graph, engine)(feed)
                 for port in graph.outputs:
                     output = outputs[str(port.name)]  # A graph that reads nothing gives one sample for them all.
                     ports[port.name], values[port.name] = port, output if feed else output.repeat(samples, 0)
@@ -45,13 +46,16 @@ class Runner:
         }
         return values
 
-    def _open(self, file: str, engine: str | None) -> Engine:
-        engines = self.target.engines
+    def _open(self, graph: GraphFile, engine: str | None) -> Engine:
+        target, file, engines = self.target, graph.file, self.target.engines
         engine = next(iter(engines)) if engine is None else engine
         if engine not in engines:
             raise Error(f"{self.target.name} has no engine {engine!r}. Choose among: {', '.join(engines)}.")
+        if graph.device == "host":
+            target = find_target(HOST)
+            engine = next(iter(target.engines))
         if (file, engine) not in self._engines:
-            self._engines[file, engine] = self.target.open(file, self.files, engine)
+            self._engines[file, engine] = target.open(file, self.files, engine)
         return self._engines[file, engine]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from requant.capture.converters import (
     products,
     recurrent,
     reduction,
+    sorting,
 )
 from requant.capture.converters.arithmetic import python_arithmetic
 from requant.capture.converters.complex import Complex
@@ -31,5 +32,6 @@ __all__ = [
     "python_arithmetic",
     "recurrent",
     "reduction",
+    "sorting",
     "weight_only",
 ]

@@ -55,13 +55,6 @@ def extreme_with_index(call: Call, x: Value, axis: int) -> Any:
     return [lambda: x.reduce(kind, [axis]), lambda: arg_extreme(call, x, axis)]
 
 
-@converts("topk")
-def top(call: Call, x: Value, count: int, axis: int, largest: bool) -> Any:
-    if count != 1:
-        return NotImplemented
-    return extreme_with_index(Call(call.builder, "max" if largest else "min", call.node, call.sizes), x, axis)
-
-
 @converts("var std var_mean std_mean")
 def spread(call: Call, x: Value) -> Any:
     axes, arguments = _axes(call, x), bound_arguments(call.node)

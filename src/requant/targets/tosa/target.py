@@ -103,10 +103,9 @@ def _boundary(graph: Graph, options: Options) -> dict[str, Order]:
 
 
 def _port(node: Node, order: Order | None) -> Port:
-    dtype = storage(node.type).numpy.name
     if node.type.encoding is None:
-        return Port(dtype, permutation=order)
-    return Port(dtype, node.encoding.scale, node.encoding.zero_point, order)
+        return Port(storage(node.type).numpy.name, permutation=order)
+    return Port(node.encoding.codes.dtype.name, node.encoding.scale, node.encoding.zero_point, order)
 
 
 def _by_node(layers: tuple[LayerCost, ...], quantized: Graph, integer: Graph) -> tuple[LayerCost, ...]:

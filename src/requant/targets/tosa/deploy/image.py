@@ -54,7 +54,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Image:
-    """Inputs and outputs are in the manifest's order, with those of `buffers` last."""
+    """Inputs and outputs are in the manifest's order, then the taps, with those of `buffers` last."""
 
     settings: Settings
     inputs: tuple[Tensor, ...]
@@ -85,8 +85,9 @@ class Image:
             raise ValueError("its regions have other numbers")
 
         kept = [state for state in manifest["state"] if state["kind"] == "buffer"]
+        listed = {"input": manifest["inputs"], "output": [*manifest["outputs"], *manifest.get("taps", ())]}
         inputs, outputs = (
-            _tensors(side, [*manifest[f"{side}s"], *({**state, "name": state[side]} for state in kept)], vela)
+            _tensors(side, [*listed[side], *({**state, "name": state[side]} for state in kept)], vela)
             for side in ("input", "output")
         )
         buffers = [

@@ -45,8 +45,18 @@ def combine(emit: Emitter, name: tosa.BinaryName, a: Term, b: Term) -> tuple[Nod
 
 @lowers(Convert)
 def convert(emit: Emitter, node: Node, x: Node) -> Node:
+    """Only an input that the user pinned is unsigned, or has a zero point at 16 bits."""
     given = node.inputs[0].encoding
-    return emit.encode(x, given.scale, node.encoding, input_zp=given.zero_point)
+    middle = 0 if given.codes.signed else 1 << (given.bits - 1)
+    if x.dtype is I8 or given.zero_point == middle:
+        if middle:
+            x = emit.add(tosa.Rescale(x.dtype, (1 << 30,), (30,), input_zp=middle, input_unsigned=True), x)
+        return emit.encode(x, given.scale, node.encoding, input_zp=given.zero_point - middle)
+    x = emit.widen(x)
+    if middle:  # Vela would fuse an unsigned RESCALE into the SUB, which Ethos-U55 then cannot run.
+        sign = emit.binary("MAXIMUM", emit.binary("MINIMUM", x, 0), -1)
+        x = emit.binary("SUB", x, emit.mul(sign, emit.scalar(1 << 16, x)))
+    return emit.encode(emit.binary("SUB", x, given.zero_point), given.scale, node.encoding, bound=2**16)
 
 
 @lowers(ops.Add, ops.Sub)
