@@ -32,7 +32,7 @@ def call(function: Callable, sample: Sample) -> Any:
 
 
 def arrays(tree: Any) -> list[np.ndarray]:
-    return [leaf.detach().numpy().copy() for leaf in tree_leaves(tree)]
+    return [leaf.detach().numpy().copy() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def sqnr(exact: np.ndarray, actual: np.ndarray) -> float:

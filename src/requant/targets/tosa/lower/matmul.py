@@ -42,7 +42,7 @@ def matmul(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
 
 
 def _by_bytes(emit: Emitter, a: Node, b: Node, dropped: int) -> Node:
-    """An int16 product from four of int8, for a chip that has no other. It is shifted right by `dropped` to fit 30 bits."""
+    """An int16 product from four of int8. It is shifted right by `dropped`, to fit 30 bits."""
     total = None
     for left, left_zp, left_shift in _bytes(emit, a):
         for right, right_zp, right_shift in _bytes(emit, b):
