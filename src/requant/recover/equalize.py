@@ -23,7 +23,7 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.quantize.statistics import Statistics, passes_through
-from requant.simplify.axes import along, is_view
+from requant.simplify.axes import along, channel_axis, is_view
 from requant.simplify.channels import ChannelTrace, is_free_layer
 from requant.simplify.edit import per_input, remake, response, scaled_origin, times
 
@@ -69,6 +69,8 @@ def equalize(
     room = np.full(len(trace.fixed), np.inf)
     for node in _bounding(graph, trace):
         lanes, ends = trace.lanes[node], _ends(statistics, node)
+        if ends and ends[0].min() >= 0:
+            ends = ends[0], np.maximum(ends[1], _likely_peaks(node, ends[1], statistics))
         np.minimum.at(room, lanes.channels, _room(*ends) if ends else 1.0)
     room[trace.fixed | np.isinf(room)] = 1.0
     factors = np.ones(len(room))
@@ -197,6 +199,22 @@ def _room(low: Array, high: Array) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         room = np.minimum(np.where(high > 0, high.max() / high, np.inf), np.where(low < 0, low.min() / low, np.inf))
     return np.where(np.isinf(room), room, (room / _HEADROOM).clip(1, _LARGEST_FACTOR))
+
+
+def _likely_peaks(node: Node, peaks: Array, statistics: Mapping[str, Statistics]) -> Array:
+    """Behind a ReLU, a channel that hardly fired may yet fire like others with weights as large. Zero if unknown."""
+    while passes_through(node):
+        node = node.inputs[0]
+    if not is_free_layer(node) or len(weight := node.inputs[1].data) != len(peaks) or not peaks.any():
+        return np.zeros_like(peaks)
+    ends = _ends(statistics, node.inputs[0])
+    if ends and len(ends[0]) == node.inputs[0].shape[channel_axis(node)]:
+        weight = weight * per_input(node, (ends[1] - ends[0]).astype(np.float32))
+    swings = np.linalg.norm(weight.reshape(len(peaks), -1), axis=1).astype(np.float64)
+    live = (peaks > 0) & (swings > 0)
+    typical = np.median(peaks[live] / swings[live]) if live.any() else 0.0
+    likely: Array = np.where(peaks > 0, np.minimum(typical * swings, peaks.max()), 0.0)
+    return likely
 
 
 def _regions(trace: ChannelTrace) -> list[list[Node]]:

@@ -9,6 +9,8 @@ Weights are [groups, outputs, inputs], on any torch device. Nothing here knows o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ from requant.recover.moments import Moments, panels
 
 _BLOCK = 64
 _LEAST_DAMPING, _MOST_DAMPING, _DAMPING = 0.005, 0.3, 0.1
-_EVEN = 0.2
+_EVEN = 0.2  # The share of the damping that ignores an input's own variance: a silent input may yet speak.
 _CLIPS = tuple(0.93**power for power in range(14))
 _CHUNK = 1 << 17  # Weights that stay in the cache through a clip search.
 
@@ -75,6 +77,16 @@ class Rounder:
             chosen[..., panel] = rounded[groups, order.argsort(1)].mT
             loss += (pivots[:, None] @ residuals.square_())[:, 0]
         return chosen, loss
+
+    def best_of(self, weights: Tensor, options: Sequence[Tensor], codes: Codes) -> tuple[Tensor, Tensor]:
+        """Each output's codes and steps, under whichever of several steps leaves it the least error."""
+        steps = torch.cat(list(options), 1)
+        chosen, loss = self(weights.repeat(1, len(options), 1), steps, codes)
+        if len(options) == 1:
+            return chosen, steps
+        best = loss.unflatten(1, (len(options), -1)).argmin(1, keepdim=True)[..., None]
+        chosen, steps = (x.unflatten(1, (len(options), -1)).take_along_dim(best, 1)[:, 0] for x in (chosen, steps))
+        return chosen, steps
 
 
 def _factor(hessian: Tensor, added: Tensor) -> tuple[Tensor, Tensor, Tensor]:

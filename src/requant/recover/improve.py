@@ -52,7 +52,7 @@ def balance(
         if name in RANGE_METHODS:
             policy = replace(start.policy, method=RANGE_METHODS[name])
             return replace(start, policy=policy, applied=(*start.applied, name))
-        return rescaled(start, name, precision_of, scheme, fitting, eager=roomy)
+        return rescaled(start, name, precision_of, scheme, fitting, eager=roomy or only is not None)
 
     if only is not None or judge is None:
         for name in _known(only or ()):

@@ -29,8 +29,8 @@ RANGE_METHODS: dict[str, Literal["minmax", "percentile"]] = {
     "ranges:percentile": "percentile",
 }
 
-# The predicted gains, in dB at a layer, that are worth a calibration which is cheap, and one which is not.
-_SMALL_GAIN, _CLEAR_GAIN = 0.5, 4.0
+# Predicted gains at a layer, in dB: one that is worth a change, and one that is worth a costly calibration.
+_SMALL_GAIN, _CLEAR_GAIN = 0.5, 6.0
 _FITTING_GAIN = 3.0  # Fitted weights err as if they had this many times the steps.
 
 
@@ -43,23 +43,19 @@ def rescaled(
     *,
     eager: bool,
 ) -> Candidate:
-    """Returns `candidate` itself if no layer is predicted to gain enough."""
+    """Returns `candidate` itself if no layer is predicted to gain: clearly, or if `eager`, at all."""
     rewrite, strength = RESCALINGS[name]
     plan = candidate.plan(precision_of, scheme)
     steps = {node: _steps(plan, node) for node in plan.graph.operations if node.op.role is Role.WEIGHTED}
 
-    def attempt() -> Graph:
-        threshold = _SMALL_GAIN if eager else _CLEAR_GAIN
+    def attempt(threshold: float) -> Graph:
         return rewrite(plan.graph, candidate.statistics, threshold=threshold, strength=strength, steps=steps)
 
     if rewrite is smooth:
         steps = {layer: own for layer, own in steps.items() if own[0] < 256}
-    graph = attempt()
-    if rewrite is smooth and graph is not plan.graph:
-        useful = _reading_narrowed_copies(graph, precision_of, scheme)
+        useful = _reading_narrowed_copies(attempt(_SMALL_GAIN), precision_of, scheme)
         steps = {layer: own for layer, own in steps.items() if layer.name in useful}
-        graph = attempt()
-    if graph is plan.graph:
+    if (not eager and attempt(_CLEAR_GAIN) is plan.graph) or (graph := attempt(_SMALL_GAIN)) is plan.graph:
         return candidate
     statistics = calibrate(graph, bar(samples, "Balancing channels"), channel_axes(graph))
     return replace(candidate, graph=graph, statistics=statistics, applied=(*candidate.applied, name))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from requant.ir import Builder, Constant, Graph, Node, Op, rewrite
 from requant.ir.evaluate import Feed, tensor_of
-from requant.numerics.encoding import Array, Encoding
+from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Conv, Linear
 from requant.progress import bar
 from requant.quantize.plan import Plan
@@ -29,11 +29,10 @@ from requant.simplify.channels import is_free_layer
 
 MOMENT_BYTES = 512 << 20
 
-_BIAS_ROOM = 1.01  # For the correction, where a bias is what limits a scale.
-_TRIES = 8
-_TRY_WORK = 1 << 28
+# A small layer tries several steps, since a slightly coarser one often fits a row better. Each moves the largest
+# weight by this much of a code.
 _TRY_STEP = 0.25
-_CLIP_BELOW = 100
+_MOST_TRIES, _TRY_WORK = 8, 1 << 28
 
 # What a family reads: each input, with the operator that cuts it into rows.
 Reading = tuple[tuple[Node, Op], ...]
@@ -85,38 +84,37 @@ def round_layer(plan: Plan, family: Sequence[Node], moments: Moments, rounder: R
     layer, (groups, width) = family[0], moments.mean.shape
     x, weight, bias = layer.inputs
     exact = tensor_of(weight).to(moments.mean).reshape(groups, -1, width)
-    smallest = np.max([smallest_scales(plan, member) for member in family], 0) * _BIAS_ROOM
+    smallest = np.max([_smallest_scales(plan, member) for member in family], 0)
 
-    def encoding_for(values: Tensor, least: Array = smallest) -> Encoding:
+    def encoding_for(values: Tensor, least: Array) -> Encoding:
         stand_in = replace(weight, op=Constant(values.reshape(weight.data.shape).cpu().numpy()))
         return plan.scheme.weight_encoding(replace(layer, inputs=(x, stand_in, bias)), plan.precisions[layer], least)
 
     def steps_of(encoding: Encoding) -> Tensor:
-        scales = encoding.spread(weight.data.shape)[0]
-        return exact.new_tensor(scales).reshape(*exact.shape[:2], -1)
+        return exact.new_tensor(encoding.spread(weight.data.shape)[0]).reshape(*exact.shape[:2], -1)
 
-    encoding = encoding_for(exact)
+    encoding = encoding_for(exact, smallest)
     if rounder is None:
         codes = exact.new_tensor(encoding.quantize(weight.data)).reshape(exact.shape)
     else:
-        kept = exact
-        if encoding.codes.high < _CLIP_BELOW:
-            kept = clipped(exact, steps_of(encoding), encoding.codes, moments, encoding.block)
-            encoding = encoding_for(kept)
-        tries = 1 if encoding.block else min(max(_TRY_WORK // (exact.numel() * max(width, 256)), 1), _TRIES)
-        # A slightly coarser step often fits a row better by chance, or by clipping less.
+        tries = 1 if encoding.block else min(max(_TRY_WORK // (exact.numel() * max(width, 256)), 1), _MOST_TRIES)
         gains = 1 + np.arange(tries) * _TRY_STEP / max(encoding.codes.high, 12)
-        options = [encoding, *(encoding.times(float(gain)) for gain in gains[1:])]
-        steps = torch.cat([steps_of(option) for option in options], 1)
-        codes, losses = rounder(exact.repeat(1, tries, 1), steps, encoding.codes)
+        floor = encoding.scales.max() * (gains[-1] + 2**-20) * plan.scheme.smallest_scale_ratio
+        narrow = encoding.codes.high < Codes.symmetric(8).high
+        kept = clipped(exact, steps_of(encoding), encoding.codes, moments, encoding.block) if narrow else exact
+        encoding = encoding_for(kept, np.maximum(smallest, floor))
+        codes, steps = rounder.best_of(exact, [steps_of(encoding.times(float(x))) for x in gains], encoding.codes)
         if tries > 1:
-            best = losses.reshape(groups, tries, -1).argmin(1, keepdim=True)
-            codes = codes.reshape(groups, tries, -1, width).take_along_dim(best[..., None], 1)[:, 0]
-            scales = steps.reshape(groups, tries, -1).take_along_dim(best, 1)
-            encoding = replace(encoding, scales=scales.reshape(-1).cpu().numpy())
+            encoding = replace(encoding, scales=steps.reshape(-1).cpu().numpy())
     shift = torch.addcmul(exact, codes, steps_of(encoding), value=-1) @ moments.mean[..., None]
-    stored = codes.cpu().numpy().astype(encoding.codes.dtype).reshape(weight.data.shape)
+    stored = codes.cpu().numpy().astype(encoding.codes.dtype, order="C").reshape(weight.data.shape)
     return Rounded(stored, encoding, shift.reshape(-1).cpu().numpy())
+
+
+def _smallest_scales(plan: Plan, layer: Node) -> Array:
+    """With room for the bias to be corrected, and to fit still if a search narrows the operand to 16 times its step."""
+    x, limit = plan.operands[layer, 0], plan.scheme.bias_codes
+    return smallest_scales(plan, layer) * max(1.01, limit(x.bits).high / limit(8).high / 16 if x else 0)
 
 
 def _readings(plan: Plan) -> dict[Reading, list[Family]]:
