@@ -91,7 +91,7 @@ class Subject:
     cache: dict[Any, Any] = field(default_factory=dict)
 
     def compile(self, **settings: Any) -> Any:
-        return requant.compile(self.model, self.calibration, effort="fast", **settings)
+        return requant.compile(self.model, self.calibration, **{"effort": "fast"} | settings)
 
     def program(self, **settings: Any) -> Program:
         key = repr(sorted(settings.items()))

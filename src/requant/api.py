@@ -132,7 +132,11 @@ def compile(
         raise DataError("There are no samples. Pass calibration data or, for a model that needs none, example=.")
     first = calibrating.first if example is None and calibrating is not None else example
     call = example_for(opened, first, explicit=example is not None)
-    captured = capture(opened, call.args, call.kwargs, state=options.state, dynamic_shapes=dynamic_shapes)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        captured = capture(opened, call.args, call.kwargs, state=options.state, dynamic_shapes=dynamic_shapes)
+    remarks = [warning for warning in caught if Path(warning.filename).is_relative_to(Path(__file__).parent)]
+    for warning in {str(warning.message): warning for warning in caught}.values():
+        warnings.warn(warning.message, stacklevel=2)
     feeder = Feeder(captured.graph, captured.signature, call)
 
     if replayed is not None:
@@ -187,9 +191,10 @@ def compile(
         chip,
         options,
         tuned.measured.accuracy,
+        captured=captured.graph,
         measured_on="example" if data.judged is None else data.kind,
         traced=traced,
-        notes=call.notes,
+        notes=(*call.notes, *(str(warning.message) for warning in remarks)),
         decisions=decisions,
         metric=tuned.measured.metric,
     )

@@ -32,6 +32,19 @@ def test_a_layer_with_one_huge_weight_is_named_first(name):
     assert report_of(model, draws(32, 1, 16)).worst_layers[0].module == name
 
 
+@pytest.mark.parametrize("effort", ["fast", "normal"])
+@pytest.mark.parametrize("place", [(1,), (1, 0, 0, 0)])
+def test_an_outlier_is_named_first_though_equalization_hands_it_on(place, effort):
+    model = cnn()
+    model[0].weight.data[place] = 100
+    report = report_of(model, effort=effort)
+    assert report.worst_layers[0].module == "0" and "holds an outlier" in str(report)
+
+
+def test_4_bits_are_named_first_after_the_weights_have_been_fitted():
+    assert report_of(cnn(), overrides={"4": "a8w4"}, effort="normal").worst_layers[0].module == "4"
+
+
 def test_layers_account_for_the_cycles_and_trace_the_error():
     report = report_of(cnn(), IMAGES[:2], target="ethos-u55-128")
     layers = {layer.module: layer for layer in report.layers if layer.weight_bits}

@@ -23,7 +23,7 @@ from requant.reset import Reset
 from requant.search.budget import Budget, Figures
 from requant.search.holdout import Head, hold_out
 from requant.search.layers import Layers
-from requant.search.prices import weight_count
+from requant.search.prices import multiplications, weight_count
 from requant.search.recipe import Recipe
 from requant.search.rounded import Roundings
 from requant.search.search import Search
@@ -35,7 +35,8 @@ from requant.targets.base import Cost, Target
 Measured = TypeVar("Measured")
 Feeds = Iterable[Feed | Reset]
 
-_SCORED_SAMPLES = 32  # Of the calibration samples, where none are held out.
+# Where none are held out, so many calibration samples are scored: the fewer, the more multiplications each takes.
+_FEWEST_SCORED, _MOST_SCORED, _SCORED_WORK = 4, 32, 1 << 34
 _JUDGED = {"normal": 32, "thorough": 128}
 _REFITTED_WEIGHTS = 1 << 22  # Up to this many are rounded again on all the samples, once the judge has spoken.
 
@@ -72,7 +73,8 @@ def divide(graph: Graph, samples: Samples, options: Options) -> Data:
     if samples is None:
         return Data(None, None, "calibration")
     if not searches(options) or (shares := hold_out(samples, bool(graph.state))) is None:
-        return Data(samples, Head(samples, _SCORED_SAMPLES), "calibration")
+        count = _SCORED_WORK // max(sum(map(multiplications, graph.operations)), 1)
+        return Data(samples, Head(samples, min(max(count, _FEWEST_SCORED), _MOST_SCORED)), "calibration")
     # Here a refusal can still give the sample's own number.
     try:
         sum(1 for _ in finite(samples))

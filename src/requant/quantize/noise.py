@@ -72,4 +72,6 @@ def _weight_noise(original: Node, node: Node) -> float:
     noise = np.square(weights - (codes - zero_points) * scales).mean(1)
     # Without the largest, which may be the outlier.
     signal = np.sort(np.square(weights), 1)[:, :-1].mean(1)
-    return float((noise / np.maximum(np.maximum(signal, noise), np.finfo(float).tiny)).mean())
+    tiny = np.finfo(float).tiny
+    liveliness = np.minimum(signal, np.quantile(signal, 0.75)) + tiny  # Near-dead channels count for little.
+    return float(np.average(noise / np.maximum(np.maximum(signal, noise), tiny), weights=liveliness))

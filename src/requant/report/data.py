@@ -66,6 +66,7 @@ class Layer(BaseModel, frozen=True):
     macs: int | None = None
     mac_use: float | None = None  # The share of the MAC array that its cycles use.
     histogram: Histogram | None = None
+    outlier: float | None = None  # How many times one channel's parameters exceed the others', where that is huge.
 
     @property
     def title(self) -> str:
@@ -139,9 +140,12 @@ class Facts(BaseModel, frozen=True):
 
 
 def worst_of(layers: tuple[Layer, ...], count: int = 5) -> tuple[Layer, ...]:
-    """The noisiest layer of each of the noisiest modules."""
+    """The noisiest layer of each of the noisiest modules. An outlier goes first, unless 4 bits are to blame."""
     modules: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for index, layer in enumerate(layers):
         if layer.own_sqnr is not None and layer.own_sqnr < EXACT_DB:
             modules[layer.title].append((layer.own_sqnr, index))
-    return tuple(layers[index] for _, index in sorted(map(min, modules.values()))[:count])
+    worst = [layers[index] for _, index in sorted(map(min, modules.values()))]
+    if worst and (worst[0].weight_bits or 8) > 4:
+        worst.sort(key=lambda layer: -(layer.outlier or 0))
+    return tuple(worst[:count])

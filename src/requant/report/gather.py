@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from requant.ir import Graph
 from requant.ir.evaluate import Feed
 from requant.options import Options
 from requant.pipeline import Outcome
@@ -14,6 +15,7 @@ from requant.pipeline.tune import Decisions
 from requant.report.accuracy import Accuracy
 from requant.report.data import EXACT_DB, Facts, Layer, MetricResult, bounded, worst_of
 from requant.report.layers import layers_of
+from requant.report.outliers import outliers
 from requant.report.report import Report
 from requant.report.tables import tables_of
 from requant.saved.manifest import Manifest
@@ -31,13 +33,19 @@ def gather(
     options: Options,
     accuracy: Accuracy,
     *,
+    captured: Graph,
     measured_on: str,
     traced: Sequence[Feed],
     notes: Sequence[str],
     decisions: Decisions,
     metric: MetricResult | None,
 ) -> Report:
-    layers = layers_of(outcome, traced)
+    huge = outliers(captured)
+    layers = layers_of(outcome, traced, huge)
+    notes = (
+        *notes,
+        *(f"One channel of {module} has a parameter {ratio:,.0f} times any other's." for module, ratio in huge.items()),
+    )
     engine, description = next(iter(target.engines.items()))
     all_notes = (*notes, *outcome.notes, *(note for built in outcome.built for note in built.notes), *accuracy.notes)
     report = Report.model_validate(

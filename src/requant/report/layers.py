@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ _KEPT_ELEMENTS = 8191  # Of each tensor, to compare.
 _LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one sample.
 
 
-def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
+def layers_of(outcome: Outcome, feeds: Sequence[Feed], outliers: Mapping[str, float]) -> tuple[Layer, ...]:
     """One for each node that rounds or takes cycles. `feeds` are the few samples on which errors are traced."""
     graph = outcome.quantized
     own = {layer.node: bounded(layer.sqnr) for layer in outcome.layers}
@@ -61,6 +61,7 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed]) -> tuple[Layer, ...]:
                 macs=macs.get(name),
                 mac_use=round(macs[name] / capacity[name], 4) if macs[name] and capacity[name] else None,
                 histogram=histogram,
+                outlier=short(outliers[node.source.module]) if node.source.module in outliers else None,
             )
         )
     return tuple(layers)

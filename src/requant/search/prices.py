@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from requant.ir import Graph, Node, Role
+from requant.ir import Dim, Graph, Node, Role
 from requant.ops import MatMul
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
@@ -25,7 +25,17 @@ _FREE_AXIS = 32  # The size that is assumed for one.
 
 
 def elements(node: Node) -> int:
-    return math.prod(size if isinstance(size, int) else _FREE_AXIS for size in node.shape)
+    return math.prod(map(_assumed, node.shape))
+
+
+def _assumed(size: Dim) -> int:
+    return size if isinstance(size, int) else _FREE_AXIS
+
+
+def multiplications(node: Node) -> int:
+    if isinstance(node.op, MatMul):
+        return elements(node) * _assumed(node.inputs[0].shape[-1])
+    return elements(node) * node.inputs[1].data[0].size if node.op.role is Role.WEIGHTED else 0
 
 
 def weight_count(node: Node) -> int:
@@ -43,12 +53,11 @@ class Prices:
         width = (precision.activations or FLOAT_BITS) / 8
         read = sum(elements(x) for x in node.inputs if not x.is_constant) * width
         if isinstance(node.op, MatMul):
-            return read + elements(node) * elements(node.inputs[0]) / _rows(node.inputs[0]) * width**2 / _MACS_PER_BYTE
+            return read + multiplications(node) * width**2 / _MACS_PER_BYTE
         if not (count := weight_count(node)):
             return read
         stored = self._scheme.weight_codes(precision.weights, precision.activations).bits if precision.weights else 32
-        macs = elements(node) * count / len(node.inputs[1].data)
-        return read + count * stored / 8 + macs * width * (2 if stored == 16 else 1) / _MACS_PER_BYTE
+        return read + count * stored / 8 + multiplications(node) * width * (2 if stored == 16 else 1) / _MACS_PER_BYTE
 
     def tensor(self, node: Node, bits: int) -> float:
         """Writing a result, and moving it about on the way to its readers."""
@@ -59,11 +68,6 @@ class Prices:
 
     def flash(self, node: Node, bits: int | None) -> float:
         return 0.0
-
-
-def _rows(node: Node) -> float:
-    depth = node.shape[-1]
-    return elements(node) / (depth if isinstance(depth, int) else _FREE_AXIS)
 
 
 @dataclass(frozen=True)

@@ -49,14 +49,15 @@ def sensitivity(exact: Graph, plan: Plan, samples: Iterable[Feed | Reset], probe
     found = Sensitivity()
     roots = _roots(exact)
     leaves: list[Tensor] = []
-    tapped = Interpreter(_tapped(exact, roots, plan, found, leaves))
+    coherent: dict[tuple[str, int], float] = defaultdict(float)
     powers = dict.fromkeys(roots, 0.0)
     with torch.no_grad():
         for outputs in Interpreter(replace(exact, outputs={**roots, **exact.outputs})).stream(samples):
             powers = {name: power + probes * _energy(_usable(outputs[name])) for name, power in powers.items()}
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad():
-        for outputs in tapped.stream(samples, lambda node, value: None if node.inputs else value.detach()):
+        tapped = Interpreter(_tapped(exact, roots, plan, found, coherent, leaves))
+        for outputs in tapped.stream(samples, lambda node, value: None if node.inputs else value.detach().clone()):
             for _ in range(probes):
                 terms = [
                     (_usable(x) * (torch.randint(2, x.shape, generator=generator) * 2 - 1)).sum() / power**0.5
@@ -66,6 +67,8 @@ def sensitivity(exact: Graph, plan: Plan, samples: Iterable[Feed | Reset], probe
                 if terms:
                     torch.autograd.grad(torch.stack(terms).sum(), leaves, retain_graph=True, allow_unused=True)
             leaves.clear()
+    # Errors that lean one way, as when many small values all round to 0, add up before they are squared.
+    found.operands.update({key: max(noise, found.operands[key]) for key, noise in coherent.items()})
     return found
 
 
@@ -81,7 +84,14 @@ def _roots(graph: Graph) -> dict[str, Node]:
     return {f"root {node.name}": node for node in real if not node.is_constant}
 
 
-def _tapped(exact: Graph, roots: dict[str, Node], plan: Plan, found: Sensitivity, leaves: list[Tensor]) -> Graph:
+def _tapped(
+    exact: Graph,
+    roots: dict[str, Node],
+    plan: Plan,
+    found: Sensitivity,
+    coherent: dict[tuple[str, int], float],
+    leaves: list[Tensor],
+) -> Graph:
     """`exact` with a tap wherever a value is rounded. Each adds to `found` as the gradient passes it."""
     planned = {node.name: node for node in plan.graph.nodes}
     quantized = {node.name: node for node in materialize(plan).nodes}
@@ -97,7 +107,9 @@ def _tapped(exact: Graph, roots: dict[str, Node], plan: Plan, found: Sensitivity
             value = _usable(x.detach())
 
             def add(gradient: Tensor) -> None:
-                found.operands[key] += _energy(gradient * (round_to(value, encoding) - value))
+                shares = gradient * (round_to(value, encoding) - value)
+                found.operands[key] += _energy(shares)
+                coherent[key] += _energy(shares.sum())
 
             return watched(x, add)
 

@@ -1,0 +1,53 @@
+import math
+
+import numpy as np
+import pytest
+from torch import nn
+
+from requant.capture import capture
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.pipeline.front import front
+from requant.precision import Precision
+from requant.recover.improve import Candidate, Judge, Score
+from requant.reset import RESET
+from requant.search.budget import margin
+from requant.search.holdout import hold_out
+from requant.search.sensitivity import sensitivity
+from requant.targets.registry import find_target
+from tests.support.small_models import cnn, draws, seeded
+
+
+def test_every_fourth_sample_or_sequence_is_held_out():
+    fitting, held = hold_out(list(range(9)), stateful=False)
+    assert (list(fitting), list(held)) == ([0, 1, 2, 4, 5, 6, 8], [3, 7])
+    fitting, held = hold_out([RESET, 0, 1, RESET, 2, RESET, RESET, 3, RESET, 4, 5, RESET, 6], stateful=True)
+    assert list(held) == [4, 5, RESET] and list(fitting)[-3:] == [3, RESET, 6]
+    assert hold_out([0, 1, 2], stateful=False) is None and hold_out(list(range(9)), stateful=True) is None
+
+
+def test_the_margin_grows_with_the_spread_and_shrinks_with_the_count():
+    def of(spread, count):
+        noise = np.exp(spread * np.resize([-1.0, 1.0], (count, 1)))
+        return margin(Score(np.ones_like(noise), noise))
+
+    assert of(0, 8) == 0 < of(0.2, 64) < of(0.2, 8) < 0.5 < of(1, 8)
+
+
+@pytest.mark.parametrize("precision", ["a8w8", "a16w8", "a16w5"])
+@pytest.mark.parametrize(
+    "make", [cnn, lambda: seeded(lambda: nn.Sequential(nn.Flatten(2), nn.TransformerEncoderLayer(64, 4, 32)))]
+)
+def test_one_backward_pass_predicts_the_emulated_noise(make, precision):
+    samples, target = draws(16, 1, 3, 8, 8), find_target("tosa")
+    graph = capture(make(), (samples[0],), {}).graph
+    feeds = [dict.fromkeys(graph.inputs, x) for x in samples]
+    calibrated = front(graph, feeds, target, Options(target="tosa"), Trace())
+    candidate = Candidate(calibrated.graph, calibrated.statistics)
+
+    def uniform(graph):
+        return dict.fromkeys(graph.nodes, Precision.parse(precision))
+
+    found = sensitivity(candidate.graph, candidate.plan(uniform, target.scheme), feeds, probes=2)
+    predicted = -10 * math.log10(sum(found.operands.values()) + sum(found.weights.values()))
+    assert predicted == pytest.approx(Judge(graph, feeds, target.scheme).sqnr(candidate, uniform), abs=2)

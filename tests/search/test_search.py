@@ -1,0 +1,202 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import requant
+from requant.pipeline import tune
+from tests.support.small_models import draws, module, seeded, sqnr
+
+U55 = "ethos-u55-128"
+SAMPLES, UNSEEN = draws(32, 8, 16), draws(32, 8, 16, seed=2)
+
+
+def fragile():
+    """The tensor after `first` rides on a large offset, which `second` takes off: 8 bits leave little of it."""
+    parts = seeded(lambda: nn.ModuleDict({name: nn.Linear(16, 16) for name in ("front", "first", "second", "back")}))
+
+    def forward(self, x):
+        return self.back(self.second(self.norm(self.first(self.front(x).relu()))).relu())
+
+    with torch.no_grad():
+        parts["first"].bias += 20
+    return module(forward, norm=nn.LayerNorm(16), **parts)
+
+
+def bulky():
+    """It waits for its weights, so narrower ones are faster."""
+    return seeded(
+        lambda: nn.Sequential(nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8))
+    )
+
+
+def on_unseen(model, compiled, samples=UNSEEN):
+    with torch.no_grad():
+        return sqnr(torch.stack([model(x) for x in samples]), torch.stack([compiled(x) for x in samples]))
+
+
+def saved(compiled, folder):
+    compiled.save(folder)
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def recipe_of(compiled):
+    return json.loads(compiled._runner.files["recipe.json"])
+
+
+@pytest.mark.parametrize("target", ["tosa", "htp-v73"])
+def test_auto_widens_only_what_needs_it(target):
+    model = fragile()
+    with pytest.warns(requant.AccuracyWarning):
+        requant.compile(model, SAMPLES, target, effort="fast")
+    compiled = requant.compile(model, SAMPLES, target)
+    report = compiled.report
+    assert on_unseen(model, compiled) > 25 and (report.measured_on, report.samples) == ("held-out", 8)
+    bits = {layer.module: layer.activation_bits for layer in report.layers if layer.kind == "Linear"}
+    assert (bits["first"], bits["back"]) == (16, 8)
+    assert {layer.weight_bits for layer in report.layers} == {None, 8}
+    assert len(report.search) > 2 and report.search[-1].sqnr == report.sqnr
+
+
+def test_on_a_cpu_the_wide_choice_is_float():
+    model = fragile()
+    compiled = requant.compile(model, SAMPLES, "cpu", min_sqnr=42)
+    assert on_unseen(model, compiled) > 41
+    assert set(recipe_of(compiled)["precisions"].values()) == {"a8w8", "float"}
+
+
+def test_a_model_that_is_good_at_8_bits_is_built_once(monkeypatch):
+    builds, back = [], tune.back
+    monkeypatch.setattr(tune, "back", lambda *given: builds.append(given) or back(*given))
+    assert recipe_of(requant.compile(bulky(), SAMPLES, U55))["precisions"] == {"*": "a8w8"}
+    assert len(builds) == 1
+
+
+def test_a_loose_budget_buys_cycles_and_max_flash_is_obeyed():
+    model, rows, unseen = bulky(), draws(64, 1, 16), draws(64, 1, 16, seed=2)
+    plain = requant.compile(model, rows, U55, effort="fast").report
+    loose = requant.compile(model, rows, U55, min_sqnr=24)
+    assert loose.report.cycles < 0.85 * plain.cycles and on_unseen(model, loose, unseen) > 23
+
+    limit = int(0.85 * plain.flash_bytes)
+    assert 0.8 * limit < requant.compile(model, rows, U55, max_flash=limit).report.flash_bytes <= limit
+    with pytest.raises(requant.Error, match=r"needs [\d,]+ bytes of flash, and max_flash allows 2,000.*module 2"):
+        requant.compile(model, rows, U55, max_flash=2000, effort="fast")
+
+
+def test_max_sram_keeps_large_tensors_narrow():
+    model = seeded(lambda: nn.Sequential(nn.Conv2d(4, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.Tanh()))
+    images = draws(8, 1, 4, 24, 24)
+    limit = requant.compile(model, images, U55, effort="fast", channels_last=True, max_sram=10**6).report.sram_bytes
+    with pytest.raises(requant.Error, match=r"budget cannot be met.*max_sram"):
+        requant.compile(model, images, U55, channels_last=True, min_sqnr=70, max_sram=limit)
+
+
+def test_overrides_stand_and_a_missed_budget_names_them():
+    with pytest.raises(requant.Error, match=r"best program found reaches \d+\.\d+ dB.*limit it are first \("):
+        requant.compile(fragile(), SAMPLES, "tosa", min_sqnr=30, overrides={"norm": "a8w8"})
+
+
+def test_without_a_budget_a_shortfall_is_a_warning():
+    with pytest.warns(requant.AccuracyWarning, match="under 25"):
+        requant.compile(fragile(), SAMPLES, "tosa", overrides={"norm": "a8w8"})
+
+
+@pytest.mark.parametrize("fixed", [{"precision": "a8w8"}, {"effort": "fast"}])
+def test_a_budget_is_checked_where_nothing_searches(fixed):
+    with pytest.raises(requant.Error, match=r'The program reaches .* min_sqnr is 30.*precision="auto"'):
+        requant.compile(fragile(), SAMPLES, "tosa", min_sqnr=30, **fixed)
+    assert requant.compile(fragile(), SAMPLES, "tosa", min_sqnr=3, **fixed).report.warning is None
+
+
+def test_the_search_goes_by_the_evaluation_data():
+    report = requant.compile(fragile(), SAMPLES, "tosa", min_sqnr=30, evaluation=iter(UNSEEN)).report
+    assert (report.measured_on, report.samples) == ("evaluation", 32) and report.sqnr >= 30
+
+
+def test_a_metric_is_met_by_the_real_program():
+    model, batch = fragile(), torch.cat(UNSEEN)
+    expected = model(batch).detach()
+
+    def metric(run):
+        return -(run(batch) - expected).abs().mean()
+
+    compiled = requant.compile(model, SAMPLES, "tosa", metric=metric, max_drop=0.005)
+    assert -0.005 <= metric(compiled) == pytest.approx(compiled.report.metric.program)
+    assert "a8w8" in recipe_of(compiled)["precisions"].values()
+    with pytest.raises(requant.Error, match=r"lowers the metric by 0\.0.*max_drop is 0"):
+        requant.compile(model, SAMPLES, "tosa", metric=metric, max_drop=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metric": lambda run: 1 / 0, "max_drop": 1}, "metric raised ZeroDivisionError on the float model"),
+        ({"metric": lambda run: float("nan"), "max_drop": 1}, "metric returned NaN"),
+        ({"metric": lambda run: run(SAMPLES[0]), "max_drop": 1}, "metric returned a Tensor"),
+        ({"metric": lambda run: 1}, "metric needs max_drop"),
+        ({"max_drop": 1}, "max_drop needs metric"),
+        ({"metric": lambda run: 1, "max_drop": -1}, "max_drop=-1"),
+        ({"min_sqnr": float("nan")}, "min_sqnr=nan"),
+        ({"effort": "hard"}, "effort='hard'"),
+        ({"max_flash": 1000}, "no use for max_flash"),
+        ({"recipe": "missing.json"}, "missing.json cannot be read"),
+        ({"recipe": {"options": {}, "precision": {}}}, "precision: Extra inputs"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(requant.Error, match=message):
+        requant.compile(bulky(), SAMPLES, "tosa", **options)
+
+
+def test_a_bad_sample_keeps_its_number_though_some_are_held_out():
+    for index in (3, 9):
+        samples = [x - torch.inf if at == index else x for at, x in enumerate(SAMPLES)]
+        with pytest.raises(requant.Error, match=f"sample {index} holds infinity"):
+            requant.compile(bulky(), samples, "tosa")
+
+
+def test_ctrl_c_is_not_swallowed():
+    def metric(run):
+        if isinstance(run, requant.Compiled):
+            raise KeyboardInterrupt
+        return 1.0
+
+    with pytest.raises(KeyboardInterrupt):
+        requant.compile(bulky(), SAMPLES, "tosa", metric=metric, max_drop=1)
+
+
+def test_the_search_is_deterministic_and_works_without_gradients(tmp_path):
+    first = requant.compile(fragile(), SAMPLES, "tosa", min_sqnr=30)
+    with torch.inference_mode():
+        second = requant.compile(fragile(), SAMPLES, "tosa", min_sqnr=30)
+    assert saved(first, tmp_path / "a") == saved(second, tmp_path / "b")
+
+
+@pytest.mark.parametrize("options", [{"min_sqnr": 30}, {"precision": "a16w8"}])
+def test_a_recipe_gives_the_same_program_with_no_search(options, tmp_path, monkeypatch):
+    first = saved(requant.compile(fragile(), SAMPLES, "tosa", **options), tmp_path / "a")
+    monkeypatch.delattr(tune, "Search")
+    monkeypatch.delattr(tune, "Judge")
+    again = saved(requant.compile(fragile(), SAMPLES, recipe=tmp_path / "a" / "recipe.json"), tmp_path / "b")
+    assert (again["model.tosa"], again["recipe.json"]) == (first["model.tosa"], first["recipe.json"])
+
+
+def test_a_recipe_takes_edits_and_other_weights_but_no_other_architecture(tmp_path):
+    recipe = recipe_of(requant.compile(fragile(), SAMPLES, "tosa"))
+    recipe["precisions"]["back"] = "a16w6"
+    path = tmp_path / "edited.json"
+    path.write_text(json.dumps(recipe), "utf-8-sig")
+    retrained = fragile()
+    retrained.front.weight.data *= -1.5
+    compiled = requant.compile(retrained, SAMPLES, recipe=path)
+    assert recipe_of(compiled)["precisions"] == recipe["precisions"] and on_unseen(retrained, compiled) > 22
+    assert [layer.weight_bits for layer in compiled.report.layers if layer.weight_bits][-1] == 6
+
+    with pytest.raises(requant.Error, match="recipe is for another architecture"):
+        requant.compile(bulky(), SAMPLES, recipe=path)
+    with pytest.raises(requant.Error, match=r"module 'bakc'.*nearest paths are 'back'"):
+        requant.compile(retrained, SAMPLES, recipe=recipe | {"precisions": {"bakc": "a16w8"}})
+    with pytest.raises(requant.Error, match="a16w16, which tosa lacks"):
+        requant.compile(retrained, SAMPLES, recipe=recipe | {"precisions": {"back": "a16w16"}})
