@@ -42,7 +42,15 @@ def pools():
 
 
 def long_reductions():
-    return net(lambda m, x: (x.mean(), x.amax(), x.sum(0))), lambda: (torch.rand(7, 10_007) + torch.rand(1),)
+    return net(lambda m, x: (x.mean(), x.amax(), x.sum(0), x.flatten().amin(0))), lambda: (
+        torch.rand(7, 10_007) + torch.rand(1),
+    )
+
+
+def odd_windows():
+    parts = {"blind": nn.Conv2d(2, 2, 1, (1, 3), 1), "tall": nn.Conv2d(2, 2, (70, 1), padding=(3, 0))}
+    model = net(lambda m, x: (m.blind(x), m.tall(x), F.max_pool2d(x, (70, 1), 1), F.avg_pool2d(x, (70, 1), 1)), **parts)
+    return model, lambda: (torch.rand(1, 2, 75, 1) + torch.rand(1),)
 
 
 def movement():
@@ -98,7 +106,7 @@ def returned_and_transposed():
     return net(forward, layer=nn.Linear(8, 8)), normal((5, 8))
 
 
-KINDS = convolutions, pools, long_reductions, movement, resizing, arithmetic, integers, positions
+KINDS = convolutions, pools, odd_windows, long_reductions, movement, resizing, arithmetic, integers, positions
 
 
 @pytest.mark.parametrize(("target", "precision", "least"), [(U55, "a8w8", 30), (U85, "a16w8", 40)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -24,8 +25,20 @@ _LARGEST_ENLARGEMENT = 8
 
 
 def prepare(graph: Graph, chip: Chip) -> Graph:
-    rules = tiling_pool, uncounted_padding, large_pool, long_dot_product, running_sum, partial(resize, chip=chip)
-    return fuse_tables(rewrite_to_fixed_point(graph, *rules))
+    windows = only_padding, tiling_pool, uncounted_padding, large_pool, large_kernel
+    others = long_dot_product, running_sum, partial(resize, chip=chip)
+    return fuse_tables(rewrite_to_fixed_point(graph, *windows, *others))
+
+
+def only_padding(builder: Builder, node: Node) -> Node | None:
+    """If even the last window ends before the input begins, the result is a constant. TOSA has no such window."""
+    if not isinstance(node.op, ops.Conv | ops.AvgPool | ops.MaxPool):
+        return None
+    window, (x, *weights) = node.op.window, node.inputs
+    ends = ((node.shape[2 + axis] - 1) * window.stride[axis] + window.reach(axis) for axis in (0, 1))
+    if all(end > before for end, (before, _) in zip(ends, window.padding, strict=True)):
+        return None
+    return builder.add(node.op, builder.constant(np.zeros(x.shape)), *weights)
 
 
 def tiling_pool(builder: Builder, node: Node) -> Node | None:
@@ -72,6 +85,26 @@ def large_pool(builder: Builder, node: Node) -> Node | None:
         )
         x = builder.add(ops.Permute((0, 1, 3, 2)), builder.add(replace(node.op, window=line), x))
     return x
+
+
+def large_kernel(builder: Builder, node: Node) -> Node | None:
+    """A convolution that is too tall or too large for one kernel is the sum of those over its two halves."""
+    if not isinstance(node.op, ops.Conv) or _fits(node.op.window):
+        return None
+    window, (x, weight, bias) = node.op.window, node.inputs
+    axis = 0 if window.kernel[0] > 1 else 1
+    x = builder.add(ops.Pad(((0, 0), (0, 0), *window.padding)), x)
+    halves = []
+    for start, stop in pairwise((0, window.kernel[axis] // 2, window.kernel[axis])):
+        taps = builder.add(ops.Slice(2 + axis, start, stop), weight)
+        half = Window((taps.shape[2], taps.shape[3]), window.stride, dilation=window.dilation)
+        first = start * window.dilation[axis]
+        last = first + (node.shape[2 + axis] - 1) * window.stride[axis] + half.reach(axis)
+        offsets = builder.constant(np.zeros_like(bias.values)) if start else bias
+        halves.append(
+            builder.add(replace(node.op, window=half), builder.add(ops.Slice(2 + axis, first, last), x), taps, offsets)
+        )
+    return builder.add(ops.Add(), *halves)
 
 
 def _fits(window: Window) -> bool:

@@ -22,6 +22,7 @@ _KERNEL_HEIGHT = 64
 _SMALLEST_POOLED_PLANE = 32
 _LONGEST_SUM = 2**14  # Of int16 codes, this many stay within 2**29.
 _LONGEST_AXIS = 2**16
+_LONGEST_TRANSPOSED = 2**14  # Ethos-U55 refuses to transpose much longer axes.
 _ARGMAX_DEPTH = 127  # Ethos-U55's.
 
 
@@ -116,22 +117,25 @@ def extremes(
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if list(x.shape) == shape:
         return x
-    sizes, (axis, *others) = _adjacent(x, axes), axes
-    if x.rank <= 4 and not others and x.shape[axis] <= _LONGEST_AXIS:
+    axis = max(axes, key=lambda axis: x.shape[axis])
+    if x.shape[axis] > _LONGEST_TRANSPOSED:
+        starts = range(0, x.shape[axis], _LONGEST_TRANSPOSED)
+        pieces = (emit.slice(x, axis, start, min(start + _LONGEST_TRANSPOSED, x.shape[axis])) for start in starts)
+        return extremes(emit, emit.concat([extremes(emit, piece, axes, name) for piece in pieces], axis), axes, name)
+    if math.prod(x.shape[other] for other in axes) > _LONGEST_TRANSPOSED:
+        return extremes(emit, extremes(emit, x, (axis,), name), axes, name)
+    if x.rank <= 4 and len(axes) == 1:
         # With no reshape, which Vela would copy for: x usually has another reader.
         if axis == x.rank - 1 and x.rank > 1 and x.shape[-2] > 1:
-            x, axis = emit.transpose(x, (*range(axis - 1), axis, axis - 1)), axis - 1
+            swapped = emit.transpose(x, (*range(axis - 1), axis, axis - 1))
+            return emit.reshape(emit.add(tosa.Reduce(name, axis - 1), swapped), shape)
         if axis == x.rank - 2 or x.type.size == x.shape[axis]:
-            return emit.reshape(emit.add(tosa.Reduce(name, axis), x), shape)
-    if sizes is not None and sizes[2] > 1:
+            return emit.add(tosa.Reduce(name, axis), x)
+    if (sizes := _adjacent(x, axes)) is not None and sizes[2] > 1:
         columns = emit.reshape(x, sizes)
     else:
         rows = _rows(emit, x, axes)
         columns = emit.reshape(emit.transpose(rows, (1, 0)), (1, rows.shape[1], rows.shape[0]))
-    if columns.shape[1] > _LONGEST_AXIS:
-        starts = range(0, columns.shape[1], _LONGEST_AXIS)
-        pieces = (emit.slice(columns, 1, start, min(start + _LONGEST_AXIS, columns.shape[1])) for start in starts)
-        columns = emit.concat([emit.add(tosa.Reduce(name, 1), piece) for piece in pieces], 1)
     return emit.reshape(emit.add(tosa.Reduce(name, 1), columns), shape)
 
 
