@@ -85,6 +85,12 @@ def test_a_float_layer_between_integer_ones_stays_float():
     assert (found["QLinearConv"], found["Conv"]) == (2, 1)
 
 
+def test_a_float_linear_layer_behind_a_reshape_stays_float():
+    model = seeded(lambda: nn.Sequential(nn.Conv2d(4, 4, 1), nn.Linear(5, 5), nn.Conv2d(4, 4, 1)))
+    found = kernels(Program(model, normal((1, 4, 5, 5)), "cpu", "a8w8", overrides={"1": "float"}))
+    assert (found["QLinearConv"], found["Gemm"]) == (2, 1)
+
+
 def test_layers_without_an_integer_kernel_are_reported():
     program = Program(*residual(), "cpu", "a16w8")
     assert "no integer kernel for 3 quantized layers" in program.report

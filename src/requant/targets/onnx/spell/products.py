@@ -41,11 +41,20 @@ def _weights(w: Writer, weight: Node, codes: Array) -> Tensor:
     return w.constant(codes, encoding, owner=weight)
 
 
+def _is_dequantized(x: Tensor) -> bool:
+    """Also through the operators that onnxruntime moves a DequantizeLinear past."""
+    producer = x.value.producer()
+    while producer and producer.op_type in ("Reshape", "Transpose", "Slice", "MaxPool"):
+        source = producer.inputs[0]
+        producer = source.producer() if source else None
+    return producer is not None and producer.op_type == "DequantizeLinear"
+
+
 def _operands(w: Writer, node: Node, x: Tensor, shape: Shape | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The input, weight and bias of a Conv or Gemm."""
     _, weight, bias = node.inputs
     if x.encoding is None:
-        if (producer := x.value.producer()) and producer.op_type == "DequantizeLinear":
+        if _is_dequantized(x):
             x = w.emit("Sum", x)  # A copy. onnxruntime would quantize float weights between a DQ and a Q.
         return x, w.real(weight.values.reshape(shape or weight.shape), None), w.real(bias.values, None)
 
