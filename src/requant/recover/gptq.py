@@ -60,7 +60,7 @@ class Rounder:
     def __init__(self, moments: Moments) -> None:
         added = damping(moments)
         self._panels = [
-            (panel, *_factor(moments.covariance(index), added[:, panel]))
+            (panel, *_factor(moments.covariance(index), added[:, panel], moments.count))
             for index, panel in enumerate(panels(added.shape[1]))
         ]
 
@@ -89,10 +89,21 @@ class Rounder:
         return chosen, steps
 
 
-def _factor(hessian: Tensor, added: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _shrinkage(covariance: Tensor, count: int) -> Tensor:
+    """The multiple of each variance that discounts as much of the correlations as chance alone would give."""
+    variance = covariance.diagonal(0, 1, 2)
+    live = variance > variance.amax(1, keepdim=True) * 1e-12
+    inverse, inputs = variance.rsqrt().where(live, 0.0), live.sum(1)
+    found = (covariance * inverse[:, None]).mul_(inverse[..., None]).square_().sum((1, 2)) - inputs
+    by_chance = inputs * (inputs - 1) / max(count - 1, 1)
+    return (by_chance / (found - by_chance).maximum(by_chance / 100 + 1e-6))[:, None]
+
+
+def _factor(hessian: Tensor, added: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The inputs from the quietest up, and L and D such that the Hessian in that order is L D L'."""
-    hessian.diagonal(0, 1, 2).add_(added)
-    order = hessian.diagonal(0, 1, 2).argsort(dim=1, stable=True)
+    diagonal = hessian.diagonal(0, 1, 2)
+    diagonal += added.maximum(diagonal * _shrinkage(hessian, count))
+    order = diagonal.argsort(dim=1, stable=True)
     groups = torch.arange(len(hessian), device=hessian.device)[:, None]
     hessian = hessian[groups, order].gather(2, order[:, None].expand_as(hessian))
     lower, failed = torch.linalg.cholesky_ex(hessian.mT)

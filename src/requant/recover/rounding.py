@@ -28,6 +28,7 @@ from requant.reset import Reset
 from requant.simplify.channels import is_free_layer
 
 MOMENT_BYTES = 512 << 20
+_FEWEST_ROWS = 8  # The mean of fewer is more noise than signal.
 
 # A small layer tries several steps, since a slightly coarser one often fits a row better. Each moves the largest
 # weight by this much of a code.
@@ -55,7 +56,7 @@ def fit(
         gathered = gather(plan.graph, [readings[reading][0] for reading in batch], samples)
         for reading in bar(batch, "Rounding weights"):
             moments = gathered.pop(readings[reading][0])
-            if moments.count and moments.variance.isfinite().all():
+            if moments.count >= _FEWEST_ROWS and moments.variance.isfinite().all():
                 rounder = Rounder(moments) if feedback else None
                 for family in readings[reading]:
                     fitted.update(dict.fromkeys(family, round_layer(plan, family, moments, rounder)))
