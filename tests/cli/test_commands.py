@@ -30,6 +30,7 @@ class Leaky(nn.Module):
 """
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 6, 8), dtype=np.uint8)
 X = PIXELS / np.float32(255)
+CHIP = "--target ethos-u55-128 --precision a8w8"
 
 
 def command(line, status=0):
@@ -44,7 +45,7 @@ def project(tmp_path_factory):
     with chdir(folder):
         (folder / "user_nets.py").write_text(CODE)
         np.save("x.npy", X)
-        command("compile user_nets.py:cnn --calibration x.npy --target ethos-u55-128 --channels-last -o out --json")
+        command(f"compile user_nets.py:cnn --calibration x.npy {CHIP} --channels-last -o out --json")
     return folder
 
 
@@ -71,9 +72,11 @@ def test_every_argument_of_compile_has_a_flag():
 
 def test_the_command_compiles_what_the_call_does(project):
     model = sys.modules["user_nets"].cnn().eval()
-    requant.compile(model, list(torch.tensor(X).split(1)), target="ethos-u55-128", channels_last=True).save("called")
+    requant.compile(model, list(torch.tensor(X).split(1)), "ethos-u55-128", precision="a8w8", channels_last=True).save(
+        "called"
+    )
     torch.export.save(torch.export.export(model, (torch.tensor(X[:1]),)), "cnn.pt2")
-    command("compile --channels-last cnn.pt2 --calibration x.npy --target ethos-u55-128 --format c -o exported")
+    command(f"compile --channels-last cnn.pt2 --calibration x.npy {CHIP} --format c -o exported")
     assert (project / "exported" / "model.h").is_file()
     results = [requant.load(folder)(torch.tensor(X)) for folder in ("out", "called", "exported")]
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
