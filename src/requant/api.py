@@ -181,9 +181,13 @@ def compile(
         options=recipe_options(options)["options"],
         techniques=decisions.techniques,
         precisions=dict(decisions.precisions),
+        balanced_wide=decisions.balanced_wide,
         architecture=architecture(captured.graph),
     )
-    extra = {RECIPE: json_bytes(written.model_dump()), EXAMPLE: example_file(runner.manifest, traced[0])}
+    extra = {
+        RECIPE: json_bytes({"format_version": 1} | written.model_dump(exclude_defaults=True)),
+        EXAMPLE: example_file(runner.manifest, traced[0]),
+    }
     runner.files = {**runner.files, **extra}
     report = gather(
         tuned.outcome,

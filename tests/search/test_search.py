@@ -183,6 +183,16 @@ def test_a_recipe_gives_the_same_program_with_no_search(options, tmp_path, monke
     assert (again["model.tosa"], again["recipe.json"]) == (first["model.tosa"], first["recipe.json"])
 
 
+def test_a_recipe_balances_channels_as_the_search_did(tmp_path):
+    model = seeded(lambda: nn.Sequential(nn.Linear(16, 16), nn.TransformerEncoderLayer(16, 2, 32), nn.Linear(16, 4)))
+    model[1].norm1.weight.data[3] = 40
+    model[1].linear1.weight.data[:, 3] /= 40
+    first = requant.compile(model, SAMPLES, "tosa", min_sqnr=32)
+    assert "balanced_wide" in recipe_of(first)
+    again = requant.compile(model, SAMPLES, recipe=recipe_of(first))
+    assert saved(first, tmp_path / "a")["model.tosa"] == saved(again, tmp_path / "b")["model.tosa"]
+
+
 def test_a_recipe_takes_edits_and_other_weights_but_no_other_architecture(tmp_path):
     recipe = recipe_of(requant.compile(fragile(), SAMPLES, "tosa"))
     recipe["precisions"]["back"] = "a16w6"

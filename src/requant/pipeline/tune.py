@@ -20,6 +20,7 @@ from requant.quantize.plan import Plan
 from requant.recover.candidate import Effort, PrecisionOf
 from requant.recover.improve import Candidate, Judge, balance, round_weights
 from requant.reset import Reset
+from requant.search.balancing import while_balancing
 from requant.search.budget import Budget, Figures
 from requant.search.holdout import Head, hold_out
 from requant.search.layers import Layers
@@ -52,6 +53,7 @@ class Data:
 class Decisions:
     techniques: tuple[str, ...] = ()
     precisions: Mapping[str, str] = field(default_factory=dict)  # As a recipe spells them.
+    balanced_wide: tuple[str, ...] | None = None
     curve: tuple[Point, ...] = ()
 
 
@@ -104,10 +106,10 @@ class Tuner(Generic[Measured]):
             tuned = self._replay(start, data.fitting, self.options.effort, recipe)
         else:
             judge = Judge(start.graph, data.judged, self.target.scheme, _JUDGED[self.options.effort])
-            tuned, curve = Search(
-                Job(self._layers, data.fitting, judge, budget, self.options.effort), start, self
-            ).run()
-            tuned = replace(tuned, decisions=replace(tuned.decisions, curve=tuple(curve)))
+            search = Search(Job(self._layers, data.fitting, judge, budget, self.options.effort), start, self)
+            tuned, curve = search.run()
+            decisions = replace(tuned.decisions, balanced_wide=search.balanced_wide, curve=tuple(curve))
+            tuned = replace(tuned, decisions=decisions)
         self._enforce(budget, tuned, data, searched=searches(self.options) and recipe is None)
         return tuned
 
@@ -162,10 +164,11 @@ class Tuner(Generic[Measured]):
         return self.confirm(exact, rounded, of, last=True)[0]
 
     def _replay(self, start: Candidate, fitting: Feeds, effort: Effort, recipe: Recipe) -> Tuned[Measured]:
-        of = self._from(recipe, start.graph)
-        exact = balance(start, of, self.target.scheme, fitting, None, only=recipe.techniques, effort=effort)
+        of, rough = self._from(recipe, start.graph), while_balancing(self._layers, recipe.balanced_wide)
+        exact = balance(start, rough, self.target.scheme, fitting, None, only=recipe.techniques, effort=effort)
         roundings = Roundings(exact, self._layers, fitting, effort, techniques=recipe.techniques)
-        return self.confirm(exact, roundings.under(of), of, last=True)[0]
+        tuned, _ = self.confirm(exact, roundings.under(of), of, last=True)
+        return replace(tuned, decisions=replace(tuned.decisions, balanced_wide=recipe.balanced_wide))
 
     def _enforce(self, budget: Budget, tuned: Tuned[Measured], data: Data, *, searched: bool) -> None:
         figures, graph = tuned.figures, tuned.outcome.float_graph

@@ -28,6 +28,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     options: dict[str, Any]
     techniques: tuple[str, ...] = ()
     precisions: dict[str, str] = {}  # What "auto" chose.
+    balanced_wide: tuple[str, ...] | None = None  # See balancing.py.
     architecture: str | None = None
 
     def check(self, graph: Graph, target: Target) -> None:

@@ -19,6 +19,7 @@ from requant.precision import Precision
 from requant.quantize.plan import Plan
 from requant.recover.candidate import PrecisionOf
 from requant.recover.improve import Candidate, balance
+from requant.search.balancing import while_balancing, wide_modules
 from requant.search.budget import AUTO_DB, Figures
 from requant.search.ladder import Ladder, Limits, footprint, has_free_weights, widenable
 from requant.search.layers import NARROW, Choice
@@ -56,9 +57,11 @@ class Search(Generic[Result]):
 
         rough = Emulation(job, calibrated, lambda _: calibrated, lambda: (Prices(self._scheme), 0.0), (8,))
         choice = rough.cheapest((job.budget.aim or AUTO_DB) - _RECOVERABLE_DB, rough.base, Limits(), tolerance=0.05)
-        self._exact = balance(
-            calibrated, job.layers.under(choice), self._scheme, job.fitting, job.judge, effort=job.effort
-        )
+        self.balanced_wide = wide_modules(calibrated.graph, choice)
+        of = while_balancing(job.layers, self.balanced_wide)
+        self._exact = balance(calibrated, of, self._scheme, job.fitting, job.judge, effort=job.effort)
+        if self._exact.graph is calibrated.graph:
+            self.balanced_wide = None
         self._open = job.layers.open(self._exact.graph)
         self._roundings = Roundings(self._exact, job.layers, job.fitting, job.effort, judge=job.judge)
         self._widths = self._weight_widths()
