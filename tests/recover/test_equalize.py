@@ -5,7 +5,8 @@ import torch
 from requant import ops
 from requant.ir.evaluate import Interpreter
 from requant.quantize.statistics import calibrate
-from requant.recover.equalize import channel_axes, equalize, smooth
+from requant.recover.equalize import channel_axes, equalize
+from requant.recover.smooth import smooth
 from tests.support.rewrites import Sketch, assert_same, kinds, random_feed, traced
 
 GAINS = np.logspace(-1, 1, 6)

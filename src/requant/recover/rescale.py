@@ -15,7 +15,9 @@ from requant.quantize.scheme import Scheme
 from requant.quantize.statistics import calibrate
 from requant.quantize.widths import FLOAT_BITS, assign_widths
 from requant.recover.candidate import Candidate, PrecisionOf
-from requant.recover.equalize import Steps, channel_axes, equalize, smooth
+from requant.recover.equalize import channel_axes, equalize
+from requant.recover.estimate import Steps
+from requant.recover.smooth import smooth
 from requant.reset import Reset
 
 # By name: the rewrite, and its strength, or None where each place takes its best.

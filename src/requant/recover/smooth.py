@@ -1,0 +1,86 @@
+"""Scale migration (SmoothQuant, Xiao et al., 2023): move the spread of a norm's channels into its readers' weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Builder, Graph, Node, rewrite
+from requant.numerics.encoding import Array
+from requant.quantize.statistics import Statistics
+from requant.recover.estimate import (
+    EIGHT_BITS,
+    LARGE_GAIN,
+    STRENGTHS,
+    Reader,
+    Steps,
+    best_option,
+    channel_ends,
+    room_to_grow,
+)
+from requant.simplify.axes import is_view
+from requant.simplify.channels import is_free_layer
+from requant.simplify.edit import per_input, remake, response, times
+
+
+def smooth(
+    graph: Graph,
+    statistics: Mapping[str, Statistics],
+    *,
+    threshold: float = LARGE_GAIN,
+    strength: float | None = None,
+    steps: Mapping[Node, Steps] | None = None,
+) -> Graph:
+    """Give the Linear readers of a norm their own centred and rescaled copy of it, where that gains `threshold` dB.
+
+    This reaches what `equalize` cannot: a norm whose gain was folded away, or that also feeds a residual. Each copy
+    costs a ChannelAffine, and helps only if the norm's own result is wider than the copy. With `steps`, only the
+    layers in it get one.
+    """
+    copies: dict[str, tuple[Array, Array]] = {}
+    for norm in smoothable(graph):
+        if (ends := channel_ends(statistics, norm)) is None:
+            continue
+        layers = [reader for reader in graph.readers[norm] if _is_linear(reader) and (steps is None or reader in steps)]
+        if not layers:
+            continue
+        middle, half = (ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 2
+        room = np.nan_to_num(room_to_grow(-half, half), posinf=1.0)
+        readers = [
+            Reader(layer, statistics[norm.name], *ends, (steps or {}).get(layer, EIGHT_BITS)) for layer in layers
+        ]
+        centred = [replace(reader, low=-half, high=half) for reader in readers]
+        options = [[room**power] * len(layers) for power in (STRENGTHS if strength is None else (strength,))]
+        if (best := best_option(centred, options, [reader.noise(1.0) for reader in readers], threshold)) is not None:
+            copies.update({layer.name: (options[best][0], middle) for layer in layers})
+
+    def read_copy(builder: Builder, layer: Node) -> Node | None:
+        if layer.name not in copies:
+            return None
+        (factor, middle), (x, weight, bias) = copies[layer.name], layer.inputs
+        op, gain, shift, norm = ops.ChannelAffine(x.rank - 1), factor, -middle * factor, x
+        if x.op == op and is_free_layer(x):
+            x, gain, shift = x.inputs[0], gain * x.inputs[1].data, shift + gain * x.inputs[2].data
+        copy = remake(builder, norm, x, builder.constant(gain), builder.constant(shift), op=op)
+        weight = times(builder, weight, per_input(layer, 1 / factor))
+        return remake(builder, layer, copy, weight, builder.constant(bias.data + response(layer, middle)))
+
+    return rewrite(graph, read_copy) if copies else graph
+
+
+def smoothable(graph: Graph) -> list[Node]:
+    """The results of norms, with their gains, that Linear layers read."""
+
+    def is_norm(node: Node) -> bool:
+        while is_view(node) or isinstance(node.op, ops.ChannelAffine):
+            node = node.inputs[0]
+        return isinstance(node.op, ops.Normalize)
+
+    return [node for node in graph.operations if any(map(_is_linear, graph.readers[node])) and is_norm(node)]
+
+
+def _is_linear(node: Node) -> bool:
+    return isinstance(node.op, ops.Linear) and is_free_layer(node)
