@@ -93,3 +93,10 @@ def test_rows_of_an_embedding_that_calibration_never_met_are_not_clipped():
     table.weight.data[7] = 6.0
     compiled = requant.compile(table, [torch.tensor([0, 1, 2])], target="tosa", precision="a8w8", effort="fast")
     torch.testing.assert_close(compiled(torch.tensor([7, 7, 7])), torch.full((3, 4), 6.0), rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("precision", ["a8w8", "a16w8"])
+def test_integers_stay_whole_as_reals(precision):
+    ids = torch.arange(-9, 10)
+    compiled = requant.compile(net(lambda m, x: x.float() // 3), [ids], "tosa", precision=precision, effort="fast")
+    torch.testing.assert_close(compiled(ids), ids.float() // 3, rtol=0, atol=0.02)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -131,6 +132,11 @@ def _for_group(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
             given = plan.results[operand]
             if given is not None and given.bits == group.bits and 1 / HUGE < given.scale * gain < HUGE:
                 return given.times(gain)
+        case [Node(op=Cast())]:
+            # Under a power of two, whole numbers are exact.
+            fitted = _calibrated(plan, group, policy)
+            exact = Encoding.per_tensor(fitted.codes, 2.0 ** math.ceil(math.log2(fitted.scale)), fitted.zero_point)
+            return exact if fitted.scale < 1 else fitted
         case [Node(op=Gather() | GatherElements(), inputs=(table, _))]:
             # Calibration meets few of an embedding's rows, and all of them must fit.
             return _for_constant(table, group.bits, plan.scheme)
