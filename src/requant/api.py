@@ -218,7 +218,7 @@ def _options(arguments: Mapping[str, Any], recipe: Recipe | None) -> Options:
     given = {name: value for name, value in arguments.items() if name in Options.model_fields and value is not None}
     if recipe is not None:
         # An argument that equals its default cannot be told from one that was left out.
-        changed = {name: x for name, x in given.items() if x not in ("auto", {}) and x is not False}
+        changed = {name: x for name, x in given.items() if x not in ("auto", {}, ()) and x is not False}
         given = recipe.options | changed
         if arguments["metric"] is None and "max_drop" not in changed:
             given.pop("max_drop", None)

@@ -66,6 +66,18 @@ def test_on_a_cpu_the_wide_choice_is_float():
     assert set(recipe_of(compiled)["precisions"].values()) == {"a8w8", "float"}
 
 
+@pytest.mark.parametrize("target", ["tosa", "cpu"])
+@pytest.mark.parametrize("forward", [lambda self, x: x.flip(1), lambda self, x: (x - x.mean()).T])
+def test_inputs_and_outputs_widen_too(forward, target):
+    assert requant.compile(module(forward), SAMPLES, target, min_sqnr=60).report.sqnr > 60
+
+
+def test_edges_that_must_be_integers_stay_so():
+    compiled = requant.compile(fragile(), SAMPLES, "cpu", min_sqnr=30, quantized_io=True)
+    manifest = compiled._runner.manifest
+    assert [port.dtype for port in (*manifest.inputs, *manifest.outputs)] == ["uint8", "uint8"]
+
+
 def test_a_model_that_is_good_at_8_bits_is_built_once(monkeypatch):
     builds, back = [], tune.back
     monkeypatch.setattr(tune, "back", lambda *given: builds.append(given) or back(*given))

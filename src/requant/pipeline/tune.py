@@ -98,7 +98,11 @@ class Tuner(Generic[Measured]):
         calibrated = front(graph, data.fitting, self.target, self.options, self.trace)
         start = Candidate(calibrated.graph, calibrated.statistics)
         if self.options.effort == "fast" or data.fitting is None or data.judged is None:
-            of = self._from(recipe, start.graph) if recipe and self.options.precision == "auto" else self._start
+            of = (
+                self._from(recipe, start.graph)
+                if recipe and recipe.precisions and self.options.precision == "auto"
+                else self._start
+            )
             tuned, _ = self.confirm(start, start, of, last=True)
         elif not searches(self.options):
             tuned = self._as_given(start, data.fitting, self.options.effort, recipe)
@@ -137,7 +141,7 @@ class Tuner(Generic[Measured]):
 
     @property
     def _layers(self) -> Layers:
-        return Layers(self.target, self._start, self.options.overrides)
+        return Layers(self.target, self._start, self.options)
 
     def _start(self, graph: Graph) -> Mapping[Node, Precision]:
         return starting_precisions(graph, self.target, self.options)

@@ -25,7 +25,7 @@ def wide_modules(graph: Graph, rough: Choice) -> tuple[str, ...] | None:
 def while_balancing(layers: Layers, modules: Sequence[str] | None) -> PrecisionOf:
     def precision_of(graph: Graph) -> dict[Node, Precision]:
         wide = {} if modules is None else widenable(graph, layers)
-        return dict(layers.start(graph)) | {
+        return layers.base(graph) | {
             node: precision
             for node, precision in wide.items()
             if not isinstance(node.op, Conv | Linear)

@@ -18,7 +18,7 @@ from requant.ir import Graph, Node
 from requant.ops import Join
 from requant.precision import Precision
 from requant.quantize.widths import FLOAT_BITS, activations
-from requant.search.layers import Choice, Layers, follows
+from requant.search.layers import Choice, Layers, follows, returned, sources_of
 from requant.search.prices import Prices, elements, weight_count
 from requant.search.sensitivity import RETURNED, Sensitivity
 
@@ -59,12 +59,12 @@ class Ladder:
     ) -> None:
         self._layers, self._prices, self._noise = layers, prices, noise
         self._widths, self._flash_price, self._scheme = widths, flash_price, layers.target.scheme
-        self._start = dict(self._scheme.adjust(graph, layers.start(graph)))
+        self._start = dict(self._scheme.adjust(graph, layers.base(graph)))
         self._open = layers.open(graph)
         self._nodes = [node for node in graph.nodes if not (node.is_constant or follows(node))]
         self._wide = widenable(graph, layers)
 
-        sources = _sources(graph)
+        sources = sources_of(graph)
         self._reads: dict[Node, list[tuple[Node, int, float]]] = defaultdict(list)
         self._feeds: dict[Node, list[Node]] = defaultdict(list)
         self._constant_noise: dict[Node, float] = defaultdict(float)
@@ -76,7 +76,7 @@ class Ladder:
                 for source in sources[operand]:
                     self._reads[source].append((node, index, share / len(sources[operand])))
                     self._feeds[node].append(source)
-        for node in _returned(graph):
+        for node in returned(graph):
             for source in sources[node]:
                 self._returned[source] += noise.operands.get((node.name, RETURNED), 0.0) / len(sources[node])
 
@@ -203,23 +203,7 @@ def widenable(graph: Graph, layers: Layers) -> Mapping[Node, Precision]:
     for node in filter(follows, graph.operations):
         if node.is_real and (layers.widened(node) is None or not stuck.isdisjoint(node.inputs)):
             stuck.add(node)
-    sources = _sources(graph)
-    stuck.update(source for node in _returned(graph) if node in stuck for source in sources[node])
+    sources = sources_of(graph)
+    stuck.update(source for node in returned(graph) if node in stuck for source in sources[node])
     wide = {node: layers.widened(node) for node in layers.open(graph) if node not in stuck}
     return {node: x for node, x in wide.items() if x and not any(y in stuck and follows(y) for y in node.inputs)}
-
-
-def _sources(graph: Graph) -> dict[Node, tuple[Node, ...]]:
-    """For each value, the layers and inputs that made its elements."""
-    sources: dict[Node, tuple[Node, ...]] = {}
-    for node in graph.nodes:
-        if follows(node):
-            sources[node] = tuple(dict.fromkeys(x for _, operand in activations(node) for x in sources[operand]))
-        else:
-            sources[node] = () if node.is_constant else (node,)
-    return sources
-
-
-def _returned(graph: Graph) -> list[Node]:
-    parts = (x for node in graph.outputs.values() for x in (node.inputs if isinstance(node.op, Join) else [node]))
-    return list(dict.fromkeys(node for node in parts if node.is_real))

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from requant.ir import Graph, Node, Role
 from requant.ops import Join, Pin
-from requant.precision import FLOAT, Precision
-from requant.quantize.precisions import assign_precisions
+from requant.options import Options, chosen
+from requant.precision import DYNAMIC, FLOAT, Precision
+from requant.quantize.precisions import assign_precisions, overridden
 from requant.quantize.widths import activations
 from requant.recover.candidate import PrecisionOf
 from requant.targets.base import Target
@@ -30,16 +31,25 @@ def follows(node: Node) -> bool:
 class Layers:
     target: Target
     start: PrecisionOf  # What the options ask for.
-    overrides: Mapping[str, str]
+    options: Options
+
+    @property
+    def has_floats(self) -> bool:
+        return self.target.takes(DYNAMIC)
 
     def open(self, graph: Graph) -> list[Node]:
         """Those that round, and that no override, pinned encoding or rule of the target has settled."""
         start = self.target.scheme.adjust(graph, self.start(graph))
-        narrow, wide = (assign_precisions(graph, default, self.overrides) for default in (NARROW, WIDE))
+        narrow, wide = (assign_precisions(graph, default, self.options.overrides) for default in (NARROW, WIDE))
+        # An input has its readers' width, unless it is returned as it is.
+        sources, integer_edges = sources_of(graph), self._integer_edges(graph)
+        passed = set() if self.has_floats else {source for node in returned(graph) for source in sources[node]}
         return [
             node
-            for node in graph.operations
-            if (node.is_real or activations(node))
+            for node in graph.nodes
+            if (node.inputs or node in passed)
+            and node not in integer_edges
+            and (node.is_real or activations(node))
             and not (follows(node) or isinstance(node.op, Join | Pin))
             and narrow[node] != wide[node]
             and start[node] == NARROW
@@ -47,14 +57,31 @@ class Layers:
 
     def widened(self, node: Node) -> Precision | None:
         """The wide choice for a layer. Where there are floats, they are faster than 16-bit integers."""
-        wide = FLOAT if self.target.takes(Precision.parse("dynamic")) else WIDE
-        return None if self.target.objection(node, wide) else wide
+        wide = FLOAT if self.has_floats else WIDE
+        return None if node.inputs and self.target.objection(node, wide) else wide
+
+    def base(self, graph: Graph) -> dict[Node, Precision]:
+        """Before any choice. Where there are floats, rounding an edge that no integer kernel touches gains nothing."""
+        precisions = dict(self.start(graph))
+        if self.has_floats:
+            kept = {*self.open(graph), *self._integer_edges(graph)}
+            for node in (*graph.inputs.values(), *returned(graph)):
+                settled = isinstance(node.op, Pin) or (node.inputs and overridden(node, self.options.overrides))
+                if node.is_real and not (node in kept or settled) and precisions[node] == NARROW:
+                    precisions[node] = FLOAT
+        return precisions
+
+    def _integer_edges(self, graph: Graph) -> set[Node]:
+        """Those that must not become floats."""
+        edges = {**graph.inputs, **graph.outputs} if self.has_floats else {}
+        named = [node for name, node in edges.items() if chosen(self.options.quantized_io, name)]
+        return {x for node in named for x in (node.inputs if isinstance(node.op, Join) else [node])}
 
     def under(self, choice: Choice) -> PrecisionOf:
         """A layer that a technique adds later is wide if the one that feeds it is."""
 
         def precision_of(graph: Graph) -> dict[Node, Precision]:
-            precisions = dict(self.start(graph))
+            precisions = self.base(graph)
             for node in self.open(graph):
                 if node.name in choice:
                     precisions[node] = choice[node.name]
@@ -84,7 +111,7 @@ class Layers:
         """The most specific entry wins."""
 
         def precision_of(graph: Graph) -> dict[Node, Precision]:
-            precisions = dict(self.start(graph))
+            precisions = self.base(graph)
             for node, chain in self._chains(graph).items():
                 if named := [name for name in chain if name in entries]:
                     precisions[node] = Precision.parse(entries[named[-1]])
@@ -106,3 +133,20 @@ class Layers:
 def lineage(module: str) -> list[str]:
     names = module.split(".") if module else []
     return [".".join(names[: depth + 1]) for depth in range(len(names))]
+
+
+def sources_of(graph: Graph) -> dict[Node, tuple[Node, ...]]:
+    """For each value, the layers and inputs that made its elements."""
+    sources: dict[Node, tuple[Node, ...]] = {}
+    for node in graph.nodes:
+        if follows(node):
+            sources[node] = tuple(dict.fromkeys(x for _, operand in activations(node) for x in sources[operand]))
+        else:
+            sources[node] = () if node.is_constant else (node,)
+    return sources
+
+
+def returned(graph: Graph) -> list[Node]:
+    """The real outputs, and the parts of those that are joined."""
+    parts = (x for node in graph.outputs.values() for x in (node.inputs if isinstance(node.op, Join) else [node]))
+    return list(dict.fromkeys(node for node in parts if node.is_real))

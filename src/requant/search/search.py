@@ -178,8 +178,8 @@ class Search(Generic[Result]):
         binding = self._job.budget.binds_accuracy
         if self._has_vela:
             return binding or self._short_of_flash()
-        floats = self._job.layers.target.takes(Precision.parse("dynamic"))  # There, 4 bits are slower than 8.
-        return binding and not floats and self._scheme.weight_codes(4, 8).bits < 8
+        # Beside floats, 4 bits are slower than 8.
+        return binding and not self._job.layers.has_floats and self._scheme.weight_codes(4, 8).bits < 8
 
     def _short_of_flash(self) -> bool:
         limit = self._job.budget.max_flash

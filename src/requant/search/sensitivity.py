@@ -17,13 +17,13 @@ from torch import Tensor
 from requant.ir import Graph, Node, Op, Role
 from requant.ir.evaluate import Feed, Interpreter, round_to, tensor_of
 from requant.numerics.encoding import Encoding
-from requant.ops import ChannelAffine, Conv, Join, Opaque, Pin
+from requant.ops import ChannelAffine, Conv, Opaque, Pin
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import HUGE
 from requant.quantize.widths import activations
 from requant.reset import Reset
-from requant.search.layers import follows
+from requant.search.layers import follows, returned
 
 RETURNED = -1  # In place of an operand's position: the node's own result, as the caller gets it.
 
@@ -78,9 +78,7 @@ def _usable(x: Tensor) -> Tensor:
 
 def _roots(graph: Graph) -> dict[str, Node]:
     """The real outputs and their parts. If there are none, the real values from which the outputs are decided."""
-    parts = [x for node in graph.outputs.values() for x in (node.inputs if isinstance(node.op, Join) else [node])]
-    real = [node for node in parts if node.is_real]
-    real = real or [x for node in graph.operations if not node.is_real for x in node.inputs if x.is_real]
+    real = returned(graph) or [x for node in graph.operations if not node.is_real for x in node.inputs if x.is_real]
     return {f"root {node.name}": node for node in real if not node.is_constant}
 
 
@@ -152,8 +150,8 @@ def _tapped(
 
     outputs = {}
     for name, node in roots.items():
-        returned = plan.returned.get(planned[node.name])
-        outputs[name] = emit(node, rounding((node.name, RETURNED), returned), made[node]) if returned else made[node]
+        given = plan.returned.get(planned[node.name])
+        outputs[name] = emit(node, rounding((node.name, RETURNED), given), made[node]) if given else made[node]
     outputs |= {name: made[node] for name, node in exact.outputs.items()}
     return Graph(
         exact.stage, tuple(nodes), {name: made[node] for name, node in exact.inputs.items()}, outputs, exact.state
