@@ -7,8 +7,8 @@ from requant import ops
 from requant.ir.types import with_size
 from requant.quantize.statistics import calibrate
 from requant.recover.equalize import channel_axes, equalize
-from requant.recover.smooth import smooth
 from requant.recover.parts import sliced_axes, split_outputs, split_uneven
+from requant.recover.smooth import smooth
 from requant.simplify import fuse_tables, prune_channels, simplify
 from tests.support.rewrites import Sketch, assert_same, checked, random_feed
 
