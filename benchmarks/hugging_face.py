@@ -90,11 +90,12 @@ def subject_of(name, data):
 @click.argument("workloads", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @harness.choices("model", MODELS)
 @harness.choices("target", ["ethos-u85-256", "htp-sm8650"])
+@click.option("--effort", default="normal", show_default=True)
 @harness.outputs
-def main(workloads, models, targets, json_file, markdown_file):
+def main(workloads, models, targets, effort, json_file, markdown_file):
     def measure_on(target):
         def measure(subject):
-            program = subject.program(target=target, precision="a16w8")
+            program = subject.program(target=target, precision="a16w8", effort=effort)
             graphs = oracles.read_manifest(program.folder)["graphs"]
             yield Figure(f"parts, {target}", len(graphs), at_most=1)
             yield Figure(f"SQNR of the worst output, {target}, dB", measures.worst_sqnr(program), at_least=20)

@@ -30,6 +30,11 @@ from benchmarks.subjects import Subject
 class Peer:
     seconds: float
     cycles: int | None  # None where the program is in several parts.
+    finished: bool
+
+    @property
+    def name(self) -> str:
+        return "ExecuTorch" if self.finished else "ExecuTorch, stopped unfinished"
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -56,12 +61,15 @@ def warm_up(chip: Chip) -> None:
     requant.compile(*small_model(), **chip.options, precision="a8w8", effort="fast")
 
 
-def executorch(subject: Subject, chip: Chip) -> Peer | None:
-    """Run the peer, if its environment was given. Its time includes the first export, which is made here."""
+def executorch(subject: Subject, chip: Chip, patience: float = 0) -> Peer | None:
+    """Run the peer, if its environment was given, for at most `patience` CPU seconds if that is not 0.
+
+    Its time includes the first export, which is made here.
+    """
     if subject.executorch and chip not in subject.cache:
         warm_up(chip)
         with handed_over(subject) as (folder, export_seconds):
-            settings = [chip.target, chip.system_config, chip.memory_mode, *chip.arena_flags]
+            settings = [str(patience), chip.target, chip.system_config, chip.memory_mode, *chip.arena_flags]
             command = [subject.executorch / "bin" / "python", "-m", "benchmarks.peers.executorch_arm", folder]
             environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
             done = subprocess.run([*command, *settings], capture_output=True, text=True, env=environment)
@@ -70,7 +78,7 @@ def executorch(subject: Subject, chip: Chip) -> Peer | None:
                 return subject.cache.setdefault(chip, None)
             result = json.loads((folder / "result.json").read_text())
             cycles = Estimate.read(folder / "vela").cycles if result["whole"] else None
-            subject.cache[chip] = Peer(export_seconds + result["seconds"], cycles)
+            subject.cache[chip] = Peer(export_seconds + result["seconds"], cycles, result["finished"])
     return subject.cache.get(chip)
 
 
@@ -78,8 +86,9 @@ def compile_time(subject: Subject, chip: Chip, ratio: float | None) -> Figure:
     """From the model to the vendor's program, after imports and one small compile, child processes included."""
     warm_up(chip)
     seconds = timed(lambda: subject.compile(**chip.options, precision="a8w8"))
-    peer = executorch(subject, chip)
-    return Figure.against(f"compile, {chip.name}, CPU s", seconds, peer and peer.seconds, "ExecuTorch", ratio)
+    # On a transformer the peer takes up to a quarter of an hour. Once the bound is clearly met, the rest says little.
+    peer = executorch(subject, chip, max(1.15 * seconds / ratio, 90) if ratio else 0)
+    return Figure.against(f"compile, {chip.name}, CPU s", seconds, peer and peer.seconds, peer and peer.name, ratio)
 
 
 def peak_mib(subject: Subject, count: int, **settings: str) -> float:

@@ -1,6 +1,7 @@
 """Compile FOLDER/model.pt2 with ExecuTorch's Arm backend, by the steps of its manual, and write FOLDER/result.json.
 
-Arguments: FOLDER TARGET SYSTEM_CONFIG MEMORY_MODE [VELA_FLAG...]. To make its environment:
+Arguments: FOLDER SECONDS TARGET SYSTEM_CONFIG MEMORY_MODE [VELA_FLAG...]. It gives up after SECONDS of CPU time,
+unless that is 0. To make its environment:
 
     python -m venv ENV
     ENV/bin/pip install torch==2.13.0 "executorch[ethos-u]==1.5.1"
@@ -8,6 +9,8 @@ Arguments: FOLDER TARGET SYSTEM_CONFIG MEMORY_MODE [VELA_FLAG...]. To make its e
 """
 
 import json
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -35,7 +38,7 @@ def compile_exported(exported, samples, spec):
     return edge.to_executorch(ExecutorchBackendConfig(extract_delegate_segments=False))
 
 
-def main(folder, target, system_config, memory_mode, *flags):
+def main(folder, patience, target, system_config, memory_mode, *flags):
     folder = Path(folder)
     spec = EthosUCompileSpec(target, system_config, memory_mode, extra_flags=list(flags))
     model, samples = small_model()
@@ -44,13 +47,21 @@ def main(folder, target, system_config, memory_mode, *flags):
     spec.dump_intermediate_artifacts_to(str(folder / "vela"))  # Keeps Vela's summary.
     exported, samples = torch.export.load(folder / "model.pt2"), torch.load(folder / "samples.pt")
     start = cpu_seconds()
+
+    def give_up(*_):
+        result = {"seconds": cpu_seconds() - start, "whole": False, "finished": False}
+        (folder / "result.json").write_text(json.dumps(result))
+        os._exit(0)
+
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, float(patience))
     program = compile_exported(exported, samples, spec)
     seconds = cpu_seconds() - start
 
     (plan,) = program.executorch_program.execution_plan
     on_cpu = [operator.name for operator in plan.operators if not operator.name.startswith("quantized_decomposed")]
     whole = len(plan.delegates) == 1 and not on_cpu
-    (folder / "result.json").write_text(json.dumps({"seconds": seconds, "whole": whole}))
+    (folder / "result.json").write_text(json.dumps({"seconds": seconds, "whole": whole, "finished": True}))
 
 
 if __name__ == "__main__":
