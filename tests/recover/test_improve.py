@@ -121,13 +121,14 @@ def test_dead_channel_fits_at_either_width(target):
         assert not plan.notes
 
 
-def test_balance_gains_adds_nothing_and_replays():
+@pytest.mark.parametrize("effort", ["normal", "thorough"])
+def test_balance_gains_adds_nothing_and_replays(effort):
     b, gains = Sketch(), np.logspace(-1, 0.5, 32)
     x = b(ops.Linear(), b.x(1, 8, 16), b.constant(b.random.normal(size=(32, 16)) * gains[:, None]), b.constant(gains))
     weight = b.constant(b.random.normal(size=(8, 32)) / gains)
     start, samples = calibrated(b.graph(b(ops.Linear(), b(ops.Clamp(0), x), weight, b.normal(8))))
     of, judge = at("a8w8"), unseen(start.graph)
-    balanced = balance(start, of, TOSA, samples, Judge(start.graph, samples[24:], TOSA))
+    balanced = balance(start, of, TOSA, samples, Judge(start.graph, samples[24:], TOSA), effort=effort)
     assert_same(start.graph, balanced.graph)
     assert kinds(balanced.graph) == kinds(start.graph)
     assert judge.sqnr(balanced, of) > judge.sqnr(start, of) + 2

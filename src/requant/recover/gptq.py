@@ -39,7 +39,7 @@ def clipped(weights: Tensor, steps: Tensor, codes: Codes, moments: Moments, bloc
     importance = (moments.variance + damping(moments)).reshape(groups, 1, -1, block)
     results = []
     rows = max(_CHUNK // (groups * width), 1)
-    for part, step in zip(weights.split(rows, 1), steps.split(rows, 1), strict=True):
+    for part, step in zip(torch.split(weights, rows, 1), torch.split(steps, rows, 1), strict=True):
         cells, exact = (x.reshape(groups, -1, width // block, block) for x in (part, part / step))
         errors = []
         for clip in _CLIPS:
@@ -84,8 +84,9 @@ class Rounder:
         chosen, loss = self(weights.repeat(1, len(options), 1), steps, codes)
         if len(options) == 1:
             return chosen, steps
-        best = loss.unflatten(1, (len(options), -1)).argmin(1, keepdim=True)[..., None]
-        chosen, steps = (x.unflatten(1, (len(options), -1)).take_along_dim(best, 1)[:, 0] for x in (chosen, steps))
+        shape = len(weights), len(options), weights.shape[1]
+        best = loss.reshape(shape).argmin(1, keepdim=True)[..., None]
+        chosen, steps = (x.reshape(*shape, -1).take_along_dim(best, 1)[:, 0] for x in (chosen, steps))
         return chosen, steps
 
 
@@ -122,7 +123,8 @@ def _sweep(exact: Tensor, steps: Tensor, feedback: Tensor, codes: Codes) -> tupl
         wanted[:, block] += feedback[:, block, stop:] @ errors[:, stop:]
         recent = errors[:, block]
         rows = (
-            x[:, block].split(1, 1) for x in (feedback[..., block], wanted, inverses, rounded, exact, steps, errors)
+            torch.split(x[:, block], 1, 1)
+            for x in (feedback[..., block], wanted, inverses, rounded, exact, steps, errors)
         )
         for weights, target, inverse, code, value, step, error in reversed(list(zip(*rows, strict=True))):
             target += torch.bmm(weights, recent)
