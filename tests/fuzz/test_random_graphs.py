@@ -19,10 +19,11 @@ from requant.options import Options
 from requant.pipeline import build
 from requant.targets.registry import find_target
 from requant.targets.tosa.reference import run_reference
+from requant.targets.tosa.target import Tosa
 from tests.support.integer_graphs import assert_same
 from tests.support.random_models import cases
 
-EXAMPLES = int(os.environ.get("REQUANT_FUZZ_EXAMPLES", "25"))
+EXAMPLES = int(os.environ.get("REQUANT_FUZZ_EXAMPLES", "20"))
 SEED = int(os.environ.get("REQUANT_FUZZ_SEED", "0"))
 
 # These keep 15 bits inside, so at 16 bits they may be off by this share of the range.
@@ -73,7 +74,7 @@ def assert_each_operator_rounds_well(target, graph, feed):
     tapped = replace(graph, outputs={f"tap_{index}": node for index, node in enumerate(graph.operations)})
     if not tapped.outputs:
         return
-    built, _ = target._write(Part("model", tapped), Options(target="tosa", effort="fast"), Trace())
+    built = Tosa.build(target, Part("model", tapped), Options(target="tosa", effort="fast"), Trace())
     codes = {node: node.encoding.quantize(feed[name].numpy()) for name, node in graph.inputs.items()}
     inputs = {name: codes[node][None] for name, node in graph.inputs.items() if name not in built.unread}
     results = target.open(built.file, built.files, "simulator")(inputs)

@@ -199,17 +199,16 @@ _UNARY = [_convolution, _convolution, _pool, _batch_norm, _rows, _reduction, _mo
 
 @st.composite
 def cases(draw, widths=("a8w8", "a16w8", "a8w4")):
-    def pick(choices):
-        return choices[draw(st.integers(0, len(choices) - 1))]
-
-    sizes = st.sampled_from([4, 1, 2, 3, 5, 8, 9, 13, 16])
-    shapes = [(pick([1, 1, 2]), *draw(st.lists(sizes, min_size=1, max_size=3)))]
+    # Uniform choices. Hypothesis's own lean towards the first, and would try the same few operators again and again.
+    random = draw(st.randoms(use_true_random=True))
+    pick = random.choice
+    shapes = [(pick([1, 1, 2]), *random.choices([1, 2, 3, 4, 5, 8, 9, 13, 16], k=pick([1, 2, 3, 3])))]
     shapes *= pick([1, 2])
     steps, operands = [], []
     with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(draw(st.integers(0, 2**16)))
+        torch.manual_seed(random.getrandbits(16))
         values = [torch.randn(shape) for shape in shapes]
-        for _ in range(draw(st.integers(3, 12))):
+        for _ in range(random.randint(3, 14)):
             chosen = [len(values) - 1 - pick([0, 0, 0, *range(len(values))])]
             make = pick([*_UNARY, _function, _with_constant, _pair, _pair, _pair])
             if make is _pair:
@@ -227,7 +226,7 @@ def cases(draw, widths=("a8w8", "a16w8", "a8w4")):
                 values.append(result)
     read = {index for chosen in operands for index in chosen}
     results = [index for index in range(len(shapes), len(values)) if index not in read]
-    results += draw(st.lists(st.integers(0, len(values) - 1), min_size=not results, max_size=2))
+    results += random.choices(range(len(values)), k=random.randint(not results, 2))
     overrides = {f"steps.{index}*": pick(widths) for index in range(min(len(steps), 2)) if pick([False, False, True])}
     model = RandomModel(steps, operands, results).eval()
     return Case(model, shapes, pick([1.0, 1.0, 0.1, 3.0]), pick(widths), overrides)

@@ -72,7 +72,7 @@ def resizing():
         corners = F.interpolate(x, (7, 9), mode="bilinear", align_corners=True)
         return *(F.interpolate(x, scale_factor=factor, mode=mode) for mode, factor in modes), corners
 
-    return net(forward), normal((1, 3, 4, 6))
+    return net(forward), normal((2, 3, 4, 6))
 
 
 def arithmetic():

@@ -139,8 +139,9 @@ def resize(emit: Emitter, node: Node, x: Node) -> Node:
         spread = emit.reshape(x, (batch * height, 1, width, 1, channels))
         return emit.reshape(expanded(emit, spread, (batch * height, rows, width, columns, channels)), node.shape)
     scale, offset, border = (2 * rows, 2, 2 * columns, 2), (1 - rows, 1 - columns), (rows - 1, columns - 1)
-    if node.op.mode == "nearest":
-        return emit.add(tosa.Resize(scale, offset, border, "NEAREST"), x)
+    if node.op.mode == "nearest":  # Ethos-U55 takes no batch here, so the images lie one above another.
+        stacked = emit.reshape(x, (1, x.shape[0] * x.shape[1], *x.shape[2:]))
+        return emit.reshape(emit.add(tosa.Resize(scale, offset, border, "NEAREST"), stacked), node.shape)
     # RESIZE knows no zero point: its weights sum to `gain`, and the codes are only requantized afterwards.
     given, gain = node.inputs[0].encoding, 4 * rows * columns
     total = emit.add(tosa.Resize(scale, offset, border, "BILINEAR"), x)
