@@ -15,8 +15,10 @@ from requant.recover.equalize import channel_axes, equalize
 from requant.recover.improve import Candidate, Judge, Score, balance, round_weights
 from requant.recover.rounding import fit
 from requant.recover.work import Subset
+from requant.simplify import simplify
 from requant.targets.registry import find_target
-from tests.support.rewrites import Sketch, assert_same, kinds
+from tests.simplify.test_random_graphs import random_graph
+from tests.support.rewrites import Sketch, assert_same, kinds, random_feed
 
 TOSA = find_target("tosa").scheme
 
@@ -202,3 +204,16 @@ def test_a_gain_on_one_sample_is_within_its_error():
 def test_subset_spans_the_samples():
     assert list(Subset.of(range(100), 4, perceptron())) == [0, 25, 50, 75]
     assert list(Subset.of(range(3), 4, perceptron())) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_techniques_keep_the_meaning_of_random_graphs(seed):
+    graph, scheme = simplify(random_graph(seed)), find_target(("tosa", "cpu", "htp-sm8650")[seed % 3]).scheme
+    samples = [random_feed(graph, index) for index in range(8)]
+    start = Candidate(graph, calibrate(graph, samples, channel_axes(graph)))
+    balanced = balance(start, at("a8w4"), scheme, samples, None, only=["equalize", "smooth"])
+    assert_same(graph, balanced.graph)
+    rounded, judge = round_weights(balanced, at("a8w8"), scheme, samples, None), Judge(graph, samples, scheme)
+    verify(rounded.graph)
+    assert not rounded.plan(at("a8w8"), scheme).uncalibrated
+    assert judge.score_graph(rounded.graph).sqnr > 25
