@@ -69,8 +69,9 @@ def compile_time(subject):
         chip, budget, ratio = cases[subject.name]
         resources.warm_up(chip)
         seconds = resources.timed(lambda: subject.compile(**chip.options, **budget, effort="normal"))
-        peer = resources.executorch(subject, chip)
-        yield Figure.against(f"compile, auto, {chip.name}, CPU s", seconds, peer and peer.seconds, "ExecuTorch", ratio)
+        peer = resources.executorch(subject, chip, 1.15 * seconds / ratio)
+        name = f"compile, auto, {chip.name}, CPU s"
+        yield Figure.against(name, seconds, peer and peer.seconds, peer.name if peer else "", ratio)
 
 
 main = benchmark(__doc__, MODELS, {measure.__name__: measure for measure in (cycles, cpu, defaults, compile_time)})

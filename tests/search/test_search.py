@@ -105,6 +105,13 @@ def test_max_sram_keeps_large_tensors_narrow():
         requant.compile(model, images, U55, channels_last=True, min_sqnr=70, max_sram=limit)
 
 
+@pytest.mark.filterwarnings("ignore::requant.AccuracyWarning")
+def test_a_layer_forced_to_4_bits_is_priced_like_any_other():
+    report = requant.compile(fragile(), SAMPLES, U55, overrides={"back": "a8w4"}).report
+    assert [layer.weight_bits for layer in report.layers if layer.weight_bits] == [8, 8, 8, 4]
+    assert report.sqnr > 18
+
+
 def test_overrides_stand_and_a_missed_budget_names_them():
     with pytest.raises(requant.Error, match=r"best program found reaches \d+\.\d+ dB.*limit it are first \("):
         requant.compile(fragile(), SAMPLES, "tosa", min_sqnr=30, overrides={"norm": "a8w8"})

@@ -126,12 +126,14 @@ def _remedies(facts: Facts, target: Target) -> Iterator[str]:
     modules = [layer for layer in facts.worst_layers if layer.module]
     if modules and (wider := widened(modules[0])) in target.precisions:
         yield f"Try overrides={json.dumps({glob.escape(modules[0].module): wider}, ensure_ascii=False)}."
-    if "a16w8" in target.precisions and not facts.precision.startswith("a16"):
-        yield 'Try precision="a16w8" for the whole model.'
+    if "a16w8" in target.precisions and not facts.precision.startswith("a16") and not facts.search:
+        yield 'Try precision="a16w8" for the whole model, or let a search choose: precision="auto", effort="normal".'
     yield "Check that the calibration samples are like real inputs, and prepared in the same way."
 
 
 def _other_advice(facts: Facts, manifest: Manifest, target: Target) -> Iterator[str]:
+    if facts.search and facts.cycles and facts.min_sqnr is None and facts.metric is None:
+        yield "Give min_sqnr, or metric and max_drop, to trade accuracy for cycles and flash."
     if facts.measured_on == "held-out":
         yield "The search chose by these few samples. Pass evaluation= for a surer figure."
     elif facts.measured_on != "evaluation":

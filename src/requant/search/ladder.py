@@ -165,7 +165,9 @@ class Ladder:
             precision = state[node]
             if node.inputs:
                 cost += self._prices.layer(node, precision)
-                flash += self._prices.flash(node, precision.weights)
+                flash += self._prices.flash(node, precision.weights) - self._prices.flash(
+                    node, self._start[node].weights
+                )
             if precision.weights:
                 noise += self._noise.weights.get(node.name, 0.0) * (127 / (2 ** (precision.weights - 1) - 1)) ** 2
             if precision.activations == 8:

@@ -110,7 +110,7 @@ class VelaPrices(Prices):
 
     def layer(self, node: Node, precision: Precision) -> float:
         cycles = float(self._narrow.cycles.get(node.name, 0))
-        if precision.weights is not None and precision.weights < 8:
+        if precision.weights is not None and self._thin_bits <= precision.weights < 8:
             # Time falls with the weights' bytes until the layer no longer waits for them.
             thin = min(self._thin.cycles.get(node.name, 0), cycles)
             slope = max((cycles - thin) / (8 - self._thin_bits), cycles / 8)

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import itemgetter
 from typing import Generic, Protocol, TypeVar
 
 from requant.errors import TooLargeError, ToolError
@@ -29,7 +30,7 @@ from requant.search.sensitivity import Sensitivity
 from requant.search.walk import PACES, Emulation, Job, Point, bisect, summary, top_of
 from requant.targets.base import Cost
 
-Result = TypeVar("Result")
+Result = TypeVar("Result", covariant=True)
 
 _RECOVERABLE_DB = 4.0  # What the techniques are expected to add to the rough choice.
 _FLASH_WORTH = 0.02  # All of the flash, as a share of the cycles, unless max_flash is short.
@@ -70,7 +71,7 @@ class Search(Generic[Result]):
     def run(self) -> tuple[Result, list[Point]]:
         """The cheapest program that meets the budget, or else the nearest to it; and the choices that were tried."""
         budget, emulation = self._job.budget, self._emulation
-        self._roundings.at(self._widths[self._widths.index(8) // 2])  # The techniques are judged mid-way.
+        self._roundings.at(self._widths[0])  # The techniques are judged where they show most.
         if budget.max_flash:
             self._limits = Limits(flash=budget.max_flash - self._column(NARROW).flash)
         while True:
@@ -88,6 +89,8 @@ class Search(Generic[Result]):
                 self._spare_flash(excess) or self._narrow_the_largest()
             ):
                 break
+        if budget.accurate(figures) and (plain := self._plainer(figures)) is not None:
+            result, figures = plain
         cost = figures.cycles or self._proxy()
         real = [] if figures.sqnr is None else [Point(cost, figures.sqnr, f"The program, {summary(self._tried)}")]
         return result, emulation.curve() + real
@@ -144,6 +147,31 @@ class Search(Generic[Result]):
         final = self._confirm(choice, last=True)
         return final if budget.accurate(final[1]) else (result, figures)
 
+    def _plainer(self, found: Figures) -> tuple[Result, Figures] | None:
+        """Prices are estimates for a mix, but exact for one precision. Never be slower than one that would do."""
+        budget, kept = self._job.budget, self._tried
+        for cycles, precision in sorted(
+            ((sum(x.cycles.values()), key) for key, x in self._columns.items()), key=itemgetter(0)
+        ):
+            choice = self._uniform(precision)
+            if (
+                cycles >= (found.cycles or 0)
+                or choice == kept
+                or (precision.weights != 8 and not budget.binds_accuracy)
+            ):
+                continue
+            if budget.aim is None or self._emulation.score(choice)[1] >= budget.aim:
+                if precision == NARROW and budget.min_sqnr is not None and budget.max_drop is None:
+                    only_weights = replace(self._limits, elements=0)
+                    choice = self._emulation.cheapest(budget.min_sqnr, self._emulation.base, only_weights)
+                with suppress(TooLargeError):
+                    result, figures = self._confirm(choice, last=True)
+                    faster = (figures.cycles or 0) < (found.cycles or 0)
+                    if faster and budget.accurate(figures) and not budget.excess_flash(figures):
+                        return result, figures
+        self._tried = kept
+        return None
+
     def _confirm(self, choice: Choice, *, last: bool) -> tuple[Result, Figures]:
         self._tried, of = choice, self._job.layers.under(choice)
         return self._workshop.confirm(self._exact, self._roundings.under(of), of, last=last)
@@ -198,12 +226,17 @@ class Search(Generic[Result]):
 
     def _column(self, precision: Precision) -> Column:
         if precision not in self._columns:
-            layers, narrow = self._job.layers, precision.activations == 8
-            able = self._open if narrow else widenable(self._exact.graph, layers)
-            of = layers.under({node.name: precision if node in able else NARROW for node in self._open})
+            of, narrow = self._job.layers.under(self._uniform(precision)), precision.activations == 8
             candidate = self._roundings.under(of) if precision.weights != 8 else self._exact
             self._columns[precision] = Column.of(self._workshop.price(candidate.plan(of, self._scheme), limited=narrow))
         return self._columns[precision]
+
+    def _uniform(self, precision: Precision) -> Choice:
+        if precision.activations == 8:
+            able = set(filter(has_free_weights, self._open))
+        else:
+            able = set(widenable(self._exact.graph, self._job.layers))
+        return {node.name: precision if node in able else NARROW for node in self._open}
 
     def _proxy(self) -> float:
         ladder = Ladder(self._exact.graph, self._job.layers, Sensitivity(), (8,), Prices(self._scheme), 0.0)

@@ -97,7 +97,7 @@ def _tapped(
     def watched(x: Tensor, hook: Callable[[Tensor], None]) -> Tensor:
         if not x.requires_grad:
             leaves.append(x := x.detach().clone().requires_grad_())
-        (view := x.view_as(x)).register_hook(hook)
+        (view := x.view_as(x)).register_hook(hook)  # type: ignore[no-untyped-call]
         return view
 
     def rounding(key: tuple[str, int], encoding: Encoding) -> _Tap:
