@@ -10,3 +10,4 @@ class Chip:
     name: str
     # Ethos-U55 and U65 have no GATHER, INTDIV, 16-bit MATMUL, 32-bit REDUCE_MAX or bilinear RESIZE.
     limited: bool = False
+    macs: int = 256  # Multiply-accumulates in a cycle.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from requant.ir import Graph, Node
 from requant.ir.program import Part
@@ -13,20 +13,20 @@ from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options, chosen
 from requant.precision import Precision
 from requant.progress import step
-from requant.targets.base import Built, Engine, LayerCost, Port, Target
+from requant.targets.base import Built, Engine, Port, Target
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.devices import DEVICES, Device
 from requant.targets.tosa.dialect import MAX_RANK
 from requant.targets.tosa.layout import Order, assign_layout
-from requant.targets.tosa.lower import lower, storage
+from requant.targets.tosa.lower import storage
 from requant.targets.tosa.lower.registry import LOWERINGS
 from requant.targets.tosa.prepare import prepare
 from requant.targets.tosa.scheme import TosaScheme
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
-from requant.targets.tosa.vela import Settings, run_vela
-from requant.targets.tosa.vela_quirks import guard_outputs, unify_ranks
+from requant.targets.tosa.trials import fastest, spell
+from requant.targets.tosa.vela import Settings
 
 
 class Tosa(Target):
@@ -55,28 +55,12 @@ class Tosa(Target):
         return lowering.limit(node, precision.activations, self.chip) if lowering.limit else None
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        return self._write(part, options, trace)[0]
+        laid_out = trace("layout", assign_layout(part.graph, _boundary(part.graph, options)))
+        integer = trace("lower", spell(laid_out, self.chip))
+        return _built(part, options, integer, serialize(integer))
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         return Simulator(deserialize(files[file]))
-
-    def _write(self, part: Part, options: Options, trace: Trace) -> tuple[Built, Graph]:
-        graph, boundary = part.graph, _boundary(part.graph, options)
-        laid_out = trace("layout", assign_layout(graph, boundary))
-        integer = trace("lower", unify_ranks(guard_outputs(lower(laid_out, self.chip), self.chip)))
-
-        def ports(tensors: Mapping[str, Node]) -> dict[str, Port]:
-            return {name: _port(node, boundary.get(name)) for name, node in tensors.items()}
-
-        file = f"{part.name}.tosa"
-        return Built(
-            file,
-            {file: serialize(integer)},
-            ports(graph.inputs),
-            ports(graph.outputs),
-            unread=frozenset(name for name, node in integer.inputs.items() if not integer.uses(node)),
-            operators=dict(sorted(Counter(node.op.kind for node in integer.operations).items())),
-        ), integer
 
 
 class EthosU(Tosa):
@@ -84,17 +68,38 @@ class EthosU(Tosa):
 
     def __init__(self, device: Device) -> None:
         self.device, self.name = device, device.name
-        self.chip = Chip(f"Ethos-{device.family.upper()}", limited=device.family != "u85")
+        self.chip = Chip(f"Ethos-{device.family.upper()}", limited=device.family != "u85", macs=device.macs)
 
     def check(self, options: Options) -> None:
         Settings.of(self.device, options)
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        built, integer = self._write(part, options, trace)
+        laid_out = trace("layout", assign_layout(part.graph, _boundary(part.graph, options)))
         with step("Compiling with Vela"):
-            result = run_vela(built.files[built.file], Settings.of(self.device, options))
-        cost = replace(result.cost, layers=_by_node(result.cost.layers, part.graph, integer))
-        return replace(built, files={**built.files, f"{part.name}_vela.npz": result.npz}, cost=cost, tools=result.tools)
+            best = fastest(laid_out, self.chip, Settings.of(self.device, options), options.effort)
+        built, result = _built(part, options, trace("lower", best.integer), best.tosa), best.result
+        return replace(
+            built,
+            files={**built.files, f"{part.name}_vela.npz": result.npz},
+            cost=replace(result.cost, layers=best.by_node(part.graph)),
+            tools={**result.tools, "tactics": asdict(best.tactics)},
+        )
+
+
+def _built(part: Part, options: Options, integer: Graph, tosa: bytes) -> Built:
+    boundary, file = _boundary(part.graph, options), f"{part.name}.tosa"
+
+    def ports(tensors: Mapping[str, Node]) -> dict[str, Port]:
+        return {name: _port(node, boundary.get(name)) for name, node in tensors.items()}
+
+    return Built(
+        file,
+        {file: tosa},
+        ports(part.graph.inputs),
+        ports(part.graph.outputs),
+        unread=frozenset(name for name, node in integer.inputs.items() if not integer.uses(node)),
+        operators=dict(sorted(Counter(node.op.kind for node in integer.operations).items())),
+    )
 
 
 def _boundary(graph: Graph, options: Options) -> dict[str, Order]:
@@ -106,26 +111,6 @@ def _port(node: Node, order: Order | None) -> Port:
     if node.type.encoding is None:
         return Port(storage(node.type).numpy.name, permutation=order)
     return Port(node.encoding.codes.dtype.name, node.encoding.scale, node.encoding.zero_point, order)
-
-
-def _by_node(layers: tuple[LayerCost, ...], quantized: Graph, integer: Graph) -> tuple[LayerCost, ...]:
-    """Vela names a pass by the tensor that it writes. Charge it to the quantized node that it began in."""
-    known = {node.name for node in quantized.nodes}
-    tensors = {node.name: node for node in integer.nodes} | dict(integer.outputs)
-    cycles: Counter[str] = Counter()
-    macs: Counter[str] = Counter()
-    for layer in layers:
-        name = layer.node
-        if name in tensors:
-            node = tensors[name]
-            while node.op.kind in ("CLAMP", "RESHAPE") and node.inputs[0].inputs:
-                node = node.inputs[0]
-            name = node.name
-        while name not in known and "." in name:
-            name = name.rpartition(".")[0]
-        cycles[name] += layer.cycles
-        macs[name] += layer.macs
-    return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles)
 
 
 TARGETS: dict[str, Target] = {"tosa": Tosa(), **{name: EthosU(device) for name, device in DEVICES.items()}}

@@ -28,6 +28,7 @@ class Settings:
     memory_mode: str
     config: str | None = field(default=None, repr=False)  # The text of the user's own file, in place of Arm's.
     sram_limit: int | None = None  # The lesser of max_sram and the memory mode's own size.
+    cached: bool = field(default=False, compare=False, kw_only=True)  # The SRAM only caches DRAM.
 
     # These change the schedule, and never the results.
     arena_cache_size: int | None = None  # The SRAM that Vela aims for. By default, the limit.
@@ -56,7 +57,8 @@ class Settings:
             raise Error(f"In {ini.name}, arena_cache_size is {size!r}. Give it as a whole number of bytes.")
         limit = min(filter(None, (int(size), options.max_sram)), default=None)
         aim = limit - limit // MARGIN if limit and arena == "Dram" else limit
-        return cls(device, system_config, memory_mode, ini.text() if options.vela_config else None, limit, aim)
+        config, cached = ini.text() if options.vela_config else None, arena == "Dram"
+        return cls(device, system_config, memory_mode, config, limit, arena_cache_size=aim, cached=cached)
 
 
 class _Ini:

@@ -21,6 +21,7 @@ from requant.targets.tosa.lower import (  # noqa: F401
 )
 from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.lower.registry import LOWERINGS
+from requant.targets.tosa.tactics import PLAIN, Tactics
 
 
 def storage(type: Type) -> DType:
@@ -29,8 +30,8 @@ def storage(type: Type) -> DType:
     return I8 if type.dtype is DType.BOOL else I32
 
 
-def lower(graph: Graph, chip: Chip) -> Graph:
-    emit = Emitter(chip)
+def lower(graph: Graph, chip: Chip, tactics: Tactics = PLAIN) -> Graph:
+    emit = Emitter(chip, tactics)
 
     def visit(node: Node, operands: list[Node]) -> Node:
         dtype = storage(node.type)

@@ -20,6 +20,8 @@ from requant.targets.tosa.lower.movement import strided
 from requant.targets.tosa.lower.registry import lowers
 
 MAX_STRIDE = 3
+FEW_CHANNELS = 12  # Past this, folding columns into channels gains too little.
+_TAPS, _DEPTH = 4, 8  # What the array takes in one step.
 
 Item = TypeVar("Item")
 
@@ -47,12 +49,59 @@ class Filter:
     def outputs(self, start: int, stop: int) -> Filter:
         return replace(self, weights=self.weights[start:stop], bias=self.bias[start:stop], steps=self.steps[start:stop])
 
+    def side_by_side(self, columns: int) -> Filter:
+        """The layer that gives `columns` neighbouring columns of the result as channels."""
+        (height, width), (down, across) = self.window.kernel, self.window.stride
+        extra = (columns - 1) * across
+        shifted = [np.pad(self.weights, ((0, 0), (0, 0), (i, extra - i), (0, 0))) for i in range(0, extra + 1, across)]
+        window = replace(self.window, kernel=(height, width + extra), stride=(down, columns * across))
+        steps = np.tile(self.steps, columns) if len(self.steps) > 1 else self.steps
+        return Filter(np.concatenate(shifted), np.tile(self.bias, columns), steps, window)
+
 
 def convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Encoding) -> Node:
     """The convolution and its RESCALE. Accumulators have 32 bits for int8 inputs and 48 for int16."""
     for axis in (1, 0):
         if layer.window.stride[axis] > MAX_STRIDE and not layer.depthwise and layer.window.dilation[axis] == 1:
             x, layer = fold_into_channels(emit, x, zero_point, layer, axis, layer.window.stride[axis])
+    sizes = [layer.window.positions(axis, x.shape[1 + axis]) for axis in (0, 1)]
+    if columns := _columns_at_once(emit, x, layer):
+        shape = (x.shape[0], *sizes, len(layer.weights))
+        layer = layer.side_by_side(columns)
+        x, layer = fold_into_channels(emit, x, zero_point, layer, 1, layer.window.stride[1])
+        return emit.reshape(_convolve(emit, x, zero_point, layer, result), shape)
+    return _convolve(emit, x, zero_point, layer, result)
+
+
+def _columns_at_once(emit: Emitter, x: Node, layer: Filter) -> int:
+    """How many columns of the result a layer with its width folded into channels should give; 0 for no folding.
+
+    The array takes 8 input channels and 4 taps in a step, so 3 channels waste most of it.
+    """
+    window, (_, _, width, channels) = layer.window, x.shape
+    if layer.depthwise or window.dilation[1] > 1 or channels > FEW_CHANNELS:
+        return 0
+
+    def steps(columns: int) -> float:
+        factor, before = columns * window.stride[1], window.padding[1][0]
+        kernel = -(-(window.kernel[1] + factor - window.stride[1] + -before % factor) // factor)
+        return _steps(window.kernel[0] * kernel, factor * channels, columns * len(layer.weights)) / columns
+
+    # With nothing left over, the folding is a reshape.
+    whole = [
+        columns
+        for columns in range(1, emit.tactics.columns + 1)
+        if width % (columns * window.stride[1]) == 0 and window.positions(1, width) % columns == 0
+    ]
+    best = min(whole, key=steps, default=0)
+    return best if best and steps(best) < _steps(math.prod(window.kernel), channels, len(layer.weights)) else 0
+
+
+def _steps(taps: int, inputs: int, outputs: int) -> int:
+    return math.ceil(taps / _TAPS) * math.ceil(inputs / _DEPTH) * math.ceil(outputs / _DEPTH)
+
+
+def _convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Encoding) -> Node:
     sizes = [layer.window.positions(axis, x.shape[1 + axis]) for axis in (0, 1)]
     window = _reaching_the_end(x, layer.window) if emit.chip.limited else layer.window
     codes = slide(emit, x, window, lambda x, fit: _accumulate(emit, x, zero_point, layer, fit, result))
@@ -115,8 +164,6 @@ def fitted(emit: Emitter, x: Node, window: Window) -> tuple[Node, Window]:
     for axis, (before, after) in enumerate(window.padding):
         size, positions = x.shape[1 + axis], window.positions(axis, x.shape[1 + axis])
         after = (positions - 1) * window.stride[axis] + window.reach(axis) - before - size
-        if size + after < 1:  # Every window lies in the leading padding.
-            before, after = before + size + after - 1, 1 - size
         x = emit.slice(x, 1 + axis, 0, size + min(after, 0))
         padding.append((before, max(after, 0)))
         stride.append(window.stride[axis] if positions > 1 else 1)

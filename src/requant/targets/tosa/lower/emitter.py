@@ -16,15 +16,16 @@ from requant.numerics.fixed_point import multiplier_and_shift
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I32, I48
+from requant.targets.tosa.tactics import PLAIN, Tactics
 
 _NATIVE_RANK = 4
 _LONGEST_LIST = 64  # TOSA's level 8K.
 
 
 class Emitter(Builder):
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: Chip, tactics: Tactics = PLAIN) -> None:
         super().__init__(Stage.INTEGER)
-        self.chip = chip
+        self.chip, self.tactics = chip, tactics
 
     def scalar(self, value: int, like: Node, dtype: DType = I32) -> Node:
         """A constant that broadcasts against `like`."""
