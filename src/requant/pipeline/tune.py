@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Generic, Literal, TypeVar
 
 from requant.errors import DataError, Error, TooLargeError
@@ -39,6 +40,7 @@ Feeds = Iterable[Feed | Reset]
 # Where none are held out, so many calibration samples are scored: the fewer, the more multiplications each takes.
 _FEWEST_SCORED, _MOST_SCORED, _SCORED_WORK = 4, 32, 1 << 34
 _JUDGED = {"normal": 32, "thorough": 128}
+_QUICK_MODEL = 1 << 28  # In multiplications.
 _REFITTED_WEIGHTS = 1 << 22  # Up to this many are rounded again on all the samples, once the judge has spoken.
 
 
@@ -109,11 +111,9 @@ class Tuner(Generic[Measured]):
         elif recipe is not None:
             tuned = self._replay(start, data.fitting, self.options.effort, recipe)
         else:
-            judge = Judge(start.graph, data.judged, self.target.scheme, _JUDGED[self.options.effort])
-            search = Search(Job(self._layers, data.fitting, judge, budget, self.options.effort), start, self)
-            tuned, curve = search.run()
-            decisions = replace(tuned.decisions, balanced_wide=search.balanced_wide, curve=tuple(curve))
-            tuned = replace(tuned, decisions=decisions)
+            tuned = self._search(
+                start, data.fitting, data.judged, self.options.effort, budget, few=data.kind == "held-out"
+            )
         self._enforce(budget, tuned, data, searched=searches(self.options) and recipe is None)
         return tuned
 
@@ -166,6 +166,17 @@ class Tuner(Generic[Measured]):
         if refits:
             rounded = round_weights(exact, of, scheme, samples, None, only=only, effort=effort)
         return self.confirm(exact, rounded, of, last=True)[0]
+
+    def _search(
+        self, start: Candidate, fitting: Feeds, judged: Feeds, effort: Effort, budget: Budget, *, few: bool
+    ) -> Tuned[Measured]:
+        judge = partial(Judge, start.graph, scheme=self.target.scheme, most=_JUDGED[effort])
+        quick = effort == "thorough" or sum(map(multiplications, start.graph.operations)) <= _QUICK_MODEL
+        job = Job(self._layers, fitting, judge(judged), budget, effort, judge(fitting) if few and quick else None)
+        search = Search(job, start, self)
+        tuned, curve = search.run()
+        decisions = replace(tuned.decisions, balanced_wide=search.balanced_wide, curve=tuple(curve))
+        return replace(tuned, decisions=decisions)
 
     def _replay(self, start: Candidate, fitting: Feeds, effort: Effort, recipe: Recipe) -> Tuned[Measured]:
         of, rough = self._from(recipe, start.graph), while_balancing(self._layers, recipe.balanced_wide)

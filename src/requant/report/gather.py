@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from requant.ir import Graph
+from requant.ir import Convert, Graph, Role
 from requant.ir.evaluate import Feed
 from requant.options import Options
 from requant.pipeline import Outcome
@@ -77,7 +77,7 @@ def gather(
         }
     )
     shortfall = _shortfall(report)
-    remedies = list(_remedies(report, target)) if shortfall else []
+    remedies = list(_remedies(report, outcome.quantized, target)) if shortfall else []
     worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in report.worst_layers[:3])
     warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
     advice = (*remedies, *_other_advice(report, manifest, target))
@@ -116,7 +116,7 @@ def _shortfall(facts: Facts) -> str | None:
     return f"The program is far from the float model: {'; '.join(faults[:3])}{more}." if faults else None
 
 
-def _remedies(facts: Facts, target: Target) -> Iterator[str]:
+def _remedies(facts: Facts, graph: Graph, target: Target) -> Iterator[str]:
     def widened(layer: Layer) -> str | None:
         """The narrowest precision that is wider than the layer's."""
         if (layer.weight_bits or 8) < 8:
@@ -125,10 +125,25 @@ def _remedies(facts: Facts, target: Target) -> Iterator[str]:
 
     modules = [layer for layer in facts.worst_layers if layer.module]
     if modules and (wider := widened(modules[0])) in target.precisions:
-        yield f"Try overrides={json.dumps({glob.escape(modules[0].module): wider}, ensure_ascii=False)}."
+        # A precision is the width at which a layer reads, so a wider result needs wider readers.
+        readers = _readers(graph, modules[0].node) if (modules[0].weight_bits or 8) >= 8 else []
+        overrides = {glob.escape(module): wider for module in (modules[0].module, *readers) if module}
+        yield f"Try overrides={json.dumps(overrides, ensure_ascii=False)}."
     if "a16w8" in target.precisions and not facts.precision.startswith("a16") and not facts.search:
         yield 'Try precision="a16w8" for the whole model, or let a search choose: precision="auto", effort="normal".'
     yield "Check that the calibration samples are like real inputs, and prepared in the same way."
+
+
+def _readers(graph: Graph, name: str) -> list[str]:
+    """The modules that compute with a node's result."""
+    carriers, modules = {name}, []
+    for node in graph.operations:
+        if any(operand.name in carriers for operand in node.inputs):
+            if node.op.role is Role.SELECTS or isinstance(node.op, Convert):
+                carriers.add(node.name)
+            else:
+                modules.append(node.source.module)
+    return modules
 
 
 def _other_advice(facts: Facts, manifest: Manifest, target: Target) -> Iterator[str]:

@@ -64,5 +64,8 @@ def table(data: TablePlot, box: tuple[int, int, int, int]) -> Plot:
 def search(points: Sequence[SearchPoint], box: tuple[int, int, int, int]) -> Plot:
     left, top, right, bottom = box
     x, y = Axis.over((p.cost for p in points), left, right), Axis.over((p.sqnr for p in points), bottom, top)
-    ordered = sorted(points, key=lambda point: (point.cost, point.sqnr))
-    return Plot(x, y, ("M" + "L".join(f"{x(point.cost):g} {y(point.sqnr):g}" for point in ordered),))
+    best: list[SearchPoint] = []
+    for point in sorted(points, key=lambda point: (point.cost, -point.sqnr)):
+        if not best or point.sqnr > best[-1].sqnr:
+            best.append(point)
+    return Plot(x, y, ("M" + "L".join(f"{x(point.cost):g} {y(point.sqnr):g}" for point in best),))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +49,8 @@ class Job:
     judge: Judge
     budget: Budget
     effort: Effort
+    # On the fitting samples. They flatter, but may hold a hard input of a kind that the judge's few lack.
+    second: Judge | None = None
 
 
 class Emulation:
@@ -77,13 +80,14 @@ class Emulation:
         return Ladder(graph, job.layers, noise, self._widths, *self._prices())
 
     def score(self, choice: Choice) -> tuple[float, float]:
-        """The SQNR, and the same less its margin."""
+        """The SQNR, and what other data can be expected to reach."""
         if (key := tuple(choice[name] for name in self.narrow)) not in self._scores:
             of = self._job.layers.under(choice)
             candidate = self._rounded(of)
             with step("Trying precisions"):
                 score = self._job.judge.score(candidate, of)
-            self._scores[key] = score.sqnr, score.sqnr - margin(score)
+                second = math.inf if self._job.second is None else self._job.second.sqnr(candidate, of)
+            self._scores[key] = score.sqnr, min(score.sqnr - margin(score), second)
         return self._scores[key]
 
     def cheapest(self, aim: float, base: Choice, limits: Limits, tolerance: float | None = None) -> Choice:
