@@ -182,6 +182,7 @@ def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], tensors: 
     (file,) = folder.glob("model_summary_*.csv")
     (summary,) = csv.DictReader(filter(None, file.read_text(encoding="utf-8").splitlines()))
     sram = round(1024 * float(summary["sram_memory_used"]))
+    weights_area = re.sub("[ -]", "_", summary["weights_storage_area"].lower())
     return Cost(
         cycles=int(float(summary["cycles_total"])),
         milliseconds=1000 * float(summary["inference_time"]),
@@ -191,7 +192,8 @@ def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], tensors: 
         macs_per_cycle=settings.device.macs,
         layers=_layers((folder / "model_debug.xml").read_text(encoding="utf-8"), tensors),
         figures={
-            name: int(float(summary[name])) for name in ("passes_before_fusing", "passes_after_fusing", "nn_macs")
+            **{name: int(float(summary[name])) for name in ("passes_before_fusing", "passes_after_fusing", "nn_macs")},
+            "weight_bytes_per_second": round(2**30 * float(summary[f"{weights_area}_bandwidth"])),
         },
     )
 
