@@ -37,9 +37,10 @@ def cycles(subject):
     for chip in chips(subject):
         name, value = f"cycles, NHWC input, {chip.name}", program(subject, chip).estimate(chip).cycles
         if subject.name in TINY_CNNS:
-            yield Figure.against(name, value, baselines.TFLITE_CYCLES[chip.name][subject.name], "TFLite", 1.02)
+            yield Figure.against(name, value, baselines.TFLITE_CYCLES[chip.name][subject.name], "TFLite", 1.0)
         else:
-            yield Figure.against(name, value, measures.executorch_cycles(subject, chip), "ExecuTorch", 1.01)
+            ratio = 1.01 if subject.name == "autoencoder" else 0.95
+            yield Figure.against(name, value, measures.executorch_cycles(subject, chip), "ExecuTorch", ratio)
 
 
 def cycles_nchw(subject):

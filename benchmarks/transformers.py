@@ -7,7 +7,7 @@ from benchmarks.subjects import benchmark
 
 LEAST_SQNR = {"distilbert": 30, "vit": 25}
 LEAST_AGREEMENT = {"distilbert": 99, "vit": 97}
-CYCLE_RATIO = {"distilbert": 0.9, "vit": 0.75}
+CYCLE_RATIO = {"distilbert": 0.9, "vit": 0.6}
 
 
 def wide(subject):
