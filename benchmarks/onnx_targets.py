@@ -15,10 +15,11 @@ import onnx
 import torch
 from torch import nn
 
-from benchmarks import hard_cases, harness, measures
+from benchmarks import hard_cases, harness, measures, oracles
 from benchmarks.harness import Figure
 from benchmarks.subjects import Program, Subject, arrays, benchmark, call, sqnr
 from requant.targets.onnx.runtime import onnxruntime
+from requant.targets.tosa.deserialize import deserialize
 
 HTP = "htp-sm8650"
 LEAST_SQNR = {"resnet18": 31, "resnet50": None, "distilbert": 35, "vit": 30}
@@ -190,6 +191,21 @@ def imported_figures(name, model, subject, train):
         held = {tensor.raw_data for tensor in onnx.load(program.folder / "model.onnx").graph.initializer}
         yield Figure(f"{name}: weights and scales changed, {target}", len(wanted - held), at_most=0)
         yield Figure(f"{name}: against PyTorch's, {target}, dB", measures.worst_sqnr(program), at_least=28)
+
+    # TOSA holds weights in another order, and of the scales only their ratios and those at the edges.
+    program = program_for(imported, "tosa", "a8w8")
+    constants = [
+        node.data for node in deserialize((program.folder / "model.tosa").read_bytes()).nodes if node.is_constant
+    ]
+    held = {np.sort(data[data != 0]).tobytes() for data in constants}
+    codes = [quantized.get_buffer(weight.target).numpy() for weight, _ in weights]
+    manifest = oracles.read_manifest(program.folder)
+    changed = sum(np.sort(data[data != 0]).tobytes() not in held for data in codes)
+    changed += sum(
+        np.float32(port["scale"]).tobytes() not in wanted for port in manifest["inputs"] + manifest["outputs"]
+    )
+    yield Figure(f"{name}: weights and edge scales changed, tosa", changed, at_most=0)
+    yield Figure(f"{name}: against PyTorch's, tosa, dB", measures.worst_sqnr(program), at_least=28)
 
 
 def quantized_already(subject):
