@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +19,7 @@ from requant.precision import Precision
 from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.onnx import spell
 from requant.targets.onnx.cpu_scheme import CpuScheme
-from requant.targets.onnx.model import Written, write
+from requant.targets.onnx.model import Written, write, write_sharing
 from requant.targets.onnx.prepare import COMMON_RULES
 from requant.targets.onnx.runtime import SessionEngine, open_session
 
@@ -46,7 +46,13 @@ class CpuTarget(Target):
         return spell.objection(node, precision, None)
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        written = write(part, None, options.quantized_io)
+        return self._checked(write(part, None, options.quantized_io))
+
+    def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
+        """Parts that keep their weights once, in `data_file`."""
+        return [self._checked(written) for written in write_sharing(parts, None, options.quantized_io, data_file)]
+
+    def _checked(self, written: Written) -> Built:
         built = written.built
         kernels, unfused = _optimized(written)
         notes = list(built.notes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -15,7 +15,7 @@ from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.onnx import qnn, spell
 from requant.targets.onnx.chips import Chip
 from requant.targets.onnx.htp_prepare import HTP_RULES
-from requant.targets.onnx.model import write
+from requant.targets.onnx.model import Written, write, write_sharing
 from requant.targets.onnx.runtime import SessionEngine, open_session
 from requant.targets.onnx.schemes import HtpScheme
 
@@ -39,30 +39,40 @@ class HtpTarget(Target):
         return spell.objection(node, precision, self.chip)
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        written = write(part, self.chip, options.quantized_io)
-        built = written.built
+        return self._compiled([write(part, self.chip, options.quantized_io)])[0]
+
+    def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
+        """Parts that keep their weights once in `data_file`, and once in a context binary."""
+        return self._compiled(write_sharing(parts, self.chip, options.quantized_io, data_file))
+
+    def _compiled(self, written: Sequence[Written]) -> list[Built]:
+        """The last part carries the context's files, figures and notes."""
         tools = {
             "onnxruntime": version("onnxruntime"),
             "provider_options": qnn.PROVIDER_OPTIONS | self.chip.provider_options,
             "session_config": qnn.SESSION_CONFIG,
         }
+        *earlier, built = (replace(x.built, tools=tools) for x in written)
         if not qnn.installed():
             note = f"There is no context binary, and Qualcomm's compiler has not checked {built.file}. {qnn.INSTALL}"
-            return replace(built, tools=tools, notes=(*built.notes, note))
+            return [*earlier, replace(built, notes=(*built.notes, note))]
 
-        context = qnn.compile_context(built.file, built.files, self.chip, written.authors)
+        files = {name: data for x in written for name, data in x.built.files.items()}
+        authors = {name: node for x in written for name, node in x.authors.items()}
+        context = qnn.compile_context([x.built.file for x in written], files, self.chip, authors)
         notes = list(built.notes)
         if context.half_precision:
             kinds = ", ".join(f"{count} {kind}" for kind, count in context.half_precision.items())
             notes.append(f"Qualcomm's compiler runs some steps in fp16, not in integers: {kinds}.")
         binary_bytes = sum(len(data) for name, data in context.files.items() if name.endswith(".bin"))
-        return replace(
+        last = replace(
             built,
             files={**built.files, **context.files},
             cost=Cost(flash_bytes=binary_bytes, figures=context.traffic),
             tools=tools | {"onnxruntime-qnn": version("onnxruntime-qnn")},
             notes=tuple(notes),
         )
+        return [*earlier, last]
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         if engine == "htp":

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as onnx
@@ -17,6 +17,7 @@ from requant.ops import Reshape
 from requant.options import chosen
 from requant.targets.base import Built, Port
 from requant.targets.onnx.chips import Chip
+from requant.targets.onnx.shared import SharedData
 from requant.targets.onnx.spell import SPELLINGS
 from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, element_type, unsigned
 
@@ -31,7 +32,19 @@ class Written:
     has_signed_weights: bool
 
 
-def write(part: Part, chip: Chip | None, quantized_io: bool | tuple[str, ...]) -> Written:
+def write_sharing(
+    parts: Sequence[Part], chip: Chip | None, quantized_io: bool | tuple[str, ...], data_file: str
+) -> list[Written]:
+    """Parts whose large constants are all in `data_file`."""
+    shared = SharedData(data_file)
+    written = [write(part, chip, quantized_io, shared) for part in parts]
+    data = shared.files()
+    return [replace(x, built=replace(x.built, files={**x.built.files, **data})) for x in written]
+
+
+def write(
+    part: Part, chip: Chip | None, quantized_io: bool | tuple[str, ...], shared: SharedData | None = None
+) -> Written:
     graph, w = part.graph, Writer(part.graph, chip)
     boundary = _Boundary(w, {name for name in (*graph.inputs, *graph.outputs) if chosen(quantized_io, name)})
     inputs = {name: boundary.enter(name, node) for name, node in graph.inputs.items()}
@@ -48,7 +61,10 @@ def write(part: Part, chip: Chip | None, quantized_io: bool | tuple[str, ...]) -
         read, boundary.results, nodes=w.nodes, initializers=w.initializers, opset_imports=opsets, name=part.name
     )
     file = f"{part.name}.onnx"
-    files = _serialized(onnx.Model(body, ir_version=ir_version, producer_name="requant"), file)
+    model = onnx.Model(body, ir_version=ir_version, producer_name="requant")
+    if shared is not None:
+        shared.take(body)
+    files = _serialized(model, file)
     unread = frozenset(name for name, value in w.inputs.items() if not value.uses())
     built = Built(file, files, inputs, outputs, unread, dict(operators), notes=tuple(boundary.notes))
     return Written(built, w.authors, any(value.dtype == onnx.DataType.INT8 for value in w.initializers))
@@ -120,7 +136,7 @@ def _declare(value: onnx.Value, node: Node, encoding: Encoding | None) -> None:
 
 def _serialized(model: onnx.Model, file: str) -> dict[str, bytes]:
     tensors = (value.const_value for value in model.graph.initializers.values())
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= LARGEST_INLINE_BYTES:
+    if sum(tensor.nbytes for tensor in tensors if isinstance(tensor, onnx.Tensor)) <= LARGEST_INLINE_BYTES:
         return {file: onnx.to_proto(model).SerializeToString(deterministic=True)}
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, Path(folder, file), external_data=f"{file}.data", size_threshold_bytes=1024)

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -23,6 +23,7 @@ from requant.errors import ToolError, UnsupportedError
 from requant.ir import Node
 from requant.numerics.encoding import Array
 from requant.targets.onnx.chips import Chip
+from requant.targets.onnx.shared import data_files
 
 WORKER = Path(__file__).with_name("qnn_worker.py")
 INSTALL = 'Install the extra from a checkout of requant: `pip install ".[qualcomm]"` (Linux or Windows).'
@@ -53,13 +54,20 @@ class Context:
     half_precision: Mapping[str, int]  # How many of each of the compiler's own operators give fp16.
 
 
-def compile_context(file: str, files: Mapping[str, bytes], chip: Chip, authors: Mapping[str, Node]) -> Context:
-    config = {"ep.context_enable": "1", "ep.context_embed_mode": "0", "ep.context_file_path": context_file(file)}
+def compile_context(
+    graphs: Sequence[str], files: Mapping[str, bytes], chip: Chip, authors: Mapping[str, Node]
+) -> Context:
+    """Several graphs get one binary, which holds their weights once. The traffic is that of the last."""
+    config = {"ep.context_enable": "1", "ep.context_embed_mode": "0"}
+    sessions = {file: config | {"ep.context_file_path": context_file(file)} for file in graphs}
+    if len(graphs) > 1:
+        sessions = {file: own | {"ep.share_ep_contexts": "1"} for file, own in sessions.items()}
+        sessions[graphs[-1]]["ep.stop_share_ep_contexts"] = "1"
     # Tracing makes the compiler list its final operators. The context binary is the same with and without it.
     provider = {"enable_htp_prepare_only": "1", "profiling_level": "optrace", "profiling_file_path": "profile.csv"}
     with closing(_Worker(files)) as worker:
         try:
-            worker.start(file, chip.provider_options | provider, config, _VERBOSE)
+            worker.start(sessions, chip.provider_options | provider, _VERBOSE)
         except ToolError as error:
             if refused := _refused(worker.log, authors):
                 raise UnsupportedError(
@@ -67,7 +75,7 @@ def compile_context(file: str, files: Mapping[str, bytes], chip: Chip, authors: 
                     "with other operators."
                 ) from error
             raise
-        stem = context_file(file).removesuffix(".onnx")
+        stem = tuple(context_file(file).removesuffix(".onnx") for file in graphs)
         made = {path.name: path.read_bytes() for path in sorted(worker.folder.iterdir()) if path.name.startswith(stem)}
         traffic = {name: int(count) for line in _lines(worker.log) for name, count in _TRAFFIC.findall(line)}
         half = Counter(kind for path in worker.folder.glob("*_schematic.bin") for kind in _half_precision(path))
@@ -80,8 +88,13 @@ class HtpEngine:
     def __init__(self, file: str, files: Mapping[str, bytes], chip: Chip) -> None:
         if not installed():
             raise ToolError(f"The engine 'htp' needs Qualcomm's libraries. {INSTALL}")
-        file = context_file(file) if context_file(file) in files else file
-        self._files = {name: data for name, data in files.items() if name.startswith(file.removesuffix(".onnx"))}
+        # Loading a binary that several graphs share crashes the emulator, so those are compiled again.
+        shared = {name: data for name, data in data_files(file, files).items() if not name.startswith(file)}
+        if shared or context_file(file) not in files:
+            self._files = {file: files[file], **data_files(file, files)}
+        else:
+            file = context_file(file)
+            self._files = {name: data for name, data in files.items() if name.startswith(file.removesuffix(".onnx"))}
         self._file, self._chip = file, chip
         self._worker: _Worker | None = None
         self._lock = threading.Lock()
@@ -91,7 +104,7 @@ class HtpEngine:
             worker, self._worker = self._worker, None  # One that fails or is interrupted is not asked again.
             if worker is None:
                 worker = _Worker(self._files)
-                worker.start(self._file, self._chip.provider_options, {}, _WARNINGS)
+                worker.start({self._file: {}}, self._chip.provider_options, _WARNINGS)
             outputs = worker.run(inputs)
             self._worker = worker
             return outputs
@@ -106,8 +119,10 @@ class _Worker:
         for name, data in files.items():
             (self.folder / name).write_bytes(data)
 
-    def start(self, file: str, provider: Mapping[str, str], config: Mapping[str, str], severity: int) -> None:
-        request = {"file": file, "provider": {**PROVIDER_OPTIONS, **provider}, "config": {**SESSION_CONFIG, **config}}
+    def start(self, sessions: Mapping[str, Mapping[str, str]], provider: Mapping[str, str], severity: int) -> None:
+        """`sessions` has each file's session config. The last one is what runs."""
+        configs = {file: {**SESSION_CONFIG, **config} for file, config in sessions.items()}
+        request = {"sessions": configs, "provider": {**PROVIDER_OPTIONS, **provider}}
         command = [sys.executable, "-P", str(WORKER), json.dumps(request | {"severity": severity})]
         environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
         with self.log.open("wb") as log:
@@ -117,7 +132,7 @@ class _Worker:
                     command, stdin=pipe, stdout=pipe, stderr=log, cwd=self.folder, env=environment, text=True
                 )
             )
-        self._await(f"load or compile {file}")
+        self._await(f"load or compile {' and '.join(sessions)}")
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         np.savez(self.folder / "inputs.npz", *inputs.values(), names=list(inputs))

@@ -1,7 +1,7 @@
 """Qualcomm's compiler and emulator, run as a script in a process of their own. It imports nothing of requant.
 
-Its one argument is a JSON object. It opens a session, and then answers each line on stdin by running the samples in
-inputs.npz and writing outputs.npz. Each step ends with one line on stdout: "ok", or an error.
+Its one argument is a JSON object. It opens sessions, and then answers each line on stdin by running the last on the
+samples in inputs.npz and writing outputs.npz. Each step ends with one line on stdout: "ok", or an error.
 """
 
 import json
@@ -12,20 +12,23 @@ from typing import Any, TextIO
 import numpy as np
 
 
-def open_session(file: str, provider: dict[str, str], config: dict[str, str], severity: int) -> Any:
+def open_sessions(sessions: dict[str, dict[str, str]], provider: dict[str, str], severity: int) -> list[Any]:
     import onnxruntime
     import onnxruntime_qnn as qnn
 
     onnxruntime.set_default_logger_severity(severity)  # The provider reads it as it is registered.
     onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = severity, 1
-    for key, value in config.items():
-        options.add_session_config_entry(key, value)
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == qnn.EP_NAME]
-    options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), **provider})
-    # Otherwise a failed run is repeated on the CPU, and its answer returned.
-    return onnxruntime.InferenceSession(file, options, enable_fallback=False)
+    opened = []
+    for file, config in sessions.items():
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = severity, 1
+        for key, value in config.items():
+            options.add_session_config_entry(key, value)
+        options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), **provider})
+        # Otherwise a failed run is repeated on the CPU, and its answer returned.
+        opened.append(onnxruntime.InferenceSession(file, options, enable_fallback=False))
+    return opened
 
 
 def run(session: Any, count: int) -> None:
@@ -39,10 +42,10 @@ def run(session: Any, count: int) -> None:
 
 
 def serve(replies: TextIO) -> None:
-    session = open_session(**json.loads(sys.argv[1]))
+    sessions = open_sessions(**json.loads(sys.argv[1]))
     print("ok", file=replies, flush=True)
     for line in sys.stdin:
-        run(session, int(line))
+        run(sessions[-1], int(line))
         print("ok", file=replies, flush=True)
 
 

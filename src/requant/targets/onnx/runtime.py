@@ -14,6 +14,7 @@ import torch
 
 from requant.errors import DataError, ToolError
 from requant.numerics.encoding import Array
+from requant.targets.onnx.shared import data_files
 
 _FATAL_ONLY = 4  # Anything worse comes back as an exception.
 
@@ -41,8 +42,8 @@ def open_session(
         config = {**config, "session.optimized_model_external_initializers_file_name": "weights"}
     for key, value in config.items():
         options.add_session_config_entry(key, value)
-    if (weights := files.get(f"{file}.data")) is not None:
-        options.add_external_initializers_from_files_in_memory([f"{file}.data"], [weights], [len(weights)])
+    for name, weights in data_files(file, files).items():
+        options.add_external_initializers_from_files_in_memory([name], [weights], [len(weights)])
     with _reported(ToolError, f"onnxruntime cannot load {file}"):
         return runtime.InferenceSession(files[file], options, ["CPUExecutionProvider"], enable_fallback=False)
 
