@@ -54,9 +54,9 @@ def read_manifest(folder: Path) -> dict:
 class Reference:
     """A saved TOSA program on Arm's reference model. State carries over from call to call."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, file: str = "model.tosa") -> None:
         self.manifest = read_manifest(folder)
-        self.file = (folder / "model.tosa").read_bytes()
+        self.file = (folder / file).read_bytes()
         reader = tosa_serializer.TosaSerializer("")
         reader.deserializeFlatbuffer(self.file)
         block = reader.regions[0].basicBlocks[0]
@@ -68,14 +68,18 @@ class Reference:
         """The file's integer outputs, by name, for the leaves of the model's arguments."""
         entries = zip(self.manifest["inputs"], leaves, strict=True)
         inputs = self.state | {entry["name"]: integers(entry, leaf) for entry, leaf in entries if entry["name"]}
+        outputs = self.run(inputs)
+        self.state = {entry["input"]: outputs[entry["output"]] for entry in self.manifest["state"]}
+        return outputs
+
+    def run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """From the file's own tensors to its own, by name."""
         # TOSA's integers carry no sign.
         arrays = [inputs[name].astype(f"i{inputs[name].itemsize}", order="C") for name in self.input_names]
         results, status = tosa_reference_model.run(self.file, arrays, tosa_level="EIGHTK")
         if status != tosa_reference_model.GraphStatus.TOSA_VALID:
             raise RuntimeError(f"The reference model's status is {status.name}.")
-        outputs = dict(zip(self.output_names, results, strict=True))
-        self.state = {entry["input"]: outputs[entry["output"]] for entry in self.manifest["state"]}
-        return outputs
+        return dict(zip(self.output_names, results, strict=True))
 
     def differences(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> int:
         """How many elements of `outputs` stand for other integers than the reference model gives for `inputs`."""

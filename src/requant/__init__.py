@@ -6,18 +6,34 @@ from typing import TYPE_CHECKING
 from requant.errors import AccuracyWarning, Error
 from requant.reset import RESET
 
-__all__ = ["RESET", "AccuracyWarning", "Compiled", "Error", "Input", "compile", "load", "register_pointwise"]
+__all__ = [
+    "RESET",
+    "AccuracyWarning",
+    "Compiled",
+    "Error",
+    "Input",
+    "LanguageModel",
+    "compile",
+    "compile_llm",
+    "load",
+    "register_pointwise",
+]
 
 if TYPE_CHECKING:
-    from requant.api import compile, load
+    from requant.api import compile
     from requant.capture import register_pointwise
     from requant.compiled import Compiled
+    from requant.llm.compile import compile_llm
+    from requant.llm.load import load
+    from requant.llm.model import LanguageModel
     from requant.sensor import Input
 else:
     # These import torch or NumPy, which is slow, so each waits for its first use.
     _HOMES = {
         "compile": "api",
-        "load": "api",
+        "compile_llm": "llm.compile",
+        "load": "llm.load",
+        "LanguageModel": "llm.model",
         "Compiled": "compiled",
         "register_pointwise": "capture",
         "Input": "sensor",

@@ -1,0 +1,88 @@
+"""From the quantized prefill graph to the files and the manifest of both entries."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from importlib.metadata import version
+
+from requant.data.nesting import Container, Nesting
+from requant.ir import Graph
+from requant.ir.program import Part
+from requant.ir.trace import Trace
+from requant.llm.layout import DECODE, PREFILL, Layout
+from requant.llm.resize import resized
+from requant.options import Options
+from requant.pipeline.edges import spell_out_edges
+from requant.pipeline.partition import partition
+from requant.pipeline.shards import assign_shards
+from requant.saved.manifest import GraphFile, Manifest, Port, Tensor
+from requant.targets.base import Built, Target
+from requant.targets.onnx.cpu import CpuTarget
+from requant.targets.onnx.htp import HtpTarget
+
+
+def build(prefill: Graph, layout: Layout, target: Target, options: Options) -> list[tuple[Part, Built]]:
+    """Shard by shard, prefill before decode. Both are cut at the same places, so that they can share weights."""
+    stages = assign_shards(prefill, [("npu", list(prefill.operations))], options.shards)
+    shard_of = {node.name: index for index, (_, nodes) in enumerate(stages) for node in nodes}
+    entries = {
+        entry: partition(graph, {node: shard_of[node.name] for node in graph.operations})
+        for entry, graph in ((PREFILL, prefill), (DECODE, resized(prefill, layout, 1)))
+    }
+    cache = [name for x in layout.cache for name in (x.input, x.output) if prefill.inputs[x.input].type.encoding]
+    # With more effort a target would try other spellings, and each try compiles all the weights again.
+    options = options.model_copy(update={"quantized_io": tuple(cache), "effort": "fast"})
+    edges = spell_out_edges(options, prefill, entries[PREFILL], {})
+    results: list[tuple[Part, Built]] = []
+    for index in range(len(stages)):
+        suffix = f"_{index}" if len(stages) > 1 else ""
+        parts = [Part(entry + suffix, graphs[index], entry=entry) for entry, graphs in entries.items()]
+        if isinstance(target, CpuTarget | HtpTarget):
+            built = target.build_sharing(parts, edges, f"weights{suffix}.data")
+        else:
+            built = [target.build(part, edges, Trace()) for part in parts]
+        results += zip(parts, built, strict=True)
+    return results
+
+
+def describe(prefill: Graph, parts: list[tuple[Part, Built]], target: Target) -> Manifest:
+    """Its inputs and outputs are prefill's. Decode's differ only in their sizes."""
+    graphs = [
+        GraphFile(
+            file=built.file,
+            device=part.device,
+            entry=part.entry,
+            inputs=tuple(
+                Port(name=name, shape=node.shape, **asdict(built.inputs[name]))
+                for name, node in part.graph.inputs.items()
+                if name not in built.unread
+            ),
+            outputs=tuple(
+                Port(name=name, shape=node.shape, **asdict(built.outputs[name]))
+                for name, node in part.graph.outputs.items()
+            ),
+            operators=dict(sorted(built.operators.items())),
+        )
+        for part, built in sorted(parts, key=lambda pair: pair[0].entry == DECODE)
+    ]
+    ports = {port.name: port for graph in reversed(graphs) for port in (*graph.inputs, *graph.outputs)}
+    inputs, outputs = (
+        tuple(
+            Tensor.model_validate({**dict(ports[name]), "label": name, "model_dtype": node.dtype.value})
+            for name, node in edge.items()
+            if name in ports
+        )
+        for edge in (prefill.inputs, prefill.outputs)
+    )
+    return Manifest(
+        target=target.name,
+        graphs=tuple(graphs),
+        inputs=inputs,
+        outputs=outputs,
+        nesting=Nesting(
+            arguments={x.label: index for index, x in enumerate(inputs)},
+            positions=tuple(x.label for x in inputs),
+            result=Container(kind="dict", items=tuple(range(len(outputs))), keys=tuple(x.label for x in outputs)),
+        ),
+        tools={"requant": version("requant")} | {key: x for _, built in parts for key, x in built.tools.items()},
+    )

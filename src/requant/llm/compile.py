@@ -1,0 +1,161 @@
+"""`compile_llm`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from requant.errors import AccuracyWarning, Error
+from requant.ir.program import Part
+from requant.llm import source
+from requant.llm.build import build, describe
+from requant.llm.export import eager_logits
+from requant.llm.layout import DECODE, LAYOUT, PREFILL
+from requant.llm.model import LanguageModel
+from requant.llm.quantize import Quantized, quantize
+from requant.llm.report import Accuracy, Cycles, Report
+from requant.llm.settings import Settings
+from requant.llm.texts import Passage, filled, passages, read_tokens
+from requant.ops import Linear
+from requant.progress import bar, step
+from requant.saved.describe import recipe
+from requant.saved.folder import RECIPE, json_bytes
+from requant.saved.runner import Runner
+from requant.targets.base import Built
+
+_HELD_OUT, _EVALUATED = 2, 16  # Passages.
+_WORST_KL = 0.25
+
+
+def compile_llm(
+    model: nn.Module | str | os.PathLike[str],
+    texts: Iterable[str],
+    target: str | None = None,
+    *,
+    precision: str | None = None,
+    context: int = 256,
+    shards: int = 1,
+    tokenizer: Any = None,
+    evaluation: Iterable[str] | None = None,
+    cache_bits: int | None = None,
+    calibration_tokens: int | None = None,
+    device: str | torch.device = "cpu",
+    trust_remote_code: bool = False,
+    system_config: str | None = None,
+    memory_mode: str | None = None,
+    vela_config: str | os.PathLike[str] | None = None,
+) -> LanguageModel:
+    """Compile a Hugging Face decoder to prefill and decode graphs, and measure them against the float model.
+
+    Args:
+        model: A decoder, or its Hugging Face id or folder. It is never modified.
+        texts: Strings like those that the model will see.
+        target: The chip or runtime, such as "htp-sm8650". `requant targets` lists them.
+        precision: "a16w8" by default, or "a16w4". On cpu, "a8w8" by default, or "a8w4".
+        context: The most tokens that a prompt and its answer have together.
+        shards: Cut prefill and decode into this many graphs each.
+        tokenizer: A tokenizer, or its id or folder. It is needed only for a model that was not loaded by name.
+        evaluation: Text on which accuracy is measured, up to 16 contexts. By default some of `texts` is held out.
+        cache_bits: On an NPU, 8 by default, or 16. On cpu the cache is float.
+        calibration_tokens: How much of `texts` is used. The default is 2,048 tokens, or 8,192 for 4-bit weights.
+        device: Where to calibrate and round, such as "cuda". One block at a time is there.
+        trust_remote_code: Run the code in the model's repository.
+        system_config: Ethos-U. Vela's system configuration.
+        memory_mode: Ethos-U. Vela's memory mode.
+        vela_config: Ethos-U. The path of a Vela `.ini` file that defines those two.
+
+    Raises:
+        requant.Error: For every refusal, with its cause and a way out.
+
+    Warns:
+        requant.AccuracyWarning: If the program is far from the float model.
+    """
+    vela = {"system_config": system_config, "memory_mode": memory_mode, "vela_config": vela_config}
+    settings = Settings.checked(
+        target, precision, context, cache_bits, calibration_tokens, device, shards=shards, **vela
+    )
+    decoder = source.open_decoder(model, trust_remote_code)
+    name = Path(decoder.name_or_path).name or type(decoder).__name__
+    if context > (longest := getattr(decoder.config, "max_position_embeddings", None) or context):
+        raise Error(
+            f"context={context} is more than the {longest} positions that {name} has. Ask for {longest} or less."
+        )
+    tokenizer = source.open_tokenizer(tokenizer, decoder, trust_remote_code)
+    vocabulary = len(decoder.get_input_embeddings().weight)
+
+    def read(given: Iterable[str], most: int, role: str) -> list[Passage]:
+        return [x for x in passages(read_tokens(given, tokenizer, most, vocabulary, role), tokenizer, context) if x[1:]]
+
+    fitting = read(texts, settings.calibration_tokens + _HELD_OUT * context * (evaluation is None), "calibration")
+    if evaluation is not None:
+        scored, measured_on = read(evaluation, _EVALUATED * context, "evaluation"), "evaluation"
+    elif held := min(len(fitting) // 4, _HELD_OUT):
+        fitting, scored, measured_on = fitting[:-held], fitting[-held:], "held-out"
+    else:
+        scored, measured_on = fitting, "calibration"
+
+    quantized = quantize(decoder, filled(fitting, tokenizer, context), settings)
+    files = source.tokenizer_files(tokenizer)
+    ends = source.stop_tokens(decoder, tokenizer)
+    layout = quantized.layout.model_copy(update={"stop_tokens": ends, "tokenizer": tuple(files)})
+    with step("Building"):
+        parts = build(quantized.graph, layout, settings.target, settings.options)
+    program = {file: data for _, built in parts for file, data in built.files.items()}
+    asked = {"context": context, "cache_bits": settings.cache_bits, "calibration_tokens": settings.calibration_tokens}
+    files |= {LAYOUT: json_bytes(layout.model_dump()), RECIPE: json_bytes(recipe(settings.options) | {"llm": asked})}
+    llm = LanguageModel(Runner(describe(quantized.graph, parts, settings.target), files | program), layout)
+
+    accuracy = Accuracy.of(
+        (torch.tensor(passage), torch.from_numpy(eager_logits(decoder, passage)), llm.logits([passage])[0])
+        for passage in bar(scored, "Measuring accuracy")
+    )
+    facts = {
+        "model": name,
+        "target": settings.target.name,
+        "precision": str(settings.precision),
+        "context": context,
+        "chunk": layout.chunk,
+        "cache_bits": settings.cache_bits,
+        "engine": next(iter(settings.target.engines.values())),
+        "measured_on": measured_on,
+        "calibration_tokens": sum(map(len, fitting)),
+        "rewrites": quantized.rewrites,
+        "layers_at_8_bits": quantized.spared,
+        "cycles_per_token": _cycles(quantized, parts),
+        "files": {file: len(data) for file, data in sorted(program.items())},
+        "notes": tuple(dict.fromkeys([*quantized.notes, *(note for _, built in parts for note in built.notes)])),
+        "warning": _warning(accuracy),
+    }
+    llm.report = Report.model_validate(accuracy.model_dump() | facts)
+    if llm.report.warning:
+        warnings.warn(llm.report.warning, AccuracyWarning, stacklevel=2)
+    return llm
+
+
+def _warning(accuracy: Accuracy) -> str | None:
+    if accuracy.kl <= _WORST_KL:
+        return None
+    return (
+        f"The program is far from the float model: its KL is {accuracy.kl:.2f}. "
+        "Use wider activations, weights or cache, or calibrate on more text."
+    )
+
+
+def _cycles(quantized: Quantized, parts: list[tuple[Part, Built]]) -> Cycles | None:
+    cost = parts[0][1].cost
+    if not (cost.cycles and cost.milliseconds):
+        return None
+    prefill, decode = (
+        sum(x.cost.cycles or 0 for part, x in parts if part.entry == entry) for entry in (PREFILL, DECODE)
+    )
+    weights = [node.inputs[1] for node in quantized.graph.operations if isinstance(node.op, Linear)]
+    bits = sum(x.data.size * (x.encoding.codes.high - x.encoding.codes.low).bit_length() for x in weights)
+    seconds = bits / 8 / cost.figures["weight_bytes_per_second"]
+    floor = round(seconds * 1000 * cost.cycles / cost.milliseconds)
+    return Cycles(prefill=prefill // quantized.layout.chunk, decode=decode, floor=floor)

@@ -1,0 +1,55 @@
+"""Whatever depends on positions alone, such as rotary sines, becomes a table with a row for each position.
+
+Computed on a chip, the angle of a late position would lose most of its bits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from requant.ir import Builder, Graph, Node
+from requant.ir.evaluate import Interpreter
+from requant.llm.layout import POSITIONS, Layout
+from requant.ops import Gather, Reshape
+
+
+def positional(graph: Graph) -> set[Node]:
+    """The nodes that read positions, and nothing else but constants."""
+    found = {graph.inputs[POSITIONS]}
+    for node in graph.operations:
+        if all(operand in found or operand.is_constant for operand in node.inputs):
+            found.add(node)
+    return found
+
+
+def tabulate_positions(graph: Graph, layout: Layout) -> Graph:
+    inside, chunk, positions = positional(graph), layout.chunk, graph.inputs[POSITIONS]
+    edge = {
+        node.name: node
+        for node in inside
+        if node.is_real
+        and not inside.issuperset(graph.readers[node])
+        and next((size for size in node.shape if size != 1), 1) == chunk
+    }
+    needed = {*inside, *(operand for node in inside for operand in node.inputs)}
+    run = Interpreter(
+        replace(graph, nodes=tuple(x for x in graph.nodes if x in needed), inputs={POSITIONS: positions}, outputs=edge)
+    )
+    chunks = (
+        torch.arange(layout.context + -layout.context % chunk).clamp(max=layout.context - 1).int().reshape(-1, chunk)
+    )
+    rows = [run({POSITIONS: part[None]}) for part in chunks]
+    builder = Builder(graph.stage)
+
+    def visit(node: Node, operands: list[Node]) -> Node:
+        if node.name not in edge:
+            return builder.copy(node, operands)
+        table = np.concatenate([row[node.name].reshape(chunk, -1).numpy() for row in rows])[: layout.context]
+        indices = builder.add(Reshape((chunk,)), builder.copy(positions))
+        return builder.add(Reshape(node.shape), builder.add(Gather(0), builder.constant(table), indices))
+
+    made = builder.replay(graph, visit)
+    return builder.finish({name: made[node] for name, node in graph.outputs.items()})

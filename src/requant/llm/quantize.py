@@ -1,0 +1,72 @@
+"""From a decoder to its quantized prefill graph, through the compiler's own passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from requant.ir import Graph
+from requant.llm import fit
+from requant.llm.blocks import Blocks
+from requant.llm.export import check, export
+from requant.llm.layout import Layout
+from requant.llm.positions import tabulate_positions
+from requant.llm.rewrites import rewrite_for_accuracy
+from requant.llm.settings import Settings
+from requant.llm.texts import Passage
+from requant.llm.widths import pin_cache, precisions_for, scheme_for, spare
+from requant.pipeline.checks import objections, refuse, refuse_uncalibrated
+from requant.progress import step
+from requant.quantize.materialize import materialize
+from requant.quantize.plan import Plan, make_plan
+from requant.quantize.ranges import RangePolicy
+from requant.quantize.statistics import Statistics
+from requant.recover.rounding import with_rounded
+from requant.simplify import simplify
+
+_WEIGHED_PASSAGES = 4
+
+
+@dataclass(frozen=True)
+class Quantized:
+    graph: Graph
+    layout: Layout
+    rewrites: tuple[str, ...]
+    spared: tuple[str, ...]  # The modules that keep 8 bits where the others have 4.
+    notes: tuple[str, ...]
+
+
+def float_graph(decoder: Any, context: int) -> tuple[Graph, Layout]:
+    graph, layout = export(decoder, context)
+    return simplify(tabulate_positions(graph, layout)), layout
+
+
+def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Quantized:
+    target, bits = settings.target, settings.cache_bits
+    with step("Exporting"):
+        graph, layout = float_graph(decoder, settings.context)
+        prepared = target.prepare(graph)
+        refuse(objections(prepared, precisions_for(prepared, target, settings.precision, set()), target), target)
+        check(prepared, layout, decoder, passages[0])
+    rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, integer_cache=bits is not None)
+    graph = prepared = target.prepare(rewritten.graph)
+
+    blocks, scheme = Blocks(graph, layout, settings.device), scheme_for(target, bits)
+    narrow = settings.precision.weights == 4
+    spared = spare(graph, fit.sensitivities(blocks, passages[:_WEIGHED_PASSAGES])) if narrow else set()
+    statistics: dict[str, Statistics] = {}
+
+    def plan(graph: Graph) -> Plan:
+        precisions = precisions_for(graph, target, settings.precision, spared)
+        return make_plan(graph, precisions, statistics, scheme, RangePolicy())
+
+    if plan(graph).uncalibrated:  # A CPU seldom needs a range.
+        statistics = fit.calibrate(blocks, passages)
+    if bits is not None:
+        graph, statistics = pin_cache(graph, layout, statistics, scheme, bits)
+    exact = plan(graph)
+    final = plan(with_rounded(exact, fit.round_weights(blocks, exact, passages)))
+    refuse_uncalibrated(final.uncalibrated)
+    modules = tuple(node.source.module.removeprefix("model.") for node in graph.operations if node.name in spared)
+    return Quantized(materialize(final), layout, rewritten.applied, modules, (*rewritten.notes, *final.notes))

@@ -1,0 +1,53 @@
+"""Apply the float rewrites that the graph's structure allows. Each is kept only if the logits stay as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from requant.ir import Graph
+from requant.llm.blocks import Blocks
+from requant.llm.export import agree, evaluate
+from requant.llm.fit import key_peaks
+from requant.llm.heads import equalize_keys, rotate_values
+from requant.llm.layout import LOGITS, Layout
+from requant.llm.rotate import UnsuitedError, rotate_stream
+from requant.llm.texts import Passage
+
+_KEY_PASSAGES = 4
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    graph: Graph
+    applied: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def rewrite_for_accuracy(
+    graph: Graph, layout: Layout, passages: Sequence[Passage], device: torch.device, *, integer_cache: bool
+) -> Rewritten:
+    rewrites: dict[str, Callable[[Graph], Graph]] = {
+        "residual rotation": rotate_stream,
+        "value rotation": lambda graph: rotate_values(graph, layout),
+    }
+    if integer_cache:
+        peaks = key_peaks(Blocks(graph, layout, device), layout, passages[:_KEY_PASSAGES])
+        rewrites["key equalization"] = lambda graph: equalize_keys(graph, layout, peaks)
+    feed = layout.first_feed(passages[0][: layout.chunk])
+    expected = evaluate(graph, feed)[LOGITS]
+    applied, notes = [], []
+    for name, rewrite in rewrites.items():
+        try:
+            changed = rewrite(graph)
+        except UnsuitedError as error:
+            notes.append(f"The {name} is left out: {error}.")
+            continue
+        if agree(expected, evaluate(changed, feed)[LOGITS]):
+            graph = changed
+            applied.append(name)
+        else:
+            notes.append(f"The {name} is left out: it would change this model's logits.")
+    return Rewritten(graph, tuple(applied), tuple(notes))

@@ -1,0 +1,122 @@
+"""The user's decoder and tokenizer. A repository's own code runs only if the user asks for it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from requant.capture.stand_in import stand_in
+from requant.data.files.reading import first_line
+from requant.errors import DataError, Error, UnsupportedError
+
+
+def transformers() -> Any:
+    try:
+        return importlib.import_module("transformers")
+    except ImportError:
+        raise Error('Language models need transformers: in a checkout, pip install ".[transformers]".') from None
+
+
+def not_a_decoder(name: str, why: str) -> Error:
+    return UnsupportedError(
+        f"{name} is not a decoder-only language model: {why}. "
+        "Give one that AutoModelForCausalLM loads, or compile this one with requant.compile."
+    )
+
+
+def open_decoder(model: object, trust_remote_code: bool) -> Any:
+    """A float32 stand-in on the CPU, with plain attention. The user's own model is never changed."""
+    if isinstance(model, str | os.PathLike):
+        model = _load(os.fspath(model), trust_remote_code)
+    name = type(model).__name__
+    if not isinstance(model, nn.Module) or not hasattr(model, "can_generate"):
+        raise not_a_decoder(name, "it is neither a Hugging Face model nor the id or folder of one")
+    given: Any = model
+    if given.config.is_encoder_decoder:
+        raise not_a_decoder(name, "it has an encoder")
+    if not given.can_generate():
+        raise not_a_decoder(name, "it has no head that predicts the next token")
+
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
+        moved = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
+        return nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved
+
+    if any(tensor.is_meta for tensor in model.parameters()):
+        raise DataError(f"{name} has weights on the meta device. Load it whole, with no device_map.")
+    decoder: Any = stand_in(model, {id(x): plain(x) for x in (*model.parameters(), *model.buffers())})
+    decoder.config._attn_implementation = "eager"
+    return decoder
+
+
+def open_tokenizer(tokenizer: Any, decoder: Any, trust_remote_code: bool) -> Any:
+    source = decoder.name_or_path if tokenizer is None else tokenizer
+    if isinstance(source, str | os.PathLike):
+        if not source:
+            raise DataError("The model was not loaded by name, so its tokenizer is not known. Pass tokenizer=.")
+        with _loading(f"the tokenizer of {source}"):
+            tokenizer = transformers().AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise DataError(f"tokenizer is a {type(tokenizer).__name__}. Pass one of transformers, or its id or folder.")
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # What a folder without its files gives.
+        raise DataError(f"{source} has no tokenizer. Pass tokenizer=.")
+    return tokenizer
+
+
+def stop_tokens(decoder: Any, tokenizer: Any) -> tuple[int, ...]:
+    ends = getattr(decoder.generation_config, "eos_token_id", None)
+    return tuple(sorted({*(ends if isinstance(ends, list | tuple) else [ends]), tokenizer.eos_token_id} - {None}))
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = sorted(Path(folder).iterdir())
+        return {path.name: path.read_bytes() for path in paths if path.is_file() and path.suffix != ".py"}
+
+
+def saved_tokenizer(files: Mapping[str, bytes]) -> Any:
+    library = transformers()
+    with tempfile.TemporaryDirectory() as folder, _loading("the saved tokenizer"):
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        # tokenizer.json says all that it does, whichever class wrote it.
+        kind = library.PreTrainedTokenizerFast if "tokenizer.json" in files else library.AutoTokenizer
+        return kind.from_pretrained(folder, trust_remote_code=False)
+
+
+def _load(source: str, trust_remote_code: bool) -> Any:
+    library = transformers()
+    with _loading(source):
+        config = library.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        kind = getattr(library, (config.architectures or [""])[0], None)
+        if config.is_encoder_decoder or (kind is not None and not kind.can_generate()):
+            raise not_a_decoder(source, f"it is a {kind.__name__ if kind else config.model_type}")
+        model, loaded = library.AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    if missing := sorted(loaded["missing_keys"]):
+        raise DataError(f"{source} has no weights for {missing[0]}, which would be random. Save the whole model.")
+    return model
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise DataError(
+                f"Loading {what} needs remote code from its repository, which was not run. "
+                "Read that code, and if you trust it pass trust_remote_code=True (--trust-remote-code)."
+            ) from None
+        raise DataError(f"Cannot load {what}: {first_line(error)}. Check the id or the folder.") from error

@@ -1,0 +1,57 @@
+"""Texts become passages that fill the context, so that no statistic sees padding or an empty cache slot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import cycle, islice
+from typing import Any
+
+from requant.errors import DataError
+
+Passage = list[int]
+
+_FEWEST_TOKENS = 32
+
+
+def encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+
+def encode_chat(tokenizer: Any, messages: Any) -> list[int]:
+    return encode(tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False), False)
+
+
+def read_tokens(texts: Iterable[str], tokenizer: Any, most: int, vocabulary: int, role: str) -> list[int]:
+    """The texts one after another. No more are read than `most` tokens need."""
+    if not isinstance(texts, Iterable):
+        raise DataError(f"The {role} text is a {type(texts).__name__}. Pass an iterable of strings.")
+    tokens: list[int] = []
+    for index, text in enumerate([texts] if isinstance(texts, str) else texts):
+        if not isinstance(text, str):
+            raise DataError(f"Item {index} of the {role} text is a {type(text).__name__}. Pass strings.")
+        tokens += encode(tokenizer, text, special=False) if text.strip() else []
+        if len(tokens) >= most:
+            break
+    if len(tokens) < min(_FEWEST_TOKENS, most):
+        cause = f"too short: {len(tokens)} tokens, where {_FEWEST_TOKENS} is the least" if tokens else "empty"
+        raise DataError(f"The {role} text is {cause}. Give a few thousand words like those that the model will see.")
+    if max(tokens) >= vocabulary:
+        raise DataError(
+            f"The tokenizer gives the token {max(tokens)}, and the model has only {vocabulary}. Pass its own tokenizer."
+        )
+    return tokens[:most]
+
+
+def passages(tokens: list[int], tokenizer: Any, context: int) -> list[Passage]:
+    """Each starts as the tokenizer starts a text. The last may be short."""
+    start = [token for token in encode(tokenizer, "a")[:1] if token == tokenizer.bos_token_id]
+    length = context - len(start)
+    return [start + tokens[at : at + length] for at in range(0, len(tokens), length)]
+
+
+def filled(given: list[Passage], tokenizer: Any, context: int) -> list[Passage]:
+    """Passages of `context` tokens. The first tokens of a chat are extreme ones, so one passage starts as chats do."""
+    if tokenizer.chat_template:
+        opening = tokenizer.decode(given[0][: context // 4], skip_special_tokens=True)
+        given = [*given, encode_chat(tokenizer, [{"role": "user", "content": opening}])]
+    return [(passage + list(islice(cycle(given[0][1:]), context)))[:context] for passage in given]
