@@ -10,7 +10,7 @@ import click
 import requant
 from requant.cli import options
 from requant.cli.options import FILE, PATH, Command, flag
-from requant.cli.output import Result, prints
+from requant.cli.output import Result, Streamed, prints
 
 DATA_HELP = """DATA is .npy, .npz, .pt or .safetensors; a picture; text as .txt, .csv, .tsv or .jsonl; or a folder of
 any of those."""
@@ -35,6 +35,8 @@ main.command_class = Command
 @click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The folder to save in.")
 @click.option("--format", "formats", type=options.formats, metavar="NAME", multiple=True, help=FORMAT_HELP)
 @options.together(*options.COMPILE.values())
+@click.option("--llm", is_flag=True, help="MODEL is a Hugging Face decoder, and DATA is text. See `requant generate`.")
+@options.together(*options.LANGUAGE.values())
 @options.model_and_data
 @prints
 def compile_model(**arguments: Any) -> Result:
@@ -108,6 +110,24 @@ def compare(**arguments: Any) -> Result:
     from requant.cli.compare import compare_outputs
 
     return compare_outputs(**arguments)
+
+
+@main.command()
+@folder_argument
+@click.argument("prompt")
+@flag("--max-new-tokens", int, "N", "Stop after so many. Default: when the context is full.")
+@click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
+@flag("--temperature", float, "T", "Above 0, sample. Default: take the likeliest token.")
+@flag("--top-k", int, "N", "Sample among so many of the likeliest tokens.")
+@flag("--top-p", float, "P", "Sample among the likeliest tokens that together have this probability.")
+@flag("--seed", int, "N", "The same seed gives the same samples. Default: 0.")
+@engine_option
+@prints
+def generate(**arguments: Any) -> Streamed:
+    """Run a language model, and print its text as it comes."""
+    from requant.cli.language import generate_text
+
+    return generate_text(**arguments)
 
 
 @main.command()

@@ -11,6 +11,7 @@ import click
 import requant
 from requant.cli import options
 from requant.cli.job import open_job
+from requant.cli.language import compile_language_model
 from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
 from requant.errors import Error
@@ -19,15 +20,19 @@ from requant.targets.registry import find_target
 from requant.targets.tosa.devices import DEVICES
 
 
-def compile_and_save(model: str, output: Path, formats: Sequence[Sequence[str]], **flags: Any) -> Result:
-    settings = {name: value for name in options.COMPILE if (value := flags.pop(name)) is not None}
+def compile_and_save(model: str, output: Path, formats: Sequence[Sequence[str]], llm: bool, **flags: Any) -> Result:
     chosen = list(dict.fromkeys(name for names in formats for name in names))
     # `save` would refuse these too, but only after the long work.
-    if find_target(settings["target"]).name not in DEVICES and chosen:
-        raise Error(f"--format is for Ethos-U targets. Leave it out for {settings['target']}.")
+    if find_target(flags["target"]).name not in DEVICES and chosen:
+        raise Error(f"--format is for Ethos-U targets. Leave it out for {flags['target']}.")
     if output.is_file() or (any(output.glob("[!.]*")) and not (output / MANIFEST).exists()):
         raise Error(f"{output} exists, and requant did not write it. Save to a new or empty folder.")
+    if llm:
+        return compile_language_model(model, output, {**flags, "format": formats})
+    if stray := [name for name in options.LANGUAGE if flags.pop(name) is not None]:
+        raise Error(f"--{stray[0].replace('_', '-')} is for language models. Add --llm, or leave it out.")
 
+    settings = {name: value for name in options.COMPILE if (value := flags.pop(name)) is not None}
     job = open_job(model, state=settings["state"], **flags)
     compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
     runner = compiled._runner

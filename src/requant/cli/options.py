@@ -154,6 +154,17 @@ COMPILE = {
     "debug": flag("--debug", PATH, "DIR", "Write the graph after every pass here."),
 }
 
+# Passed to `requant.compile_llm` where given.
+LANGUAGE = {
+    "context": flag("--context", int, "N", "--llm: the most tokens in a prompt and its answer. Default: 256."),
+    "cache_bits": flag("--cache-bits", int, "BITS", "--llm, on an NPU: 8 or 16. Default: 8."),
+    "calibration_tokens": flag("--calibration-tokens", int, "N", "--llm: how much text to calibrate on."),
+    "device": flag("--device", str, "NAME", "--llm: where to calibrate and round, such as cuda."),
+    "trust_remote_code": click.option(
+        "--trust-remote-code", is_flag=True, default=None, help="--llm: run the code in the model's repository."
+    ),
+}
+
 weights = flag("--weights", FILE, "FILE", "A state dict or .safetensors, for a model given as code.")
 
 data = together(

@@ -23,11 +23,26 @@ class Result:
     status: int = 0
 
 
+@dataclass(frozen=True)
+class Streamed:
+    """Text that is printed as it comes."""
+
+    pieces: Iterable[str]
+
+    def finished(self, echo: bool) -> Result:
+        text = ""
+        for piece in self.pieces:
+            text += piece
+            if echo:
+                click.echo(piece, nl=False)
+        return Result({"text": text}, "")
+
+
 class Refusal(click.ClickException):
     exit_code = 2
 
 
-def prints(command: Callable[..., Result]) -> Callable[..., None]:
+def prints(command: Callable[..., Result | Streamed]) -> Callable[..., None]:
     """Adds `--json`. What the command or a user's model prints meanwhile goes to stderr."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -44,6 +59,8 @@ def prints(command: Callable[..., Result]) -> Callable[..., None]:
             with redirect_stdout(sys.stderr), warnings.catch_warnings():
                 warnings.showwarning = say_once
                 result = command(**arguments)
+            if isinstance(result, Streamed):
+                result = result.finished(echo=not as_json)
             click.echo(json.dumps(result.data, indent=2) if as_json else result.text)
         except Error as error:
             raise Refusal(str(error)) from None

@@ -69,6 +69,8 @@ class Stepper:
 class Program:
     def __init__(self, folder: Path, engine: str | None = None, raw: bool = False) -> None:
         compiled = requant.load(folder)
+        if not isinstance(compiled, requant.Compiled):
+            raise DataError(f"{folder} is a language model, which takes a prompt. Use `requant generate`.")
         self.folder, self.raw = folder, raw
         self.manifest, self._files = compiled._manifest, compiled._runner.files
         self.engine = engine or compiled.report.engine
