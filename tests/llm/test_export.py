@@ -76,9 +76,18 @@ def test_a_window_that_attention_is_not_told_of_is_refused():
 def test_what_cannot_be_exported_is_refused_by_name():
     with pytest.raises(requant.Error, match="BloomForCausalLM cannot be exported"):
         compiled("cpu", decoder("bloom"))
-    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    with pytest.raises(requant.Error, match="LlamaForCausalLM cannot be exported"):
-        compiled("cpu", decoder(rope_parameters=dynamic))
+
+
+def test_long_rope_is_taken_only_up_to_where_it_switches():
+    factors = {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
+
+    def model(switch):
+        rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": switch, **factors}
+        return decoder("phi3", num_hidden_layers=1, rope_parameters=rope, original_max_position_embeddings=switch)
+
+    assert compiled("cpu", model(CONTEXT)).report.kl < 1e-3
+    with pytest.raises(requant.Error, match="Phi3ForCausalLM cannot be exported"):
+        compiled("cpu", model(CONTEXT - 4))
 
 
 def test_a_model_that_is_no_decoder_is_refused(tmp_path):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from requant.capture import capture
 from requant.capture.stand_in import stand_in
 from requant.data.files.reading import first_line
-from requant.errors import Error, UnsupportedError
+from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph
 from requant.ir.evaluate import Interpreter
 from requant.llm.layout import DECODE, LOGITS, PREFILL, Cached, Conversation, Layout
@@ -93,7 +93,7 @@ def eager_logits(decoder: Any, tokens: Sequence[int]) -> Array:
 def cannot_export(decoder: Any, why: str) -> Error:
     return UnsupportedError(
         f"{type(decoder).__name__} cannot be exported with a cache: {why}. "
-        "Choose a decoder whose layers are all softmax attention, with fixed rotary or learned positions."
+        "Choose a decoder whose layers are all softmax attention, or a shorter context."
     )
 
 
@@ -105,6 +105,10 @@ def export(decoder: Any, context: int) -> tuple[Graph, Layout]:
     transformers().AttentionInterface.register(_ATTENTION, _attend)
     model: Any = stand_in(decoder, {})
     model.config._attn_implementation = _ATTENTION
+    for module in model.modules():
+        # These change only past some length, by a branch that cannot be traced. `check` tells if it is reached.
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            module.rope_type = "default"
     layers: list[tuple[Tensor, Tensor, int]] = []
 
     def note(key: Tensor, value: Tensor, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,7 +132,9 @@ def export(decoder: Any, context: int) -> tuple[Graph, Layout]:
     )
     try:
         captured = capture(_Chunk(model, windows).eval(), example, {})
-    except UnsupportedError as error:
+    except DataError:
+        raise
+    except Error as error:
         raise cannot_export(decoder, str(error).split(". ")[0]) from error
     inputs = [str(leaf.name) for leaf in captured.signature.inputs[2:]]
     outputs = [str(leaf.name) for leaf in captured.signature.outputs[1:]]

@@ -16,6 +16,7 @@ from requant.llm.rewrites import rewrite_for_accuracy
 from requant.llm.settings import Settings
 from requant.llm.texts import Passage
 from requant.llm.widths import pin_cache, precisions_for, scheme_for, spare
+from requant.ops import Linear
 from requant.pipeline.checks import objections, refuse, refuse_uncalibrated
 from requant.progress import step
 from requant.quantize.materialize import materialize
@@ -24,6 +25,7 @@ from requant.quantize.ranges import RangePolicy
 from requant.quantize.statistics import Statistics
 from requant.recover.rounding import with_rounded
 from requant.simplify import simplify
+from requant.targets.onnx.schemes import BLOCK
 
 _WEIGHED_PASSAGES = 4
 
@@ -50,7 +52,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
         refuse(objections(prepared, precisions_for(prepared, target, settings.precision, set()), target), target)
         check(prepared, layout, decoder, passages[0])
     rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, integer_cache=bits is not None)
-    graph = prepared = target.prepare(rewritten.graph)
+    graph = prepared = target.prepare(rewritten.graph)  # Both names, so that the earlier weights are freed.
 
     blocks, scheme = Blocks(graph, layout, settings.device), scheme_for(target, bits)
     narrow = settings.precision.weights == 4
@@ -69,4 +71,12 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
     final = plan(with_rounded(exact, fit.round_weights(blocks, exact, passages)))
     refuse_uncalibrated(final.uncalibrated)
     modules = tuple(node.source.module.removeprefix("model.") for node in graph.operations if node.name in spared)
-    return Quantized(materialize(final), layout, rewritten.applied, modules, (*rewritten.notes, *final.notes))
+    notes = [*rewritten.notes, *final.notes]
+    if floats := [
+        node for node in graph.operations if isinstance(node.op, Linear) and not exact.precisions[node].weights
+    ]:
+        notes.append(
+            f"{len(floats)} layers stay in float, since their widths are no multiple of {BLOCK}. "
+            f"The first is in {floats[0].source}."
+        )
+    return Quantized(materialize(final), layout, rewritten.applied, modules, tuple(notes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from datetime import date
 from itertools import cycle, islice
 from typing import Any
 
@@ -17,8 +18,9 @@ def encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
     return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
 
-def encode_chat(tokenizer: Any, messages: Any) -> list[int]:
-    return encode(tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False), False)
+def encode_chat(tokenizer: Any, messages: Any, **variables: Any) -> list[int]:
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
+    return encode(tokenizer, text, special=False)
 
 
 def read_tokens(texts: Iterable[str], tokenizer: Any, most: int, vocabulary: int, role: str) -> list[int]:
@@ -53,5 +55,6 @@ def filled(given: list[Passage], tokenizer: Any, context: int) -> list[Passage]:
     """Passages of `context` tokens. The first tokens of a chat are extreme ones, so one passage starts as chats do."""
     if tokenizer.chat_template:
         opening = tokenizer.decode(given[0][: context // 4], skip_special_tokens=True)
-        given = [*given, encode_chat(tokenizer, [{"role": "user", "content": opening}])]
+        today = date(2025, 1, 1).strftime  # Some templates print it, and the program must not depend on it.
+        given = [*given, encode_chat(tokenizer, [{"role": "user", "content": opening}], strftime_now=today)]
     return [(passage + list(islice(cycle(given[0][1:]), context)))[:context] for passage in given]
