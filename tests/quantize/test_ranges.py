@@ -59,3 +59,10 @@ def test_a_hard_bound_gets_no_room():
 def test_data_that_was_once_integers_is_encoded_without_loss():
     samples = (normal(32, 200) * 25).round().clamp(-100, 100) * 0.37
     assert error(samples, RangePolicy().choose(seen(samples), 8)) < 1e-10
+
+
+@pytest.mark.parametrize("method", ["minmax", "percentile"])
+def test_a_cautious_range_leaves_room_where_data_is_scarce(method):
+    few, unseen = normal(2000, 4).split((20, 1980))
+    plain, cautious = (RangePolicy(method, cautious=flag).choose(seen(few), 8) for flag in (False, True))
+    assert error(unseen, cautious) < error(unseen, plain) / 2

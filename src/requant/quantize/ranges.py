@@ -22,6 +22,8 @@ _TAIL_SHARES = np.exp(-_TAIL_DEPTHS) / 2
 class RangePolicy:
     method: Literal["minmax", "percentile", "mse"] = "mse"  # For 8-bit tensors that may be clipped.
     percentile: float = 99.999
+    # Whether the other methods too leave room past an end that they do not clip, as "mse" does where data is scarce.
+    cautious: bool = False
     # For 16-bit tensors, where a bit is cheap and clipping is not. The peak, a mask's 1 say, lands on a code.
     headroom: float = 32767 / 16384
 
@@ -37,6 +39,12 @@ class RangePolicy:
             chosen = percentile(statistics, self.percentile)
         else:
             chosen = statistics.low, statistics.high
+        if self.cautious and self.method != "mse":
+            low, high = least_squared_error(statistics, steps, clip=False)
+            chosen = (
+                low if chosen[0] == statistics.low else chosen[0],
+                high if chosen[1] == statistics.high else chosen[1],
+            )
         return on_grid(statistics, chosen, steps) or chosen
 
 

@@ -50,7 +50,8 @@ def balance(
 
     def apply(start: Candidate, name: str) -> Candidate:
         if name in RANGE_METHODS:
-            policy = replace(start.policy, method=RANGE_METHODS[name])
+            # The judge's samples made the ranges, so to it a range with no room to spare would always look best.
+            policy = replace(start.policy, method=RANGE_METHODS[name], cautious=True)
             return replace(start, policy=policy, applied=(*start.applied, name))
         return rescaled(start, name, precision_of, scheme, fitting, eager=roomy or only is not None)
 
