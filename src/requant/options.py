@@ -12,7 +12,7 @@ from requant.sensor import Input
 
 # A target refuses those of these that are not in its `own_options`.
 TARGET_SPECIFIC = (
-    *("channels_last", "quantized_io", "shards"),
+    *("quantized_io", "shards"),
     *("system_config", "memory_mode", "vela_config", "max_sram", "max_flash"),
 )
 

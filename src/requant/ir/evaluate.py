@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from requant.errors import DataError
 from requant.ir.graph import Constant, Graph, Input, Node, Op
 from requant.numerics.encoding import Encoding
 from requant.reset import RESET, Reset
@@ -58,7 +59,15 @@ class Interpreter:
                 value = feed[node.op.name].float() if node.is_real else feed[node.op.name]
             else:
                 op = _bound(node.op, sizes) if sizes else node.op
-                value = op.evaluate(*(values[operand] for operand in node.inputs))
+                try:
+                    value = op.evaluate(*(values[operand] for operand in node.inputs))
+                except (IndexError, RuntimeError) as error:
+                    if all(x.is_real or x.is_constant for x in node.inputs):
+                        raise
+                    # Integers from a sample can be out of range, or a divisor of 0.
+                    raise DataError(
+                        f"A sample fails at {op.kind} in {node.source}: {error}. Mend it or leave it out."
+                    ) from error
             if observe is not None and (replacement := observe(node, value)) is not None:
                 value = replacement
             elif node.type.encoding is not None:

@@ -11,7 +11,7 @@ from requant.ir.trace import Trace
 from requant.ops import Sensor
 from requant.options import Options
 from requant.pipeline.checks import objections, refuse_uncalibrated
-from requant.pipeline.edges import Joined, spell_out_edges, take_apart, take_sensors
+from requant.pipeline.edges import Joined, build_in_order, spell_out_edges, take_apart, take_sensors
 from requant.pipeline.front import asked_precisions
 from requant.pipeline.host import build_on_host, falls_back, host_notes
 from requant.pipeline.partition import partition
@@ -23,6 +23,7 @@ from requant.precision import FLOAT, Precision
 from requant.quantize.materialize import materialize
 from requant.quantize.noise import LayerError, layer_errors
 from requant.quantize.plan import Plan
+from requant.quantize.precisions import idle_overrides
 from requant.quantize.statistics import Statistics
 from requant.quantize.weights import WeightCache
 from requant.targets.base import Built, Target
@@ -58,12 +59,17 @@ def back(plan: Plan, target: Target, options: Options, trace: Trace, cache: Weig
     graphs = partition(tapped, {node: index for index, (_, nodes) in enumerate(stages) for node in nodes})
     names = [f"model_{index}" for index in range(len(graphs))] if graphs[1:] else ["model"]
     program = Program(tuple(map(Part, names, graphs, (device for device, _ in stages))))
-    edges = spell_out_edges(options, flat, graphs, joins)
-    notes = (*plan.notes, *sensor_notes(plan.graph, plan.statistics), *host_notes(program.parts, causes))
+    edges = spell_out_edges(options, flat, graphs, joins, lays_out="channels_last" in target.own_options)
+    notes = (
+        *plan.notes,
+        *idle_overrides(plan, options.overrides),
+        *sensor_notes(plan.graph, plan.statistics),
+        *host_notes(program.parts, causes),
+    )
     return Outcome(
         program,
         tuple(
-            build_on_host(part, target, edges, trace) if part.device == "host" else target.build(part, edges, trace)
+            (build_on_host if part.device == "host" else build_in_order)(part, target, edges, trace)
             for part in program.parts
         ),
         joins,

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
+from torch import Tensor
+
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
-from requant.ops import Join, Opaque, Pin, Sensor
+from requant.ops import Add, CumSum, Join, Mul, Opaque, Pin, Sensor, Sub, Sum
 from requant.options import TARGET_SPECIFIC, Options
 from requant.pipeline.host import HOST, host_objection
 from requant.precision import FLOAT, Precision
@@ -51,6 +53,12 @@ def check_names(graph: Graph, options: Options) -> None:
             raise Error(f"inputs names {name!r}, which is not a float input. {choices}")
 
 
+def check_outputs(graph: Graph) -> None:
+    for name, node in graph.outputs.items():
+        if 0 in node.shape:
+            raise Error(f"The output {name} has the shape {list(node.shape)}, with no elements. Do not return it.")
+
+
 def objections(graph: Graph, precisions: Mapping[Node, Precision], target: Target) -> dict[Node, str]:
     found = {}
     for node in graph.operations:
@@ -77,6 +85,18 @@ def refuse(objections: Mapping[Node, str], target: Target) -> None:
             + f"\n{way_out if hosted else ''}"
             "Move them out of the model, spell them with other operators, or choose another target or precision."
             " A function of one tensor can be added with requant.register_pointwise."
+        )
+
+
+def refuse_overflow(target: Target, node: Node, value: Tensor) -> None:
+    """An NPU works on int64 tensors in 32 bits."""
+    if target.name == HOST or not isinstance(node.op, Add | Sub | Mul | Sum | CumSum):
+        return
+    if (lost := value != value.int()).any():
+        raise UnsupportedError(
+            f"{node.op.kind} in {node.source} reaches {int(value[lost][0]):,} on the calibration data, and "
+            f"{target.name} holds integers in 32 bits. Keep the numbers smaller, such as with an earlier remainder, "
+            "or compute them outside the model."
         )
 
 

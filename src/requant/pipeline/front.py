@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from requant.errors import DataError
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline.checks import check_names, finite, objections, refuse
+from requant.pipeline.checks import check_names, check_outputs, finite, objections, refuse, refuse_overflow
 from requant.pipeline.host import falls_back, host_objection, host_precisions
 from requant.pipeline.sensors import attach_sensors, fold_into_padded, sensor_precisions
 from requant.pipeline.taps import check_taps
@@ -19,7 +20,7 @@ from requant.progress import bar
 from requant.quantize.precisions import assign_precisions, check_overrides
 from requant.quantize.statistics import Statistics, calibrate, mask_ranges
 from requant.recover.equalize import channel_axes, equalize
-from requant.recover.parts import sliced_axes, split_outputs, split_uneven
+from requant.recover.parts import sliced_axes, split_gains, split_outputs, split_uneven
 from requant.reset import Reset
 from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
 from requant.targets.base import Target
@@ -36,8 +37,10 @@ class Calibrated:
 
 def front(graph: Graph, samples: Samples, target: Target, options: Options, trace: Trace) -> Calibrated:
     check_names(graph, options)
+    check_outputs(graph)
     check_overrides(graph, options.overrides)
     check_taps(graph, options.tap)
+    graph = split_gains(graph)
     if options.inputs:
         graph = attach_sensors(graph, options.inputs, _open_ranges(samples, options))
         graph = trace("sensors", fold_into_padded(simplify(graph)))
@@ -55,7 +58,8 @@ def front(graph: Graph, samples: Samples, target: Target, options: Options, trac
     if samples is None:
         return Calibrated(graph, {})
 
-    statistics = calibrate(graph, bar(finite(samples, masks), "Calibrating"), channel_axes(graph) | sliced_axes(graph))
+    axes = channel_axes(graph) | sliced_axes(graph)
+    statistics = calibrate(graph, bar(finite(samples, masks), "Calibrating"), axes, partial(refuse_overflow, target))
     balanced = equalize(split_uneven(split_outputs(graph, statistics), statistics), statistics)
     if balanced is not graph:
         graph = trace("balance", balanced)

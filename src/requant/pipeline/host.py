@@ -9,14 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from requant import ops
-from requant.ir import Builder, Graph, Input, Node, Role, rewrite
+from requant.ir import Builder, Graph, Node, Role, rewrite
 from requant.ir.program import Part
 from requant.ir.trace import Trace
-from requant.ops.spatial import CHANNELS_LAST
-from requant.options import Options, chosen
+from requant.options import Options
+from requant.pipeline.edges import build_in_order
 from requant.precision import DYNAMIC, FLOAT, Precision
-from requant.simplify.axes import inverse
-from requant.targets.base import Built, Port, Target
+from requant.targets.base import Built, Target
 from requant.targets.registry import find_target
 
 HOST = "cpu"
@@ -49,19 +48,12 @@ def host_precisions(graph: Graph, lacking: Iterable[Node]) -> dict[Node, Precisi
 def build_on_host(part: Part, target: Target, edges: Options, trace: Trace) -> Built:
     """Its tensors have the order of axes, and are integers, wherever the target's own would."""
     tensors = {**part.graph.inputs, **part.graph.outputs}
-    reorders = "channels_last" in target.own_options
-    turned = {name for name, x in tensors.items() if reorders and x.rank == 4 and chosen(edges.channels_last, name)}
     if "quantized_io" not in target.own_options:
         edges = edges.model_copy(update={"quantized_io": tuple(name for name, x in tensors.items() if x.type.encoding)})
     host = find_target(HOST)
-    graph = trace("host", host.prepare(_with_channels_last(rewrite(part.graph, _inline_table), turned)))
-    built = host.build(replace(part, graph=graph), edges, trace)
-
-    def ports(given: Mapping[str, Port]) -> dict[str, Port]:
-        return {name: replace(x, permutation=CHANNELS_LAST) if name in turned else x for name, x in given.items()}
-
-    tools = {name: value for name, value in built.tools.items() if name != "kernels"}
-    return replace(built, inputs=ports(built.inputs), outputs=ports(built.outputs), tools={"host": tools})
+    graph = trace("host", host.prepare(rewrite(part.graph, _inline_table)))
+    built = build_in_order(replace(part, graph=graph), host, edges, trace)
+    return replace(built, tools={"host": {name: value for name, value in built.tools.items() if name != "kernels"}})
 
 
 def host_notes(parts: Iterable[Part], causes: Mapping[str, str]) -> Iterator[str]:
@@ -94,16 +86,3 @@ def _inline_table(builder: Builder, node: Node) -> Node | None:
             made[step] = builder.copy(step, [made[operand] for operand in step.inputs])
     (result,) = node.op.body.outputs.values()
     return made[result]
-
-
-def _with_channels_last(graph: Graph, names: set[str]) -> Graph:
-    builder, turn = Builder(graph.stage), ops.Permute(CHANNELS_LAST)
-
-    def visit(node: Node, operands: list[Node]) -> Node:
-        if isinstance(node.op, Input) and node.op.name in names:
-            return builder.add(ops.Permute(inverse(CHANNELS_LAST)), builder.input(node.op.name, turn.infer(node.type)))
-        return builder.copy(node, operands)
-
-    made = builder.replay(graph, visit)
-    outputs = {name: builder.add(turn, made[x]) if name in names else made[x] for name, x in graph.outputs.items()}
-    return builder.finish(outputs, graph.state)

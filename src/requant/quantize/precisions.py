@@ -8,9 +8,10 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from requant.errors import Error
-from requant.ir import Graph, Node
-from requant.ops import Pin
+from requant.ir import Graph, Node, Role
+from requant.ops import Pin, Table
 from requant.precision import Precision
+from requant.quantize.plan import Plan
 from requant.quantize.statistics import passes_through
 
 
@@ -25,9 +26,24 @@ def check_overrides(graph: Graph, overrides: Mapping[str, str]) -> None:
 
 def overridden(node: Node, overrides: Mapping[str, str]) -> Precision | None:
     """Children inherit, and the last match wins."""
-    paths = list(_lineage(node.source.module))
-    matches = (name for glob, name in reversed(list(overrides.items())) if any(fnmatchcase(p, glob) for p in paths))
+    matches = (name for glob, name in reversed(list(overrides.items())) if _matches(node, glob))
     return next(map(Precision.parse, matches), None)
+
+
+def idle_overrides(plan: Plan, overrides: Mapping[str, str]) -> Iterator[str]:
+    """A note for each override whose modules are left with no operator that it could change."""
+    widths = {node: encoding.bits for node, encoding in plan.results.items() if encoding}
+    for glob, name in overrides.items():
+        bits = Precision.parse(name).activations
+        matched = [node for node in plan.graph.operations if _matches(node, glob)]
+        reals = [node for node in matched if node.is_real]
+        if not matched:
+            why = "its modules were folded into their neighbours"
+        elif reals and all(node.op.role is Role.SELECTS and widths.get(node, bits) != bits for node in reals):
+            why = "its modules only move, look up, select or clamp values, at the width that their neighbours use"
+        else:
+            continue
+        yield f"The override {glob!r} changes nothing: {why}. Override the neighbours instead."
 
 
 def assign_precisions(graph: Graph, default: Precision, overrides: Mapping[str, str]) -> dict[Node, Precision]:
@@ -43,6 +59,12 @@ def assign_precisions(graph: Graph, default: Precision, overrides: Mapping[str, 
         usual = replace(default, activations=max(widths)) if widths and default.activations else default
         precisions[node] = (overridden(node, overrides) if node.inputs else None) or usual
     return precisions
+
+
+def _matches(node: Node, glob: str) -> bool:
+    """A table belongs to the module of each function in it."""
+    steps = (node, *node.op.body.operations) if isinstance(node.op, Table) else (node,)
+    return any(fnmatchcase(path, glob) for step in steps for path in _lineage(step.source.module))
 
 
 def _lineage(module: str) -> Iterator[str]:

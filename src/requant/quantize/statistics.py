@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from requant.ir import Graph, Node, Role
-from requant.ir.evaluate import Feed, Interpreter
+from requant.ir.evaluate import Feed, Interpreter, Observer
 from requant.numerics.encoding import Array
 from requant.ops import Pad
 from requant.reset import RESET, Reset
@@ -120,10 +120,14 @@ def passes_through(node: Node) -> bool:
 
 
 def calibrate(
-    graph: Graph, samples: Iterable[Feed | Reset], channels: Mapping[str, int] | None = None
+    graph: Graph,
+    samples: Iterable[Feed | Reset],
+    channels: Mapping[str, int] | None = None,
+    check: Observer | None = None,
 ) -> dict[str, Statistics]:
     """Statistics by node name. `channels` names the axis, for nodes whose channels are to be watched.
 
+    `check` sees every integer value.
     A value that is only passed through is skipped: what its readers keep of it decides its range.
     """
     channels = channels or {}
@@ -138,6 +142,8 @@ def calibrate(
         if node in watched:
             seen = Statistics.of(value, channels.get(node.name))
             found[node.name] = found[node.name].merge(seen) if node.name in found else seen
+        elif check is not None and not node.is_real:
+            check(node, value)
 
     with torch.no_grad():
         for _ in Interpreter(graph).stream(samples, observe):

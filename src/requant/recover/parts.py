@@ -9,18 +9,51 @@ import math
 from collections.abc import Mapping
 from itertools import pairwise
 
+import numpy as np
+
 from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.quantize.statistics import Statistics
-from requant.simplify.axes import channel_axis
-from requant.simplify.edit import remake
+from requant.simplify.axes import channel_axis, is_view
+from requant.simplify.edit import is_plain, remake
 from requant.simplify.fused import sliced_layers
 from requant.simplify.seams import Span, seams
 
 # Sharing an encoding may cost a part this factor of its resolution: three bits.
 _WIDEST_RATIO = 8.0
+_MOST_RUNS = 4
 
 Range = tuple[float, float]
+
+
+def split_gains(graph: Graph) -> Graph:
+    """Spell an output's product with a few runs of very different gains as a Concat, for `split_outputs` to find.
+
+    Give this the captured graph: later, the gains may have been folded into weights.
+    """
+    closing: set[Node] = set()  # Only views and joins lie between these and the outputs.
+    for node in reversed(graph.operations):
+        if all(x in closing and (is_view(x) or isinstance(x.op, ops.Concat)) for x in graph.readers[node]):
+            closing.add(node)
+    names = {node.name for node in closing if node.is_real and isinstance(node.op, ops.Mul)}
+
+    def by_runs(builder: Builder, node: Node) -> Node | None:
+        gain = next(filter(is_plain, node.inputs), None) if node.name in names else None
+        if gain is None:
+            return None
+        for axis in range(gain.rank):
+            peaks = np.abs(np.moveaxis(gain.data, axis, 0)).reshape(gain.data.shape[axis], -1).max(1)
+            jumps = np.maximum(peaks[1:], peaks[:-1]) > _WIDEST_RATIO * np.minimum(peaks[1:], peaks[:-1])
+            if peaks.all() and 0 < jumps.sum() < _MOST_RUNS:
+                cuts = pairwise([0, *(np.flatnonzero(jumps) + 1).tolist(), len(peaks)])
+                runs = (
+                    [x if x.shape[axis] == 1 else builder.add(ops.Slice(axis, *cut), x) for x in node.inputs]
+                    for cut in cuts
+                )
+                return builder.add(ops.Concat(axis), *(builder.add(node.op, *run) for run in runs))
+        return None
+
+    return rewrite(graph, by_runs) if names else graph
 
 
 def split_outputs(graph: Graph, statistics: Mapping[str, Statistics]) -> Graph:

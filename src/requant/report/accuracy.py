@@ -59,7 +59,7 @@ class Tally:
             self.integers += expected.size
             self.equal += int((expected == actual).sum())
             return
-        usable = np.abs(expected) < HUGE
+        usable = np.abs(expected) < np.float32(HUGE)
         truth = expected[usable].astype(np.float64)
         self.signal += float(np.square(truth).sum())
         self.noise += float(np.square(truth - actual[usable]).sum())

@@ -84,6 +84,8 @@ class _Boundary:
         _declare(w.inputs[name], node, encoding if port.scale else None)
         if w.graph.uses(node):
             w[node] = Tensor(w.inputs[name], encoding) if port.scale else w.quantize(Tensor(w.inputs[name]), encoding)
+            if port.scale and node.encoding.codes.narrow:  # The caller clamps only to the dtype.
+                w[node] = w.clip(w[node], *node.encoding.range)
         return port
 
     def leave(self, name: str, node: Node) -> Port:

@@ -36,7 +36,10 @@ def lower(graph: Graph, chip: Chip, tactics: Tactics = PLAIN) -> Graph:
     def visit(node: Node, operands: list[Node]) -> Node:
         dtype = storage(node.type)
         if isinstance(node.op, Input):
-            return emit.input(node.op.name, Type(node.shape, dtype))
+            x, encoding = emit.input(node.op.name, Type(node.shape, dtype)), node.type.encoding
+            if encoding and encoding.codes.narrow and encoding.codes.signed:
+                return emit.clamp(x, encoding.codes.low, encoding.codes.high)  # The caller clamps only to the dtype.
+            return x
         if node.is_constant:
             # Past int32, a plain integer is a sentinel such as the largest int64.
             return emit.constant(np.clip(node.data, -(2**30), 2**30) if _too_wide(node) else node.data, dtype=dtype)
