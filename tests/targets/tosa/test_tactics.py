@@ -73,7 +73,6 @@ def test_tokens_and_heads_in_pieces(precision):
     assert_same_integers(graph, Tactics(4, 300, 250, 2000))
 
 
-@pytest.mark.parametrize("precision", ["a8w8", "a16w8"])
 @pytest.mark.parametrize(
     ("layer", "shape", "cache"),
     [
@@ -83,8 +82,8 @@ def test_tokens_and_heads_in_pieces(precision):
         (lambda: nn.Linear(64, 256), (1, 101, 64), 10000),
     ],
 )
-def test_bands_and_shares(layer, shape, cache, precision, monkeypatch):
-    graph = laid_out(nn.Sequential(layer(), nn.GELU()), shape, precision)
+def test_bands_and_shares(layer, shape, cache, monkeypatch):
+    graph = laid_out(nn.Sequential(layer(), nn.GELU()), shape)
     monkeypatch.setattr(staging, "_MARGIN", 0)  # Layers this small gain nothing.
     staged = assert_same_integers(graph, Tactics(staging_bytes=cache))
     assert kinds(staged)["CONV2D"] > 1

@@ -5,6 +5,8 @@ as the arithmetic of a 1x1 or strided layer. Vela gives the SRAM to weight buffe
 So such a layer is cut into shares of its output channels, whose buffers leave room for the input. An input that is
 too large even then, or that starts in DRAM, is copied in bands of rows. The RESCALE and the activation are cut with
 the layer, so that they stay fused, and each piece writes straight into the joined result. No integer changes.
+
+Only int8 layers are cut. With int16 tensors between the buffers, Vela's allocator searches long and may fail.
 """
 
 from __future__ import annotations
@@ -17,13 +19,13 @@ from requant.ir import Graph, Input, Node
 from requant.ir.types import with_size
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.dialect import I32, I48
+from requant.targets.tosa.dialect import I32
 from requant.targets.tosa.lower.emitter import Emitter
 
 _BRICK = 16  # Vela keeps a tensor in its fast format only if it is cut at multiples of this many channels.
 # About this many output channels share one reading of the input, and as many positions one of weights.
 _BLOCK = 32
-_DEEP_BLOCK = 48  # The channels of the block that Vela most often takes for int8.
+_DEEP_BLOCK = 48  # The channels of the block that Vela most often takes.
 _DRAM_BYTES_PER_CYCLE = 3.2  # What Vela's estimates show for its usual DRAM systems.
 _BURST = 128  # The bytes of one read from DRAM.
 # Parts of the cache: the largest input that Vela keeps there unasked, and the largest band.
@@ -45,7 +47,7 @@ def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
     cuts = {
         node: cut
         for node in graph.operations
-        if isinstance(node.op, tosa.Conv2d) and (cut := _choose(graph, node, cache, chip.macs))
+        if isinstance(node.op, tosa.Conv2d) and node.dtype is I32 and (cut := _choose(graph, node, cache, chip.macs))
     }
     if not cuts:
         return graph
@@ -62,8 +64,6 @@ def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
             return emit.copy(node, operands)
         if sum(map(len, grids[node])) == 1:
             return grids.pop(node)[0][0]
-        if node.dtype is I48:  # It cannot be joined, and its RESCALE reads only the pieces.
-            return operands[0]
         return emit.concat([emit.concat(band, 3) for band in grids[node]], cuts[node].axis)
 
     made = emit.replay(graph, visit)
@@ -82,9 +82,9 @@ def _choose(graph: Graph, node: Node, cache: int, macs: int) -> _Cut | None:
     waste = node.op.stride[1] * (_BURST / x.shape[3] if x.shape[3] < _BRICK else 1)
     direct = waste * x.type.bytes * math.ceil(node.shape[3] / _BLOCK) / _DRAM_BYTES_PER_CYCLE
 
-    arithmetic = node.type.size * weight.data[0].size * (x.dtype.bits // 8) / macs
+    arithmetic = node.type.size * weight.data[0].size / macs
     # A cut layer's result is written, and read again by an addition that would have been fused.
-    moved = max(cut.bands * weight.type.size, cut.copied * node.type.size * x.dtype.bits / 4)
+    moved = max(cut.bands * weight.type.size, cut.copied * node.type.size * 2)
     # A tensor that is reshaped, or sliced along its width, is copied 16 channels in a burst.
     plain = not _is_input(x) and (isinstance(x.op, tosa.Reshape) or (cut.axis == 2 and cut.bands > 1))
     copy = cut.copied * (x.type.size * _BURST / _BRICK if plain else x.type.bytes)
@@ -156,7 +156,7 @@ def _follows(graph: Graph, node: Node) -> bool:
     """Not a RESCALE that widens: that belongs to its reader."""
     x = node.inputs[0]
     if isinstance(node.op, tosa.Rescale):
-        return x.dtype in (I32, I48)
+        return x.dtype is I32
     return isinstance(node.op, tosa.Clamp | tosa.Table) and graph.uses(x) == 1
 
 

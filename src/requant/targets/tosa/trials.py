@@ -30,6 +30,7 @@ from requant.targets.tosa.vela_quirks import guard_outputs, unify_ranks
 # What the trials may take, in `_seconds`: this much, or that many compiles of the whole graph if it is more.
 _BUDGETS = {"fast": (0, 0), "normal": (7, 1), "thorough": (60, 4)}
 _MORE_SRAM = 1.02  # Where no limit is set, a faster spelling may need this much of what the rules' needs.
+_TOKENS = 0.55  # The part of the SRAM for a piece of tokens.
 _REFUSALS = ToolError, TooLargeError
 
 
@@ -71,10 +72,10 @@ class Trial:
 
 
 def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str) -> Trial:
-    rules = Tactics(columns=1, staging_bytes=settings.arena_cache_size if settings.cached else None)
+    rules = _rules(laid_out, settings)
     least, compiles = _BUDGETS[effort]
     budget = max(least, compiles * _seconds(laid_out))
-    changes = _changes(laid_out, settings) if budget else []
+    changes = _changes(laid_out, settings, rules) if budget else []
     whole, best = _Bench(laid_out, chip, settings), rules
     if changes and len(changes) * _seconds(laid_out) <= budget:
         best = whole.search(rules, changes)
@@ -89,18 +90,29 @@ def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str) -> Tri
     return whole.run(PLAIN)
 
 
+def _rules(graph: Graph, settings: Settings) -> Tactics:
+    if not (settings.cached and (sram := settings.arena_cache_size)):
+        return Tactics(columns=1)
+    # Each piece of tokens reads the weights again. Two pay at 16 bits, where the arithmetic takes twice as long.
+    most = int(_TOKENS * sram)
+    inputs = [node.inputs[0] for node in graph.operations if isinstance(node.op, ops.Linear)]
+    large = [x for x in inputs if x.type.bytes > most]
+    halved = large and all(x.encoding.bits == 16 and x.type.bytes <= 2 * most for x in large)
+    return Tactics(columns=1, token_bytes=most if halved else None, staging_bytes=sram)
+
+
 def _seconds(graph: Graph) -> float:
     """Roughly what Vela takes. Most of it goes into compressing weights."""
     weights = sum(node.inputs[1].type.size for node in graph.operations if isinstance(node.op, ops.Conv | ops.Linear))
     return float(0.5 + weights / 4e6 + len(graph.operations) / 100)
 
 
-def _changes(graph: Graph, settings: Settings) -> list[dict[str, int | None]]:
+def _changes(graph: Graph, settings: Settings, rules: Tactics) -> list[dict[str, int | None]]:
     """Those that may alter this graph, the likeliest gains first."""
     changes: list[dict[str, int | None]] = []
     if sram := settings.arena_cache_size:
-        if cut_tokens(graph, sram * 11 // 20) is not graph:
-            changes.append({"token_bytes": sram * 11 // 20})
+        if cut_tokens(graph, int(_TOKENS * sram)) is not graph:
+            changes.append({"token_bytes": None if rules.token_bytes else int(_TOKENS * sram)})
         if cut_heads(graph, sram // 8) is not graph:
             changes.append({"head_bytes": sram // 8})
     layers = [node for node in graph.operations if isinstance(node.op, ops.Conv | ops.Linear)]
