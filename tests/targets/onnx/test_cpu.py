@@ -9,6 +9,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 import requant
+from tests.support import compiling
 from tests.support.onnx_programs import Program, normal, samples
 from tests.support.small_models import linear, module, seeded
 
@@ -123,3 +124,10 @@ def test_free_batch_and_sequence_axes(precision):
     program = Program(model, samples(lambda: draw(2, 9)), "cpu", precision, dynamic_shapes=(free, free))
     for shape in ((1, 12), (3, 5)):
         assert min(program.scores(data=[seeded(lambda shape=shape: draw(*shape))])) > 22
+
+
+@pytest.mark.parametrize(("rows", "peak"), [(1, 127), (4, 63)])
+def test_only_a_heavy_linear_layer_gives_up_a_bit(rows, peak):
+    graph = compiling.outcome_of(nn.Linear(512, 512), compiling.normal((rows, 512)), "cpu").quantized
+    (layer,) = (node for node in graph.operations if node.op.kind == "Linear")
+    assert layer.inputs[1].data.max() == peak

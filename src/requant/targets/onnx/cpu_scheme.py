@@ -17,6 +17,8 @@ from requant.targets.onnx.schemes import BLOCK_SIZES, OnnxScheme, block_scales, 
 from requant.targets.onnx.spell.pointwise import FORMULAS, has_pole
 from requant.targets.onnx.spell.reduce import is_global_pool
 
+_HEAVY_WEIGHTS = 1 << 18
+
 
 class CpuScheme(OnnxScheme):
     returns_any_constant = True
@@ -24,6 +26,8 @@ class CpuScheme(OnnxScheme):
     def weight_encoding(self, node: Node, precision: Precision, smallest_scales: Array) -> Encoding:
         if takes_blocks(node, precision):
             return in_blocks(Codes.full(4), block_scales(node, Codes.full(4)))
+        if precision == Precision(8, 8) and _is_heavy(node):
+            precision = Precision(8, 7)
         return super().weight_encoding(node, precision, smallest_scales)
 
     def holds_weights(self, node: Node, precision: Precision) -> bool:
@@ -59,6 +63,16 @@ class CpuScheme(OnnxScheme):
     def result_bits(self, node: Node, bits: int, wanted: int | None) -> int | None:
         """A linear layer's kernel can give floats. A convolution's cannot."""
         return None if isinstance(node.op, Linear) and wanted != bits else bits
+
+
+def _is_heavy(node: Node) -> bool:
+    """A large linear layer on several rows gives up one bit of its weights for speed.
+
+    Without VNNI, x86's fast kernel is exact only for 7-bit weights, and the one for 8 takes a quarter longer. In
+    such layers, a transformer's, the 8-bit activations lose far more than that bit does.
+    """
+    x, weight, _ = node.inputs
+    return isinstance(node.op, Linear) and weight.type.size >= _HEAVY_WEIGHTS and x.type.size != x.shape[-1]
 
 
 def _by_rule(node: Node, precision: Precision, reads_integers: bool, last_is_rounded: bool) -> Precision:
