@@ -9,6 +9,8 @@ from requant.ops import Amax, Amin, Argmax, CumSum, L2Norm, Mean, Reduce, Sum
 from requant.targets.onnx.spell.table import spells
 from requant.targets.onnx.writer import Tensor, Writer, unsigned
 
+_LONGEST_PROJECTED = 16  # Each element's product is rounded to the norm's step.
+
 
 def is_global_pool(node: Node) -> bool:
     return node.op == Mean((2, 3)) and node.rank == 4
@@ -35,9 +37,16 @@ def _norm(w: Writer, node: Node, op: Reduce) -> Tensor:
     # The HTP's own runs in fp16, whose squares overflow above 255. No element that matters exceeds the norm.
     (low, high), peak = node.inputs[0].encoding.range, node.encoding.range[1]
     x = x if node.encoding.bits == 16 else w.convert(x, unsigned(16, low, high))
+    wide = node.encoding if node.encoding.bits == 16 else unsigned(16, 0, peak)
+    length = int(node.inputs[0].shape[-1])
+    if op.axes == (node.rank - 1,) and node.rank <= 4 and length <= _LONGEST_PROJECTED:
+        # x times its own direction. Squares would leave a small norm, such as a quiet bin's, half of the bits.
+        gain = w.real(np.full(length, length**-0.5), unsigned(8, 0, length**-0.5))
+        epsilon = ((high - low) / 2**18) ** 2  # A quarter of a step.
+        direction = w.apply("RMSNormalization", x, gain, to=unsigned(16, -1, 1), axis=-1, epsilon=epsilon)
+        return w.convert(w.apply("ReduceSum", w.apply("Mul", x, direction, to=wide), axes, to=wide), node.encoding)
     squares = w.apply("Mul", x, x, to=unsigned(16, 0, min(max(-low, high), peak) ** 2))
     total = w.apply("ReduceSum", squares, axes, to=unsigned(16, 0, peak**2))
-    wide = node.encoding if node.encoding.bits == 16 else unsigned(16, 0, peak)
     return w.convert(w.apply("Sqrt", total, to=wide), node.encoding)
 
 
