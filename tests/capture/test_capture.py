@@ -94,6 +94,15 @@ def test_in_place_operators_need_no_second_trace(monkeypatch):
     assert torch.equal(x, before)
 
 
+def test_a_cache_that_is_written_through_an_argument_is_warned_of():
+    def forward(self, x, cache):
+        cache[:1] = x
+        return cache.sum(0)
+
+    with pytest.warns(UserWarning, match="writes into its argument cache"):
+        capture(module(forward).eval(), (torch.randn(1, 3), torch.zeros(4, 3)), {})
+
+
 def _accumulator():
     def forward(self, x):
         self.total.add_(x)

@@ -38,6 +38,20 @@ def has_visible_writes(module: fx.GraphModule, disposable: Collection[str] = ())
     return False
 
 
+def stored_into(module: fx.GraphModule, arguments: Collection[str]) -> list[str]:
+    """The `arguments` into which something computed from another one is written, as into a cache."""
+    roots: dict[fx.Node, set[str]] = {}
+    sources: dict[fx.Node, set[str]] = {}
+    stored = set()
+    for node in module.graph.nodes:
+        own = {node.name} if node.op == "placeholder" and node.name in arguments else set()
+        roots[node] = own.union(*(roots[operand] for operand in _aliased(node)))
+        sources[node] = own.union(*(sources[operand] for operand in node.all_input_nodes))
+        if _writes(node) == [0] and sources[node] - roots[node]:
+            stored |= roots[node]
+    return sorted(stored)
+
+
 def _writes(node: fx.Node) -> list[int]:
     """The positions of the arguments that it writes."""
     if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:

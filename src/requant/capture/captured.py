@@ -16,7 +16,7 @@ from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
 from requant.capture import boundary
-from requant.capture.aliasing import has_visible_writes
+from requant.capture.aliasing import has_visible_writes, stored_into
 from requant.capture.export import export, functionalized, open_model
 from requant.capture.inputs import bind_inputs
 from requant.capture.sizes import Sizes
@@ -67,7 +67,7 @@ def capture(
     """`state` maps an input's name to the index, among the result's leaves, of its next value."""
     original = open_model(model)
     args, kwargs = tuple(args), dict(kwargs)
-    program, reference = _traced(original, args, kwargs, dynamic_shapes)
+    program, reference = _traced(original, args, kwargs, dynamic_shapes, state)
     parameters = boundary.parameter_names(original, len(args))
     free = dynamic_shapes is not None
     specs = program.graph_signature.output_specs
@@ -131,7 +131,11 @@ def _translated(
 
 
 def _traced(
-    model: nn.Module | ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+    model: nn.Module | ExportedProgram,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    state: Mapping[str, int],
 ) -> tuple[ExportedProgram, nn.Module | ExportedProgram]:
     """The program to translate, and what runs as its reference."""
     reference, training = model, False
@@ -154,6 +158,12 @@ def _traced(
             stacklevel=3,
         )
     disposable = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
+    for name in (name for name in stored_into(program.graph_module, disposable) if name not in state):
+        warnings.warn(
+            f"The model writes into its argument {name}, and the program does not. If a later call reads it, "
+            "return its new value and name it in state=, or make it a buffer.",
+            stacklevel=3,
+        )
     program = functionalized(program) if has_visible_writes(program.graph_module, disposable) else program
     if isinstance(model, nn.Module):
         packed = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if is_packed(weight)}
