@@ -91,3 +91,15 @@ def test_integers_past_32_bits_are_refused_on_an_npu_only():
     with pytest.raises(requant.Error, match=r"Mul in .* reaches 30,000,090,000"):
         requant.compile(model, [torch.tensor([[1, 30_000]])], "tosa")
     assert_close_when_compiled(model, lambda: (torch.randint(30_000, (1, 8)),), 0, "cpu", calibration=2)
+
+
+@pytest.mark.parametrize("scales", [(0.02, 0.5), (0.5, 0.02)])
+def test_two_pinned_encodings_in_a_row_both_hold_on_a_cpu(scales):
+    def forward(m, x):
+        library = torch.ops.quantized_decomposed
+        for scale in scales:
+            encoding = scale, 0, -128, 127, torch.int8
+            x = library.dequantize_per_tensor(library.quantize_per_tensor(x, *encoding), *encoding)
+        return x
+
+    assert_close_when_compiled(net(forward), normal((4, 8)), 100, "cpu", calibration=4)

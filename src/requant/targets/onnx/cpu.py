@@ -28,6 +28,8 @@ SESSION_CONFIG = {
     "session.x64quantprecision": "1",
     # Where onnxruntime itself turns a product into MatMulNBits, it must not cut the activations to 8 bits.
     "session.qdq_matmulnbits_accuracy_level": "1",
+    # It would merge the two encodings of a conversion into a third.
+    "session.disable_double_qdq_remover": "1",
 }
 
 
