@@ -19,6 +19,7 @@ from requant.llm.texts import filled, passages
 from requant.llm.widths import spare
 from requant.ops import Linear
 from requant.quantize.statistics import Statistics
+from requant.targets.registry import find_target
 from tests.support.decoders import CONTEXT, compiled, decoder, tokenizer, tokens
 
 PASSAGES = [tokens(), tokens()[::-1]]
@@ -48,7 +49,7 @@ def test_the_layer_whose_error_matters_most_keeps_8_bits():
     blocks, _ = blocks_of(model)
     found = fit.sensitivities(blocks, PASSAGES)
     assert found.keys() == {node.name for node in blocks.graph.nodes if isinstance(node.op, Linear)}
-    spared = spare(blocks.graph, found)
+    spared = spare(blocks.graph, found, find_target("tosa"))
     assert "model.lm_head.linear" in spared
     assert "model.model.layers.1.mlp.down_proj.linear" in spared
     assert "model.model.layers.1.self_attn.o_proj.linear" not in spared

@@ -56,7 +56,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
 
     blocks, scheme = Blocks(graph, layout, settings.device), scheme_for(target, bits)
     narrow = settings.precision.weights == 4
-    spared = spare(graph, fit.sensitivities(blocks, passages[:_WEIGHED_PASSAGES])) if narrow else set()
+    spared = spare(graph, fit.sensitivities(blocks, passages[:_WEIGHED_PASSAGES]), target) if narrow else set()
     statistics: dict[str, Statistics] = {}
 
     def plan(graph: Graph) -> Plan:

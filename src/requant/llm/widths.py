@@ -21,8 +21,8 @@ from requant.targets.onnx.cpu_scheme import CpuScheme
 from requant.targets.onnx.htp import HtpTarget
 from requant.targets.onnx.schemes import BLOCK, HtpScheme, in_blocks
 
-# Of the weights that would have 4 bits, this share keeps 8.
-_SPARED = 0.2
+# Of the weights that would have 4 bits, this share keeps 8. A CPU needs less, since its cache is float.
+_SPARED, _SPARED_ON_CPU = 0.2, 0.1
 
 
 class _CpuBlocks(CpuScheme):
@@ -61,11 +61,12 @@ def precisions_for(graph: Graph, target: Target, asked: Precision, spared: set[s
     return {node: choose(node) for node in graph.nodes}
 
 
-def spare(graph: Graph, sensitivities: Mapping[str, float]) -> set[str]:
+def spare(graph: Graph, sensitivities: Mapping[str, float], target: Target) -> set[str]:
     """The head, and the layers that gain most from 8 bits for each weight that they hold."""
     *layers, head = (node for node in graph.operations if isinstance(node.op, Linear))
     sizes = {node.name: node.inputs[1].data.size for node in layers}
-    spared, room = {head.name}, _SPARED * sum(sizes.values())
+    share = _SPARED_ON_CPU if isinstance(target, CpuTarget) else _SPARED
+    spared, room = {head.name}, share * sum(sizes.values())
     for name in sorted(sizes, key=lambda name: -sensitivities.get(name, 0.0) / sizes[name]):
         if sizes[name] <= room:
             spared.add(name)
