@@ -27,7 +27,7 @@ class Widths:
 def assign_widths(
     graph: Graph, precisions: Mapping[Node, Precision], asked: Mapping[Node, Precision], scheme: Scheme
 ) -> Widths:
-    """`asked` holds the precisions before the target's rules. Those may leave an operator in float, but not an input."""
+    """`asked` is before the target's rules, which may leave an operator in float, but not an input."""
 
     def own(node: Node) -> int:
         if isinstance(node.op, Pin):
