@@ -1,5 +1,6 @@
 """How a compile's time and memory grow with layers and samples, and how soon the command line answers."""
 
+import importlib
 import multiprocessing
 import re
 import subprocess
@@ -40,6 +41,8 @@ def compile_cost(operators: int, samples: int, target: str) -> tuple[float, floa
     """CPU seconds, and the MiB that the peak adds to what one small compile left."""
     warnings.simplefilter("ignore", requant.AccuracyWarning)  # The weights are random.
     resources.warm_up(U55)
+    importlib.import_module("requant.targets.tosa.simulate.fuse")  # Only a large graph would load it, and numba.
+
     torch.manual_seed(0)
     model = nn.Sequential(*(Block() for _ in range(operators // BLOCK_OPERATORS))).eval()
     stream = ((torch.randn(1, 8, 8, 8),) for _ in range(samples))

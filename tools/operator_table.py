@@ -72,7 +72,9 @@ OPERATORS = {
 }
 ARGUMENTS = {"pow": (1.5,), "remainder": (0.7,), "fmod": (0.7,)}
 FUNCTION_ROWS = {
-    name: lambda x, y, i, name=name: Pointwise(name, ARGUMENTS.get(name, ())).evaluate(x) for name in sorted(FUNCTIONS)
+    name: lambda x, y, i, name=name: Pointwise(name, ARGUMENTS.get(name, ())).evaluate(x)
+    for name in sorted(FUNCTIONS)
+    if name.isidentifier()  # A user's registered operator has a namespace.
 }
 
 INTRODUCTION = """\
