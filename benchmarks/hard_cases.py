@@ -10,10 +10,10 @@ import click
 import numpy as np
 import torch
 
-import requant
 from benchmarks import harness, measures
 from benchmarks.harness import Figure
 from benchmarks.subjects import Subject
+from requant.errors import UnsupportedError
 
 TARGETS = ("tosa", "ethos-u85-256", "ethos-u55-128")
 LEAST_SQNR = {"layer_norm_uneven_rows": 27, "size_used_as_number": 27}
@@ -29,7 +29,7 @@ def subject_of(name, build):
 def check(subject, target, refused):
     try:
         program = subject.program(target=target, precision="a8w8")
-    except requant.UnsupportedError as error:
+    except UnsupportedError as error:
         if "u55" not in target:
             raise
         click.echo(f"{subject.name} on {target}: {error}", err=True)

@@ -1,0 +1,50 @@
+"""Run the benchmarks of speed and accuracy, beside ExecuTorch and onnxruntime's quantizer, and write their tables."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from benchmarks import harness
+
+PAGE = Path(__file__).parents[1] / "docs" / "measurements.md"
+SUITES = {
+    "cnns": ["benchmarks.cnns"],
+    "transformers": ["benchmarks.transformers"],
+    "techniques": ["benchmarks.techniques"],
+    "budgets": ["benchmarks.budgets"],
+    "onnx_targets": ["benchmarks.onnx_targets", "models"],
+}
+HEADING = """\
+# Measurements
+
+`python -m benchmarks` writes this page. Cycles are Vela's estimates, and HTP results are the emulator's.
+[benchmarks/README.md](../benchmarks/README.md) has the method.
+"""
+
+
+@click.command(
+    help=f"{__doc__}\n\nFLAGS, such as WORKLOADS and --executorch ENV, go to each suite.",
+    context_settings={"ignore_unknown_options": True},
+)
+@harness.choices("suite", SUITES)
+@click.option("--page", type=click.Path(dir_okay=False, path_type=Path), default=PAGE, help="Where the tables go.")
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED)
+def main(suites, page, flags):
+    sections, missed = [HEADING], False
+    for suite in suites:
+        with tempfile.TemporaryDirectory() as scratch:
+            table = Path(scratch) / "table.md"
+            done = subprocess.run([sys.executable, "-m", *SUITES[suite], *flags, "--markdown", table])
+            if not table.exists():
+                raise click.ClickException(f"The suite {suite} failed, so {page} is unchanged.")
+            sections.append(f"## {suite}\n\n{table.read_text('utf-8')}")
+        missed |= done.returncode != 0
+    page.write_text("\n".join(sections), "utf-8")
+    sys.exit(int(missed))
+
+
+if __name__ == "__main__":
+    main()
