@@ -22,7 +22,7 @@ ROWS, COLUMNS, _LANES = 6, 16, 8
 # 510 products of int16 and int8, each at most 2^22, cannot leave int32.
 _PAIRS_PER_RUN = 255
 # The rows that meet each panel of weights while both are in the second-level cache.
-_TILES_PER_BAND = 8
+_TILES_PER_BAND = 36
 
 
 def _generate_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
