@@ -103,7 +103,10 @@ def assert_each_operator_rounds_well(target, graph, feed):
             if isinstance(node.op, ops.AvgPool | ops.Resize | ops.Mean | ops.Sum):  # These may round twice.
                 terms = operands[0].numel() // exact.numel() if isinstance(node.op, ops.Sum) else 1
                 allowed += node.inputs[0].encoding.scale * 0.51 * terms
-            assert (exact.clamp(low, high) - found).abs().max() <= allowed, node
+            if isinstance(node.op, ops.Normalize) and node.op.centred:  # The mean keeps a sixteenth of a step.
+                spread = (operands[0].var(node.op.axis, correction=0, keepdim=True) + node.op.epsilon).sqrt()
+                allowed = allowed + node.inputs[0].encoding.scale / 16 / spread * (1 + exact.abs())
+            assert ((exact.clamp(low, high) - found).abs() <= allowed).all(), node
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

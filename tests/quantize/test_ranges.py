@@ -66,3 +66,10 @@ def test_a_cautious_range_leaves_room_where_data_is_scarce(method):
     few, unseen = normal(2000, 4).split((20, 1980))
     plain, cautious = (RangePolicy(method, cautious=flag).choose(seen(few), 8) for flag in (False, True))
     assert error(unseen, cautious) < error(unseen, plain) / 2
+
+
+def test_a_stream_with_steady_outliers_gets_less_headroom():
+    plain = normal(32, 1000)
+    spiked = plain.index_add(1, torch.tensor([0]), torch.full((32, 1), 1000.0))
+    assert RangePolicy().choose(seen(plain), 16, stream=True)[1] == pytest.approx(2 * float(plain.max()), 1e-3)
+    assert 1100 < RangePolicy().choose(seen(spiked), 16, stream=True)[1] < 1200

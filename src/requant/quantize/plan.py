@@ -12,6 +12,7 @@ import numpy as np
 from requant.ir import Graph, Node, Role
 from requant.numerics.encoding import Encoding
 from requant.ops import (
+    Add,
     Argmax,
     Cast,
     Compare,
@@ -153,6 +154,7 @@ def _calibrated(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
         merge_all(plan.statistics[node] for node in exits),
         group.bits,
         keep_peaks=not plan.graph.results.isdisjoint(exits) or any(isinstance(x.op, _READS_PEAKS) for x in readers),
+        stream=any(isinstance(node.op, Add) for node in group.members),
         snug=any(isinstance(node.op, Table) for node in (*readers, *group.members)),
     )
     return plan.scheme.activation(group.bits, low, high)

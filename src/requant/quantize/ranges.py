@@ -13,6 +13,7 @@ from requant.quantize.statistics import Statistics
 Range = tuple[float, float]
 
 _CANDIDATES = 2.0 ** (np.arange(8, -65, -1) / 16)  # Of each end: from 1.4 times it, to a sixteenth.
+_LEAST_HEADROOM = 1.15
 _LONGEST_TAIL = 0.1  # Of an end. Samples that differ by more are of different kinds, which is no tail.
 _TAIL_DEPTHS = np.arange(0.25, 6, 0.5)
 _TAIL_SHARES = np.exp(-_TAIL_DEPTHS) / 2
@@ -27,8 +28,17 @@ class RangePolicy:
     # For 16-bit tensors, where a bit is cheap and clipping is not. The peak, a mask's 1 say, lands on a code.
     headroom: float = 32767 / 16384
 
-    def choose(self, statistics: Statistics, bits: int, *, keep_peaks: bool = False, snug: bool = False) -> Range:
-        """`keep_peaks`: the largest values carry the meaning. `snug`: headroom costs more than its bit."""
+    def choose(
+        self, statistics: Statistics, bits: int, *, keep_peaks: bool = False, snug: bool = False, stream: bool = False
+    ) -> Range:
+        """`keep_peaks`: the largest values carry the meaning. `snug`: headroom costs more than its bit.
+
+        `stream`: a running sum, which is rounded again at every layer. If steady outliers leave the rest of it few
+        steps, it gets only the headroom that their spread calls for.
+        """
+        if bits > 8 and stream and statistics.is_well_sampled and _has_outliers(statistics):
+            low, high = widened(statistics, 6.0, self.headroom)
+            return min(low, statistics.low * _LEAST_HEADROOM), max(high, statistics.high * _LEAST_HEADROOM)
         if bits > 8:
             widest = statistics.low * self.headroom, statistics.high * self.headroom
             return widened(statistics, 12.0, self.headroom) if snug else widest
@@ -46,6 +56,13 @@ class RangePolicy:
                 high if chosen[1] == statistics.high else chosen[1],
             )
         return on_grid(statistics, chosen, steps) or chosen
+
+
+def _has_outliers(statistics: Statistics) -> bool:
+    """Whether most elements lie within 8 of 16 bits."""
+    values, counts = statistics.histogram
+    small = (np.abs(values) < max(-statistics.low, statistics.high) / 256) & (values != 0)
+    return bool(2 * counts[small].sum() > counts[values != 0].sum())
 
 
 def on_grid(statistics: Statistics, wanted: Range, steps: int) -> Range | None:

@@ -50,6 +50,10 @@ class Statistics:
         return self.highs[0]
 
     @property
+    def is_well_sampled(self) -> bool:
+        return len(self.highs) == _EXTREMES
+
+    @property
     def tails(self) -> tuple[float, float]:
         """How far new data will overshoot each end when it does: the mean excess of the most extreme samples.
 

@@ -125,6 +125,14 @@ def test_vela_keeps_an_output_that_a_product_also_reads():
     assert_close_when_compiled(*returned_and_transposed(), 28, U85)
 
 
+def test_vela_takes_an_output_of_five_axes_that_is_also_read():
+    def forward(m, a, b):
+        product = a @ b.transpose(-1, -2)
+        return product.unsqueeze(3), product - b
+
+    assert_close_when_compiled(net(forward), normal((2, 2, 2, 2), (2, 2, 1, 2)), 25, U55)
+
+
 def test_a_dot_product_too_long_for_the_accumulator_is_split():
     layer = nn.Linear(70_000, 2)
     nn.init.constant_(layer.weight, 0.01)

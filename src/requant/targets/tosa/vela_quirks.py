@@ -15,7 +15,8 @@ _RANK = 4
 def guard_outputs(graph: Graph, chip: Chip) -> Graph:
     """Copy an output that is also transposed: where Vela merges two transposes, it drops the tensor between them.
 
-    MATMUL and the reductions count, since Vela transposes their operands itself.
+    MATMUL and the reductions count, since Vela transposes their operands itself. Copy also one that is reshaped to
+    more than four axes while another operator reads it, which can crash Vela.
     """
     transposed = {
         _unshaped(operand)
@@ -23,16 +24,22 @@ def guard_outputs(graph: Graph, chip: Chip) -> Graph:
         if isinstance(node.op, tosa.Transpose | tosa.MatMul | tosa.Reduce | tosa.ArgMax)
         for operand in node.inputs
     }
-    exposed = [name for name, node in graph.outputs.items() if _unshaped(node) in transposed and _unshaped(node).inputs]
+    shared = {node for node in graph.results if node.rank > _RANK and graph.uses(_unshaped(node)) > 1}
+    exposed = [
+        name
+        for name, node in graph.outputs.items()
+        if (_unshaped(node) in transposed or node in shared) and _unshaped(node).inputs
+    ]
     if not exposed:
         return graph
     emit = Emitter(chip)
     made = emit.replay(graph, emit.copy)
     outputs = {name: made[node] for name, node in graph.outputs.items()}
     for name in exposed:
-        x = outputs[name]
+        x = _unshaped(outputs[name])
         emit.at(x.name, x.source)
-        outputs[name] = emit.extreme("MAXIMUM", x, emit.scalar(x.dtype.bounds[0], x, x.dtype))
+        copy = emit.extreme("MAXIMUM", x, emit.scalar(x.dtype.bounds[0], x, x.dtype))
+        outputs[name] = emit.reshape(copy, outputs[name].shape)
     return emit.finish(outputs, graph.state)
 
 
