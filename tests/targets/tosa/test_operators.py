@@ -11,6 +11,11 @@ from tests.support.compiling import assert_close_when_compiled, net, normal, out
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def convolutions():
     layers = nn.ModuleList(
         [
@@ -112,7 +117,6 @@ KINDS = convolutions, pools, odd_windows, long_reductions, movement, resizing, a
 @pytest.mark.parametrize(("target", "precision", "least"), [(U55, "a8w8", 30), (U85, "a16w8", 40)])
 @pytest.mark.parametrize("make", KINDS)
 def test_it_runs_on_the_chip_and_matches_pytorch(make, target, precision, least):
-    torch.manual_seed(0)
     assert_close_when_compiled(*make(), least, target, precision, calibration=32)
 
 
