@@ -121,7 +121,7 @@ def test_fast_runs_vela_once_and_normal_keeps_the_fastest(runs):
 def test_the_plain_spelling_serves_where_vela_refuses_another(monkeypatch):
     graph, real = stem(), trials.run_vela
 
-    def only_plain(tosa, settings):
+    def only_plain(tosa, settings, persist=True):
         if tosa != serialize(spell(graph, U55.chip)):
             raise ToolError("Vela crashed")
         return real(tosa, settings)

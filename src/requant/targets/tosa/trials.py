@@ -131,15 +131,18 @@ class _Bench:
         self._files: dict[Tactics, tuple[Graph, bytes]] = {}
         self._results: dict[bytes, VelaResult | ToolError | TooLargeError] = {}
 
-    def run(self, tactics: Tactics) -> Trial:
+    def run(self, tactics: Tactics, persist: bool = True) -> Trial:
+        """Unless `persist`, a file that overflows the SRAM is dropped at once: Vela is slowest when it fails."""
         if tactics not in self._files:
             integer = spell(self._graph, self._chip, tactics)
             self._files[tactics] = integer, serialize(integer)
         integer, tosa = self._files[tactics]
         if tosa not in self._results:
             try:
-                self._results[tosa] = run_vela(tosa, self._settings)
+                self._results[tosa] = run_vela(tosa, self._settings, persist)
             except _REFUSALS as refusal:
+                if not persist:
+                    raise
                 self._results[tosa] = refusal
         if isinstance(result := self._results[tosa], Exception):
             raise result
@@ -150,15 +153,15 @@ class _Bench:
         allowed = self._settings.sram_limit or _MORE_SRAM * sram
         for change in changes:
             tactics = replace(best, **change)  # type: ignore[arg-type]
-            cycles, sram = self._figures(tactics)
+            cycles, sram = self._figures(tactics, persist=not self._settings.cached)
             if cycles < fewest and sram <= allowed:
                 best, fewest = tactics, cycles
         return best
 
-    def _figures(self, tactics: Tactics) -> tuple[float, float]:
+    def _figures(self, tactics: Tactics, persist: bool = True) -> tuple[float, float]:
         """Cycles, with repeated layers counted as often as they stand in the whole, and bytes of SRAM."""
         try:
-            trial = self.run(tactics)
+            trial = self.run(tactics, persist)
         except _REFUSALS:
             return math.inf, math.inf
         again = sum(layer.cycles * (self._repeats.get(layer.node, 1) - 1) for layer in trial.by_node(self._graph))

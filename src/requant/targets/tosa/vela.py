@@ -71,7 +71,7 @@ def settings_of(tools: Mapping[str, Any]) -> Settings:
     )
 
 
-def run_vela(tosa: bytes, settings: Settings) -> VelaResult:
+def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResult:
     """Vela treats its arena size as an aim, and may overshoot it. So aim lower until the program fits."""
     limit = settings.sram_limit
     if limit is None:
@@ -95,7 +95,7 @@ def run_vela(tosa: bytes, settings: Settings) -> VelaResult:
             reached.append(result.cost.sram_bytes or 0)
             if reached[-1] <= limit:
                 return result
-        if last:
+        if last or not persist:
             break
         # The step doubles each time.
         arena -= max(reached[-1] - limit, limit // MARGIN, 1) << attempt
