@@ -15,9 +15,8 @@ from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Window
 from requant.simplify import fuse_tables
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.lower.convolution import MAX_STRIDE
+from requant.targets.tosa.lower.convolution import MAX_KERNEL_AREA, MAX_KERNEL_HEIGHT, MAX_STRIDE
 
-_KERNEL_AREA, _KERNEL_HEIGHT = 4096, 64
 _PADDED_POOL = 8  # The largest kernel of an AVG_POOL2D with padding.
 _LONGEST_DOT = 2**15  # So many int8 products fill half of an int32 accumulator, and the bias may fill the rest.
 _LONGEST_TRIANGLE = 1024
@@ -108,7 +107,7 @@ def large_kernel(builder: Builder, node: Node) -> Node | None:
 
 
 def _fits(window: Window) -> bool:
-    return window.kernel[0] <= _KERNEL_HEIGHT and window.kernel[0] * window.kernel[1] <= _KERNEL_AREA
+    return window.kernel[0] <= MAX_KERNEL_HEIGHT and window.kernel[0] * window.kernel[1] <= MAX_KERNEL_AREA
 
 
 def long_dot_product(builder: Builder, node: Node) -> Node | None:

@@ -20,6 +20,7 @@ from requant.targets.tosa.lower.movement import strided
 from requant.targets.tosa.lower.registry import lowers
 
 MAX_STRIDE = 3
+MAX_KERNEL_AREA, MAX_KERNEL_HEIGHT = 4096, 64
 FEW_CHANNELS = 12  # Past this, folding columns into channels gains too little.
 _TAPS, _DEPTH = 4, 8  # What the array takes in one step.
 

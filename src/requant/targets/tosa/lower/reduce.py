@@ -14,15 +14,14 @@ from requant.ops import Window
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I16, I32
-from requant.targets.tosa.lower.convolution import Filter, convolve
+from requant.targets.tosa.lower.convolution import MAX_KERNEL_HEIGHT, Filter, convolve
 from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.lower.registry import lowers
 
-_KERNEL_HEIGHT = 64
 _SMALLEST_POOLED_PLANE = 32
 _LONGEST_SUM = 2**14  # Of int16 codes, this many stay within 2**29.
 _LONGEST_AXIS = 2**16
-_LONGEST_TRANSPOSED = 2**14  # Ethos-U55 refuses to transpose much longer axes.
+LONGEST_TRANSPOSED = 2**14  # Ethos-U55 refuses to transpose much longer axes.
 _ARGMAX_DEPTH = 127  # Ethos-U55's.
 
 
@@ -76,7 +75,7 @@ def _as_image(emit: Emitter, x: Node, axes: tuple[int, ...]) -> Node | None:
     sizes = _adjacent(x, axes)
     if sizes is None or sizes[0] > 1 or sizes[2] == 1 or sizes[1] > _LONGEST_AXIS:
         return None
-    if x.rank == 4 and axes == (1, 2) and 1 < x.shape[1] <= _KERNEL_HEIGHT and x.shape[2] > 1:
+    if x.rank == 4 and axes == (1, 2) and 1 < x.shape[1] <= MAX_KERNEL_HEIGHT and x.shape[2] > 1:
         return x
     return emit.reshape(x, (1, *sizes)) if x.dtype is I16 else None
 
@@ -118,11 +117,11 @@ def extremes(
     if list(x.shape) == shape:
         return x
     axis = max(axes, key=lambda axis: x.shape[axis])
-    if x.shape[axis] > _LONGEST_TRANSPOSED:
-        starts = range(0, x.shape[axis], _LONGEST_TRANSPOSED)
-        pieces = (emit.slice(x, axis, start, min(start + _LONGEST_TRANSPOSED, x.shape[axis])) for start in starts)
+    if x.shape[axis] > LONGEST_TRANSPOSED:
+        starts = range(0, x.shape[axis], LONGEST_TRANSPOSED)
+        pieces = (emit.slice(x, axis, start, min(start + LONGEST_TRANSPOSED, x.shape[axis])) for start in starts)
         return extremes(emit, emit.concat([extremes(emit, piece, axes, name) for piece in pieces], axis), axes, name)
-    if math.prod(x.shape[other] for other in axes) > _LONGEST_TRANSPOSED:
+    if math.prod(x.shape[other] for other in axes) > LONGEST_TRANSPOSED:
         return extremes(emit, extremes(emit, x, (axis,), name), axes, name)
     if x.rank <= 4 and len(axes) == 1:
         # With no reshape, which Vela would copy for: x usually has another reader.

@@ -8,10 +8,9 @@ from requant.ir import Node
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I16
 from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.reduce import extremes, row_sums
+from requant.targets.tosa.lower.reduce import LONGEST_TRANSPOSED, extremes, row_sums
 
 LARGEST_TOTAL = 2**30
-_LONGEST_TRANSPOSED = 2**14
 
 
 def as_rows(emit: Emitter, x: Node) -> Node:
@@ -37,8 +36,8 @@ def row_total(emit: Emitter, x: Node, peak: int) -> tuple[Node, int]:
 
 def row_largest(emit: Emitter, x: Node) -> Node:
     """Of int8 or int16. Ethos-U55 cannot transpose a very long row, so that is taken in blocks."""
-    if x.shape[-1] > _LONGEST_TRANSPOSED:
-        blocks = _in_blocks(emit, x, _LONGEST_TRANSPOSED, x.dtype.bounds[0])
+    if x.shape[-1] > LONGEST_TRANSPOSED:
+        blocks = _in_blocks(emit, x, LONGEST_TRANSPOSED, x.dtype.bounds[0])
         x = emit.reshape(extremes(emit, blocks, (2,)), (*x.shape[:-1], blocks.shape[1]))
     return extremes(emit, x, (x.rank - 1,))
 
