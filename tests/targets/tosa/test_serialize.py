@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from tosa_tools import tosa_serializer
 
 from requant.errors import DataError
 from requant.targets.tosa import dialect as tosa
@@ -8,6 +9,7 @@ from requant.targets.tosa.dialect import I4, I8, I16, I32, I48
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
+from requant.targets.tosa.spelling import file_dtype
 from tests.support.integer_graphs import Net, assert_same, awkward_boundary, one_by_one, samples, small_cnn
 
 
@@ -22,11 +24,27 @@ def test_a_graph_reads_back_as_it_was_written(dtype, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def through_arms_serializer(data):
+    theirs = tosa_serializer.TosaSerializer("")
+    assert theirs.deserializeFlatbuffer(data)
+    return bytes(theirs.serialize())
+
+
+@pytest.mark.parametrize("graph", [small_cnn(I8), small_cnn(I16)])
+def test_arms_serializer_reads_the_file_and_writes_the_same_graph(graph):
+    data = serialize(graph)
+    assert serialize(deserialize(through_arms_serializer(data))) == data
+
+
 @pytest.mark.parametrize(("dtype", "values"), [(I4, [-7, 7, -1]), (I48, [-(2**47), 2**47 - 1, -1])])
 def test_packed_constants(dtype, values):
     net = Net()
-    (node,) = deserialize(serialize(net.finish({"y": net.constant(values, dtype=dtype)}))).outputs["y"].inputs
+    data = serialize(net.finish({"y": net.constant(values, dtype=dtype)}))
+    (node,) = deserialize(data).outputs["y"].inputs
     assert (node.dtype, node.data.tolist()) == (dtype, values)
+    theirs = tosa_serializer.TosaSerializer("", targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False)
+    theirs.addConst([3], file_dtype(dtype), np.array(values, dtype.numpy), "y")
+    assert bytes(theirs.currRegion.currBasicBlock.getTensorByName("y").data) in data
 
 
 def test_any_value_can_be_an_output():

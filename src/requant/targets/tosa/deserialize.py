@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -17,17 +16,10 @@ from requant.ir import Constant, DType, Graph, Input, Node, Op, Stage, Type
 from requant.numerics.encoding import Array
 from requant.targets.tosa.dialect import I4, I8, I16, I32, I48
 from requant.targets.tosa.flatbuffer import DAMAGE, Table
+from requant.targets.tosa.schema import Block, File, Operator, Region, Shape, Tensor, Version
 from requant.targets.tosa.spelling import SPELLINGS, Attribute, Operand, file_dtype
 
 _DTYPES = {int(file_dtype(dtype)): dtype for dtype in (I4, I8, I16, I32, I48)}
-
-# The fields of the tables of tosa.fbs, in order. A union takes two.
-File = IntEnum("File", "VERSION REGIONS", start=0)
-Region = IntEnum("Region", "NAME BLOCKS", start=0)
-Block = IntEnum("Block", "NAME OPERATORS TENSORS INPUTS OUTPUTS SHAPES", start=0)
-Operator = IntEnum("Operator", "OP ATTRIBUTE_TYPE ATTRIBUTE INPUTS OUTPUTS", start=0)
-Tensor = IntEnum("Tensor", "NAME SHAPE TYPE DATA", start=0)
-Shape = IntEnum("Shape", "NAME RANK DATA", start=0)
 
 
 def deserialize(data: bytes) -> Graph:
@@ -75,7 +67,7 @@ def main_block(data: bytes | bytearray) -> Table:
     if data[4:8] != b"TOSA":
         raise ValueError("it does not start as one")
     root = Table(data)
-    if (major := root.child(File.VERSION).number(0, default=-1)) != 1:
+    if (major := root.child(File.VERSION).number(Version.MAJOR, default=-1)) != 1:
         raise ValueError(f"its major version is {major}")
     (region,) = root.children(File.REGIONS)
     (block,) = region.children(Region.BLOCKS)

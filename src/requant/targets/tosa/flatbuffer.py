@@ -1,15 +1,17 @@
-"""Read a FlatBuffers table by the position of each field in its schema.
+"""Read and write FlatBuffers tables by the position of each field in its schema.
 
 Arm's own TOSA reader prints to stdout, turns every byte of the weights into a list entry, and may end the process on a
 damaged file. Here arrays are views of the file, and an offset that points outside it raises one of `DAMAGE`.
+Arm's writer looks through all the tensors for each one that is added, which takes 20 s for 20,000.
 """
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from flatbuffers import encode, number_types, packer, table
+from flatbuffers import Builder, encode, number_types, packer, table
 from numpy.typing import DTypeLike
 
 from requant.numerics.encoding import Array
@@ -56,3 +58,49 @@ class Table:
 
     def texts(self, field: int) -> list[str]:
         return [self._table.String(entry).decode() for entry in self.entries(field)]
+
+
+class Offset(int):
+    """Where a string, a vector or a table was written."""
+
+
+class Writer:
+    """A table is written after all that it holds."""
+
+    def __init__(self, expected_bytes: int = 1024) -> None:
+        self._builder = Builder(min(expected_bytes, Builder.MAX_BUFFER_SIZE))
+
+    def text(self, text: str) -> Offset:
+        return Offset(self._builder.CreateSharedString(text))
+
+    def array(self, elements: Array) -> Offset:
+        return Offset(self._builder.CreateNumpyVector(elements))
+
+    def data(self, elements: Array) -> Offset:
+        """The elements' bytes, aligned to 8."""
+        self._builder.Prep(8, elements.nbytes)
+        return Offset(self._builder.CreateByteVector(elements.tobytes()))
+
+    def vector(self, entries: Sequence[Offset]) -> Offset:
+        self._builder.StartVector(4, len(entries), 4)
+        for entry in reversed(entries):
+            self._builder.PrependUOffsetTRelative(entry)
+        return Offset(self._builder.EndVector())
+
+    def table(self, fields: Mapping[int, Offset | int | bool | np.uint8]) -> Offset:
+        """A plain int takes four bytes."""
+        builder = self._builder
+        builder.StartObject(max(fields, default=-1) + 1)
+        for field, value in fields.items():
+            if isinstance(value, Offset):
+                builder.PrependUOffsetTRelative(value)
+            elif isinstance(value, bool | np.uint8):
+                builder.PrependUint8(int(value))
+            else:
+                builder.PrependInt32(value)
+            builder.Slot(field)
+        return Offset(builder.EndObject())
+
+    def finish(self, root: Offset, identifier: bytes | None = None) -> bytes:
+        self._builder.Finish(root, identifier)
+        return bytes(memoryview(self._builder.Bytes)[self._builder.Head() :])

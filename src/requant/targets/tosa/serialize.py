@@ -6,25 +6,37 @@ An input that nothing reads is left out. An output that is an input, a constant 
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from functools import cache
 
 import numpy as np
+from flatbuffers.builder import BuilderSizeError
 from tosa_tools import tosa_serializer as ts
 
 from requant.errors import Error
 from requant.ir import DType, Graph, Input, Node
 from requant.numerics.encoding import Array
+from requant.targets.tosa.flatbuffer import Offset, Writer
+from requant.targets.tosa.schema import Block, File, Operator, Region, Shape, Tensor, Version
 from requant.targets.tosa.spelling import SPELLINGS, Attribute, Operand, file_dtype
 
 # A flatbuffer's offsets have 31 bits.
 MAX_FILE_BYTES = 2**31 - 1
 
+Field = int | tuple[int, ...] | bytes  # An entry of an attribute table.
+
 
 def serialize(graph: Graph) -> bytes:
     constant_bytes = sum(node.data.nbytes for node in graph.nodes if node.is_constant)
-    if constant_bytes > MAX_FILE_BYTES:
-        raise Error(f"The weights take {constant_bytes:,} bytes, and a TOSA file holds 2 GiB. Compile it in parts.")
+    if constant_bytes <= MAX_FILE_BYTES:
+        with suppress(BuilderSizeError):
+            # Room for names and multipliers too, since a buffer grows by doubling.
+            return _serialize(graph, Writer(constant_bytes * 33 // 32 + 512 * len(graph.nodes)))
+    raise Error(f"The weights take {constant_bytes:,} bytes, and a TOSA file holds 2 GiB. Compile it in parts.")
+
+
+def _serialize(graph: Graph, file: Writer) -> bytes:
     inputs = {name: node for name, node in graph.inputs.items() if graph.uses(node)}
     if shared := inputs.keys() & graph.outputs.keys():
         raise ValueError(f"an input and an output are both named {min(shared)}")
@@ -33,34 +45,35 @@ def serialize(graph: Graph) -> bytes:
     for name, node in graph.outputs.items():
         if node.inputs:
             names.setdefault(node, name)
-    writer = _Writer({*inputs, *graph.outputs}, {node.name for node in graph.nodes})
+    block = _Block(file, {*inputs, *graph.outputs}, {node.name for node in graph.nodes})
     for name, node in inputs.items():
-        writer.tensor(name, node)
-        writer.block.addInput(name)
+        block.tensor(name, node.shape, node.dtype)
     for node in graph.nodes:
         if isinstance(node.op, Input):
             continue
         if node not in names:
-            names[node] = writer.fresh(node.name) if node.name in writer.boundary else node.name
+            names[node] = block.fresh(node.name) if node.name in block.boundary else node.name
         if node.is_constant:
-            writer.constant(names[node], node.data, node.dtype)
+            block.constant(names[node], node.data, node.dtype)
         else:
-            writer.operation(node, [names[operand] for operand in node.inputs], names[node])
+            block.operation(node, [names[operand] for operand in node.inputs], names[node])
     for name, node in graph.outputs.items():
         if names[node] != name:
-            writer.tensor(name, node)
-            writer.operator("IDENTITY", [names[node]], name)
-        writer.block.addOutput(name)
-    return bytes(writer.file.serialize())
+            block.tensor(name, node.shape, node.dtype)
+            block.operator("IDENTITY", [names[node]], name)
+    return block.finish(inputs, graph.outputs)
 
 
-class _Writer:
-    def __init__(self, boundary: set[str], inner: set[str]) -> None:
-        self.file = ts.TosaSerializer("", targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False)
-        self.block = self.file.currRegion.currBasicBlock
+class _Block:
+    def __init__(self, file: Writer, boundary: set[str], inner: set[str]) -> None:
         self.boundary = boundary
+        self._file = file
         self._taken = boundary | inner
+        self._lists: dict[Block, list[Offset]] = {Block.OPERATORS: [], Block.TENSORS: [], Block.SHAPES: []}
         self._operands: dict[Hashable, str] = {}
+        # Equal shapes and attributes are written once.
+        self._ints = cache(lambda numbers: file.array(np.array(numbers, "<i4")))
+        self._attributes: dict[Hashable, Offset] = {}
 
     def fresh(self, name: str) -> str:
         while name in self._taken:
@@ -68,32 +81,65 @@ class _Writer:
         self._taken.add(name)
         return name
 
-    def tensor(self, name: str, node: Node) -> None:
-        self.block.addTensor(name, list(node.shape), file_dtype(node.dtype))
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: DType, data: Array | None = None) -> None:
+        fields = {
+            Tensor.NAME: self._file.text(name),
+            Tensor.SHAPE: self._ints(shape),
+            Tensor.TYPE: int(file_dtype(dtype)),
+            **({} if data is None else {Tensor.DATA: self._file.data(_packed(data, dtype))}),
+        }
+        self._lists[Block.TENSORS].append(self._file.table(fields))
 
     def constant(self, name: str, data: Array, dtype: DType | None) -> None:
         if dtype is None:
-            self.file.addConst([data.size], ts.DType.SHAPE, data, name)
+            sizes = self._file.data(data.astype("<i8"))
+            fields = {Shape.NAME: self._file.text(name), Shape.RANK: data.size, Shape.DATA: sizes}
+            self._lists[Block.SHAPES].append(self._file.table(fields))
         else:
-            signed = data.astype(DType.signed(dtype.bits).numpy, copy=False)
-            self.file.addConst(list(data.shape), file_dtype(dtype), np.ascontiguousarray(signed), name)
+            self.tensor(name, data.shape, dtype, data)
+        self.operator("CONST_SHAPE" if dtype is None else "CONST", [], name)
 
-    def operator(self, kind: str, inputs: list[str], output: str, *attributes: object) -> None:
-        code, table = getattr(ts.Op, kind), ts.TosaSerializerAttribute()
-        table.setAttribute(code, *attributes)
-        self.block.addOperator(code, inputs, [output], table)
+    def operator(self, kind: str, inputs: list[str], output: str, *attributes: Field) -> None:
+        code = int(getattr(ts.Op, kind))
+        if (kind, attributes) not in self._attributes:
+            self._attributes[kind, attributes] = self._file.table(dict(enumerate(map(self._field, attributes))))
+        fields = {
+            Operator.OP: code,
+            Operator.ATTRIBUTE: self._attributes[kind, attributes],
+            Operator.INPUTS: self._names(inputs),
+            Operator.OUTPUTS: self._names([output]),
+            Operator.ATTRIBUTE_TYPE: np.uint8(code),  # The union lists its members in the operators' order.
+        }
+        self._lists[Block.OPERATORS].append(self._file.table(fields))
 
     def operation(self, node: Node, inputs: list[str], output: str) -> None:
         spelling = SPELLINGS[node.op.kind]
         inputs += [self._operand(node, operand) for operand in spelling.operands]
-        self.tensor(output, node)
+        self.tensor(output, node.shape, node.dtype)
         self.operator(node.op.kind, inputs, output, *(_attribute(node, entry) for entry in spelling.attributes))
+
+    def finish(self, inputs: Iterable[str], outputs: Iterable[str]) -> bytes:
+        file, main = self._file, self._file.text("main")
+        lists = {field: file.vector(entries) for field, entries in self._lists.items()}
+        edges = {Block.INPUTS: self._names(inputs), Block.OUTPUTS: self._names(outputs)}
+        block = file.table({Block.NAME: main, **lists, **edges})
+        region = file.table({Region.NAME: main, Region.BLOCKS: file.vector([block])})
+        version = file.table({Version.MAJOR: 1, Version.MINOR: 0, Version.PATCH: 0, Version.DRAFT: False})
+        return file.finish(file.table({File.VERSION: version, File.REGIONS: file.vector([region])}), b"TOSA")
+
+    def _names(self, names: Iterable[str]) -> Offset:
+        return self._file.vector(list(map(self._file.text, names)))
+
+    def _field(self, value: Field) -> int:
+        if isinstance(value, bytes):
+            return self._file.data(np.frombuffer(value, np.uint8))
+        return self._ints(value) if isinstance(value, tuple) else value
 
     def _operand(self, node: Node, operand: Operand) -> str:
         values = np.array(getattr(node.op, operand.field) if operand.field else 0, np.int64).reshape(-1)
         dtype = operand.dtype(node) if operand.dtype else None
         if dtype is not None:
-            # The serializer wraps what does not fit, without a word.
+            # Packing would wrap what does not fit.
             unsigned = operand.unsigned_if and getattr(node.op, operand.unsigned_if)
             low, high = (0, 2**dtype.bits - 1) if unsigned else dtype.bounds
             if values.min() < low or values.max() > high:
@@ -105,17 +151,24 @@ class _Writer:
         return self._operands[key]
 
 
-def _attribute(node: Node, attribute: Attribute) -> Any:
-    if attribute.field is None:
-        return attribute.derive(node)
-    value = getattr(node.op, attribute.field)
+def _attribute(node: Node, attribute: Attribute) -> Field:
+    value = attribute.derive(node) if attribute.field is None else getattr(node.op, attribute.field)
     match attribute.form:
         case "element":
-            return list(int(value).to_bytes(node.dtype.bits // 8, "little", signed=True))
+            return int(value).to_bytes(node.dtype.bits // 8, "little", signed=True)
         case "enum":
-            return dict(attribute.choices)[value]
+            return int(dict(attribute.choices)[value] if attribute.choices else value)
         case "ints":
-            return list(map(int, value))
+            return tuple(map(int, value))
         case "bool":
             return bool(value)
     return int(value)
+
+
+def _packed(data: Array, dtype: DType) -> Array:
+    if dtype is DType.INT4:  # Two to a byte, the low half first.
+        halves = np.pad(data.astype(np.uint8).ravel(), (0, data.size % 2)) & 15
+        return halves[::2] | halves[1::2] << 4
+    if dtype is DType.INT48:
+        return data.astype("<i8").reshape(-1, 1).view(np.uint8)[:, :6]
+    return data.astype(f"<i{dtype.bits // 8}", copy=False)

@@ -35,7 +35,7 @@ class Attribute:
     field: str | None  # None for one that follows from the rest, by `derive`.
     form: Literal["int", "ints", "bool", "element", "enum"]  # An element is bytes in the result's type.
     choices: tuple[tuple[object, Any], ...] = ()  # For an enum: the field's values, and the file's.
-    derive: Callable[[Node], object] = lambda node: None
+    derive: Callable[[Node], Any] = lambda node: None
 
 
 @dataclass(frozen=True)

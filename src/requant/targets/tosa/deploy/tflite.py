@@ -10,11 +10,10 @@ from __future__ import annotations
 import struct
 from enum import IntEnum
 
-import flatbuffers
 import numpy as np
 
 from requant.targets.tosa.deploy.image import Image, Tensor
-from requant.targets.tosa.flatbuffer import Table
+from requant.targets.tosa.flatbuffer import Table, Writer
 from requant.targets.tosa.vela import vela_tflite
 
 # From TensorFlow Lite's schema: the tables' first fields, in order, and the codes of the types.
@@ -45,23 +44,16 @@ def write(image: Image) -> dict[str, bytes]:
 
 def _describe(tensor: Tensor, buffer: int) -> bytes:
     """A flatbuffer whose root is the tensor's table."""
-    builder = flatbuffers.Builder()
-    children = {
-        Entry.SHAPE: builder.CreateNumpyVector(np.array(tensor.shape, "<i4")),
-        Entry.NAME: builder.CreateString(tensor.name),
+    file = Writer()
+    fields: dict[int, int | np.uint8] = {
+        Entry.SHAPE: file.array(np.array(tensor.shape, "<i4")),
+        Entry.NAME: file.text(tensor.name),
+        Entry.BUFFER: buffer,
+        Entry.TYPE: np.uint8(_TYPES[tensor.dtype.name]),
+        Entry.HAS_RANK: True,
     }
     if tensor.scale is not None:
-        scale = builder.CreateNumpyVector(np.array([tensor.scale], "<f4"))
-        zero_point = builder.CreateNumpyVector(np.array([tensor.zero_point], "<i8"))
-        builder.StartObject(len(Quantization))
-        builder.PrependUOffsetTRelativeSlot(Quantization.SCALE, scale, 0)
-        builder.PrependUOffsetTRelativeSlot(Quantization.ZERO_POINT, zero_point, 0)
-        children[Entry.QUANTIZATION] = builder.EndObject()
-    builder.StartObject(len(Entry))
-    for slot, child in children.items():
-        builder.PrependUOffsetTRelativeSlot(slot, child, 0)
-    builder.PrependUint32Slot(Entry.BUFFER, buffer, 0)
-    builder.PrependInt8Slot(Entry.TYPE, _TYPES[tensor.dtype.name], 0)
-    builder.PrependBoolSlot(Entry.HAS_RANK, True, False)
-    builder.Finish(builder.EndObject())
-    return bytes(builder.Output())
+        scale = file.array(np.array([tensor.scale], "<f4"))
+        zero_point = file.array(np.array([tensor.zero_point], "<i8"))
+        fields[Entry.QUANTIZATION] = file.table({Quantization.SCALE: scale, Quantization.ZERO_POINT: zero_point})
+    return file.finish(file.table(fields))
