@@ -1,4 +1,6 @@
 import math
+import random
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -11,8 +13,10 @@ from requant.pipeline.front import front
 from requant.precision import Precision
 from requant.recover.improve import Candidate, Judge, Score
 from requant.reset import RESET
+from requant.search import names
 from requant.search.budget import margin
 from requant.search.holdout import hold_out
+from requant.search.layers import NARROW, WIDE, Layers
 from requant.search.sensitivity import sensitivity
 from requant.targets.registry import find_target
 from tests.support.small_models import cnn, draws, seeded
@@ -51,3 +55,21 @@ def test_one_backward_pass_predicts_the_emulated_noise(make, precision):
     found = sensitivity(candidate.graph, candidate.plan(uniform, target.scheme), feeds, probes=2)
     predicted = -10 * math.log10(sum(found.operands.values()) + sum(found.weights.values()))
     assert predicted == pytest.approx(Judge(graph, feeds, target.scheme).sqnr(candidate, uniform), abs=2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_recipe_names_repeated_blocks_once_and_reads_back(seed):
+    def block():
+        return nn.Sequential(OrderedDict(up=nn.Linear(4, 8), gate=nn.Tanh(), down=nn.Linear(8, 4), end=nn.Tanh()))
+
+    model = nn.Sequential(OrderedDict(blocks=nn.Sequential(*(block() for _ in range(8)))))
+    graph, target = capture(model.eval(), (draws(1, 2, 4)[0],), {}).graph, find_target("tosa")
+    layers = Layers(target, lambda graph: dict.fromkeys(graph.nodes, NARROW), Options(target="tosa"))
+    nodes = layers.open(graph)
+
+    regular = {x: WIDE if x.source.module.endswith("down") and "3" not in x.source.module else NARROW for x in nodes}
+    assert names.written(nodes, regular) == {"*": "a8w8", "blocks.*.down": "a16w8", "blocks.3.down": "a8w8"}
+    chooser = random.Random(seed)
+    mixed = {node: chooser.choice([NARROW, WIDE, Precision(8, 5)]) for node in nodes}
+    for precisions in (regular, mixed):
+        assert names.read(layers, names.written(nodes, precisions))(graph).items() >= precisions.items()

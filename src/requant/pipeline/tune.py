@@ -21,6 +21,7 @@ from requant.quantize.plan import Plan
 from requant.recover.candidate import Effort, PrecisionOf
 from requant.recover.improve import Candidate, Judge, balance, round_weights
 from requant.reset import Reset
+from requant.search import names
 from requant.search.balancing import while_balancing
 from requant.search.budget import Budget, Figures
 from requant.search.holdout import Head, hold_out
@@ -136,7 +137,7 @@ class Tuner(Generic[Measured]):
         measured, sqnr, drop = self.measure(outcome)
         costs = [built.cost for built in outcome.built]
         figures = Figures(sqnr, drop, sum(x.cycles or 0 for x in costs) or None, sum(x.flash_bytes or 0 for x in costs))
-        chosen = self._layers.written(exact.graph, of(exact.graph)) if of != self._start else {}
+        chosen = names.written(self._layers.open(exact.graph), of(exact.graph)) if of != self._start else {}
         return Tuned(outcome, measured, figures, Decisions(rounded.applied, chosen), plan), figures
 
     @property
@@ -147,7 +148,7 @@ class Tuner(Generic[Measured]):
         return starting_precisions(graph, self.target, self.options)
 
     def _from(self, recipe: Recipe, graph: Graph) -> PrecisionOf:
-        of = self._layers.read(recipe.precisions)
+        of = names.read(self._layers, recipe.precisions)
         chosen = set(self._layers.open(graph))
         lacking = objections(graph, of(graph), self.target)
         refuse({node: f"{why}, as the recipe asks" for node, why in lacking.items() if node in chosen}, self.target)

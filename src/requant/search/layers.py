@@ -1,8 +1,7 @@
-"""The layers whose precision is open, and the names that a recipe gives them."""
+"""The layers whose precision is open."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,7 +15,6 @@ from requant.recover.candidate import PrecisionOf
 from requant.targets.base import Target
 
 NARROW, WIDE = Precision(8, 8), Precision(16, 8)
-EVERYTHING = "*"
 
 # A precision for each open layer, by node name.
 Choice = Mapping[str, Precision]
@@ -90,49 +88,6 @@ class Layers:
             return precisions
 
         return precision_of
-
-    def written(self, graph: Graph, precisions: Mapping[Node, Precision]) -> dict[str, str]:
-        """Few entries from which `read` gives the same precisions: each name takes the commonest below it."""
-        chains = self._chains(graph)
-        below: dict[str, Counter[Precision]] = defaultdict(Counter)
-        for node, chain in chains.items():
-            for name in chain:
-                below[name][precisions[node]] += 1
-        entries: dict[str, str] = {}
-        for chain in chains.values():
-            inherited = None
-            for name in chain:
-                commonest, count = below[name].most_common(1)[0]
-                if inherited is None or count > below[name][inherited]:
-                    inherited, entries[name] = commonest, str(commonest)
-        return entries
-
-    def read(self, entries: Mapping[str, str]) -> PrecisionOf:
-        """The most specific entry wins."""
-
-        def precision_of(graph: Graph) -> dict[Node, Precision]:
-            precisions = self.base(graph)
-            for node, chain in self._chains(graph).items():
-                if named := [name for name in chain if name in entries]:
-                    precisions[node] = Precision.parse(entries[named[-1]])
-            return precisions
-
-        return precision_of
-
-    def _chains(self, graph: Graph) -> dict[Node, list[str]]:
-        """Each open layer's names, from the widest: "*", "block", "block.attention", then with ":MatMul" and "#2"."""
-        seen: Counter[str] = Counter()
-        chains = {}
-        for node in self.open(graph):
-            kind = f"{node.source.module}:{node.op.kind}"
-            seen[kind] += 1
-            chains[node] = [EVERYTHING, *lineage(node.source.module), kind, f"{kind}#{seen[kind]}"]
-        return chains
-
-
-def lineage(module: str) -> list[str]:
-    names = module.split(".") if module else []
-    return [".".join(names[: depth + 1]) for depth in range(len(names))]
 
 
 def sources_of(graph: Graph) -> dict[Node, tuple[Node, ...]]:

@@ -17,7 +17,7 @@ from requant.errors import DataError, Error
 from requant.ir import Graph, Role
 from requant.ops import Conv, Linear, MatMul, Normalize, Pointwise, Softmax
 from requant.precision import Precision
-from requant.search.layers import EVERYTHING, lineage
+from requant.search.names import EVERYTHING, lineage
 from requant.targets.base import Target
 
 _WAY_OUT = "Mend it, or compile without recipe= to get a new one."

@@ -1,0 +1,79 @@
+"""The names by which a recipe gives layers their precisions.
+
+From the widest to the narrowest, they are "*", "blocks", "blocks.*", "blocks.3", "blocks.*.attention",
+"blocks.3.attention", and then the last two with ":MatMul" and with ":MatMul#2". The narrowest that a recipe has wins.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from requant.ir import Graph, Node
+from requant.precision import Precision
+from requant.recover.candidate import PrecisionOf
+from requant.search.layers import Layers
+
+EVERYTHING = "*"
+
+
+def written(layers: Iterable[Node], precisions: Mapping[Node, Precision]) -> dict[str, str]:
+    """Few entries from which `read` gives the same precisions."""
+    chains = _chains(layers)
+    members: dict[str, list[Node]] = defaultdict(list)
+    for node, chain in chains.items():
+        for name in dict.fromkeys(chain):
+            members[name].append(node)
+
+    entries: dict[str, Precision] = {}
+
+    def right(name: str) -> int:
+        return sum(_narrowest(chains[node], entries) == precisions[node] for node in members[name])
+
+    # From the widest name on, each takes the commonest precision below it, if more layers are then right.
+    for name in sorted(members, key=lambda name: (chains[members[name][0]].index(name), -len(members[name]))):
+        commonest, count = Counter(precisions[node] for node in members[name]).most_common(1)[0]
+        if count > right(name):
+            entries[name] = commonest
+    for name in list(entries)[1:]:  # Narrower entries may have left one with nothing to say.
+        kept = entries.pop(name)
+        if right(name) < len(members[name]):
+            entries[name] = kept
+    return {name: str(entries[name]) for name in members if name in entries}
+
+
+def read(layers: Layers, entries: Mapping[str, str]) -> PrecisionOf:
+    parsed = {name: Precision.parse(precision) for name, precision in entries.items()}
+
+    def precision_of(graph: Graph) -> dict[Node, Precision]:
+        named = {node: _narrowest(chain, parsed) for node, chain in _chains(layers.open(graph)).items()}
+        return layers.base(graph) | {node: precision for node, precision in named.items() if precision}
+
+    return precision_of
+
+
+def lineage(module: str) -> list[str]:
+    """A module's path and its parents', each with every number as "*" and then as it is."""
+    steps = module.split(".") if module else []
+    return [name for depth in range(len(steps)) for name in _both(".".join(steps[: depth + 1]))]
+
+
+def _both(path: str, suffix: str = "") -> list[str]:
+    """A number that stands first stays, since "*" alone is every layer."""
+    return [re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path) + suffix, path + suffix]
+
+
+def _chains(layers: Iterable[Node]) -> dict[Node, list[str]]:
+    seen: Counter[tuple[str, str]] = Counter()
+    chains = {}
+    for node in layers:
+        module, kind = node.source.module, node.op.kind
+        seen[module, kind] += 1
+        own = [*_both(module, f":{kind}"), *_both(module, f":{kind}#{seen[module, kind]}")]
+        chains[node] = [EVERYTHING, *lineage(module), *own]
+    return chains
+
+
+def _narrowest(chain: list[str], entries: Mapping[str, Precision]) -> Precision | None:
+    return next((entries[name] for name in reversed(chain) if name in entries), None)
