@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import requant
-from tests.support.compiling import assert_close_when_compiled, net, normal
+from tests.support.compiling import assert_close_when_compiled
+from tests.support.small_models import module, normal
 from tools import operator_table
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +31,7 @@ def test_the_readmes_code_compiles_and_saves_a_model(tmp_path, monkeypatch):
 
 def test_the_guides_own_operator_becomes_a_table():
     bump = run_code_of("docs/adding-an-operator.md")["bump"]
-    assert_close_when_compiled(net(lambda m, x: bump(x)), normal((4, 16)), 30)
+    assert_close_when_compiled(module(lambda m, x: bump(x)), normal((4, 16)), 30)
 
 
 def test_the_operator_table_is_current():

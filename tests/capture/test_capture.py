@@ -15,7 +15,8 @@ from requant.capture import capture, open_model, register_pointwise
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import DType
 from requant.ir.evaluate import Interpreter
-from tests.support.capturing import assert_matches, check, module, operators
+from tests.support.capturing import assert_matches, check, operators
+from tests.support.small_models import module
 
 
 @pytest.fixture(autouse=True)

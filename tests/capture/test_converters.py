@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 from requant.capture import capture
-from tests.support.capturing import assert_matches, check, module
+from tests.support.capturing import assert_matches, check
+from tests.support.small_models import module
 
 GENERATOR = torch.Generator().manual_seed(0)
 

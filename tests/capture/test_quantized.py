@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from requant import ops
 from requant.capture import capture
-from tests.support.capturing import assert_matches, check, module, operators
+from tests.support.capturing import assert_matches, check, operators
+from tests.support.small_models import module
 
 QUANTIZED = torch.ops.quantized_decomposed
 INT8 = -128, 127, torch.int8

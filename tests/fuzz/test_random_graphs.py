@@ -16,10 +16,10 @@ from requant.ir.evaluate import Interpreter, tensor_of
 from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline import build
 from requant.targets.registry import find_target
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.target import Tosa
+from tests.support.compiling import build
 from tests.support.integer_graphs import assert_same
 from tests.support.random_models import cases
 
@@ -40,7 +40,7 @@ def check(case, target_name, channels_last):
     options = Options(
         target=target_name, effort="fast", precision=case.precision, overrides=overrides, channels_last=channels_last
     )
-    outcome = build(captured.graph, feeds, target, options, Trace())  # Vela must take it, or this raises.
+    outcome = build(captured.graph, feeds, options)  # Vela must take it, or this raises.
     assert_float_agreement(case.model, outcome.float_graph, feeds[0])
     assert_reference_agreement(target, outcome)
     assert_each_operator_rounds_well(target, outcome.program.parts[0].graph, feeds[0])

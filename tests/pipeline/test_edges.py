@@ -8,7 +8,8 @@ from torch import nn
 from torch.ao.quantization.fx._decomposed import quantized_decomposed_lib  # noqa: F401
 
 import requant
-from tests.support.compiling import assert_close_when_compiled, net, normal, sqnr
+from tests.support.compiling import assert_close_when_compiled
+from tests.support.small_models import module, normal, sqnr
 
 IMAGE = (1, 3, 5, 6)
 
@@ -25,7 +26,7 @@ def manifest_of(compiled, folder):
 
 @pytest.mark.parametrize("target", ["cpu", "htp-v73"])
 def test_an_onnx_file_takes_and_returns_nhwc(target, tmp_path):
-    model = net(lambda m, x: (m.conv(x), x.mean((2, 3))), conv=nn.Conv2d(3, 4, 1))
+    model = module(lambda m, x: (m.conv(x), x.mean((2, 3))), conv=nn.Conv2d(3, 4, 1))
     compiled = assert_close_when_compiled(model, normal(IMAGE), 25, target, channels_last=True)
     manifest = manifest_of(compiled, tmp_path)
     assert [x["permutation"] for x in manifest["inputs"] + manifest["outputs"]] == [[0, 2, 3, 1], [0, 2, 3, 1], None]
@@ -45,7 +46,7 @@ def test_an_onnx_file_takes_and_returns_nhwc(target, tmp_path):
     ],
 )
 def test_quantized_io_leaves_a_float_mask_as_it_is(penalty, spelled, tmp_path):
-    model = net(lambda m, x, mask: (m.scores(x) + penalty(mask)[:, None]).softmax(-1), scores=nn.Linear(8, 6))
+    model = module(lambda m, x, mask: (m.scores(x) + penalty(mask)[:, None]).softmax(-1), scores=nn.Linear(8, 6))
 
     def draw():
         return torch.randn(2, 6, 8), spelled(torch.arange(6) < torch.randint(2, 7, (2, 1)))
@@ -62,14 +63,19 @@ def test_an_input_pinned_to_a_narrow_range_saturates_there(target, codes):
         return library.dequantize_per_tensor(library.quantize_per_tensor(x, 0.02, *codes), 0.02, *codes)
 
     assert_close_when_compiled(
-        net(forward), normal((4, 8)), 100, target, calibration=4, **({"quantized_io": True} if target == "cpu" else {})
+        module(forward),
+        normal((4, 8)),
+        100,
+        target,
+        calibration=4,
+        **({"quantized_io": True} if target == "cpu" else {}),
     )
 
 
 @pytest.mark.parametrize("activation", [torch.sigmoid, torch.clone])
 def test_boxes_scaled_by_a_constant_leave_the_scores_their_own_range(activation):
     gain = torch.tensor([640.0, 480, 640, 480, 1, 1, 1]).view(1, 7, 1, 1)
-    model = net(lambda m, x: (activation(m.head(x)) * m.gain).flatten(2).mT, head=nn.Conv2d(3, 7, 1), gain=gain)
+    model = module(lambda m, x: (activation(m.head(x)) * m.gain).flatten(2).mT, head=nn.Conv2d(3, 7, 1), gain=gain)
     compiled = assert_close_when_compiled(model, normal(IMAGE), 30)
     x = torch.randn(IMAGE)
     assert sqnr(model(x)[..., 4:].detach(), compiled(x)[..., 4:]) > 30
@@ -77,7 +83,7 @@ def test_boxes_scaled_by_a_constant_leave_the_scores_their_own_range(activation)
 
 def test_an_output_with_no_elements_is_refused():
     with pytest.raises(requant.Error, match=r"output_0 has the shape \[0, 8\]"):
-        requant.compile(net(lambda m, x: (x[:0], x * 2)), [torch.randn(2, 8)], "tosa")
+        requant.compile(module(lambda m, x: (x[:0], x * 2)), [torch.randn(2, 8)], "tosa")
 
 
 def test_an_index_out_of_range_in_a_sample_is_refused():
@@ -87,7 +93,7 @@ def test_an_index_out_of_range_in_a_sample_is_refused():
 
 
 def test_integers_past_32_bits_are_refused_on_an_npu_only():
-    model = net(lambda m, ids: ids * 1_000_003 % 50)
+    model = module(lambda m, ids: ids * 1_000_003 % 50)
     with pytest.raises(requant.Error, match=r"Mul in .* reaches 30,000,090,000"):
         requant.compile(model, [torch.tensor([[1, 30_000]])], "tosa")
     assert_close_when_compiled(model, lambda: (torch.randint(30_000, (1, 8)),), 0, "cpu", calibration=2)
@@ -102,4 +108,4 @@ def test_two_pinned_encodings_in_a_row_both_hold_on_a_cpu(scales):
             x = library.dequantize_per_tensor(library.quantize_per_tensor(x, *encoding), *encoding)
         return x
 
-    assert_close_when_compiled(net(forward), normal((4, 8)), 100, "cpu", calibration=4)
+    assert_close_when_compiled(module(forward), normal((4, 8)), 100, "cpu", calibration=4)

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.compiling import normal, outcome_of
+from tests.support.compiling import outcome_of
+from tests.support.small_models import normal
 
 
 def outcome(overrides):

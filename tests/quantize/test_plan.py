@@ -5,7 +5,8 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import requant
-from tests.support.compiling import assert_close_when_compiled, kinds, net, normal, outcome_of
+from tests.support.compiling import assert_close_when_compiled, kinds, outcome_of
+from tests.support.small_models import module, normal
 
 IMAGE = (1, 4, 6, 6)
 
@@ -21,7 +22,7 @@ def test_an_encoding_passes_through_everything_that_only_moves_data():
         left, right = y.repeat(1, 2, 1, 1).split(2, -1)
         return torch.cat((F.pad(right, (0, 1)), left), -1).expand(2, -1, -1, -1).squeeze()
 
-    graph = outcome_of(net(forward, conv=nn.Conv2d(4, 4, 1)), normal(IMAGE)).quantized
+    graph = outcome_of(module(forward, conv=nn.Conv2d(4, 4, 1)), normal(IMAGE)).quantized
     assert len({node.encoding for node in graph.operations}) == 1
     assert not kinds(graph)["Convert"]
 
@@ -33,18 +34,18 @@ def test_a_relu_spends_all_codes_on_what_it_keeps_and_costs_nothing():
 
 
 def test_a_relu_stays_where_its_codes_go_below_zero():
-    model = net(lambda m, x: torch.cat((m.conv(x).relu(), x), 1), conv=nn.Conv2d(4, 4, 1))
+    model = module(lambda m, x: torch.cat((m.conv(x).relu(), x), 1), conv=nn.Conv2d(4, 4, 1))
     assert_close_when_compiled(model, normal(IMAGE), 35)
 
 
 def test_a_wide_concat_does_not_coarsen_a_tensor_that_others_read():
-    model = net(lambda m, small, big: (torch.cat((small, big), 1).flip(1), small.tanh()))
+    model = module(lambda m, small, big: (torch.cat((small, big), 1).flip(1), small.tanh()))
     assert_close_when_compiled(model, lambda: (torch.randn(2, 16), 100 * torch.randn(2, 16)), 33)
 
 
 def test_a_gain_is_left_to_the_encoding():
-    (built,) = outcome_of(net(lambda m, x: x.softmax(-1).flip(0) * 3), normal((3, 5))).built
-    (plain,) = outcome_of(net(lambda m, x: x.softmax(-1).flip(0)), normal((3, 5))).built
+    (built,) = outcome_of(module(lambda m, x: x.softmax(-1).flip(0) * 3), normal((3, 5))).built
+    (plain,) = outcome_of(module(lambda m, x: x.softmax(-1).flip(0)), normal((3, 5))).built
     assert built.operators == plain.operators
 
 
@@ -63,7 +64,7 @@ def test_children_inherit_an_override_and_the_last_match_wins():
 
 def test_an_override_that_matches_nothing_is_refused():
     with pytest.raises(requant.Error, match=r"'hed' matches no module.*'head'"):
-        outcome_of(net(lambda m, x: m.head(x), head=nn.Linear(8, 8)), normal((4, 8)), overrides={"hed": "a16w8"})
+        outcome_of(module(lambda m, x: m.head(x), head=nn.Linear(8, 8)), normal((4, 8)), overrides={"hed": "a16w8"})
 
 
 @pytest.mark.parametrize("precision", ["a8w8", "a16w8"])
@@ -84,7 +85,7 @@ def test_a_scale_has_no_floor_or_ceiling(size):
 @pytest.mark.filterwarnings("ignore::requant.AccuracyWarning")
 @pytest.mark.parametrize("precision", ["a8w8", "a16w8"])
 def test_a_tensor_that_is_always_zero_compiles(precision):
-    model = net(lambda m, x: m.second((m.first(x) - 100).relu()), first=nn.Linear(8, 4), second=nn.Linear(4, 4))
+    model = module(lambda m, x: m.second((m.first(x) - 100).relu()), first=nn.Linear(8, 4), second=nn.Linear(4, 4))
     assert_close_when_compiled(model, normal((4, 8)), 40, precision=precision)
 
 
@@ -98,5 +99,5 @@ def test_rows_of_an_embedding_that_calibration_never_met_are_not_clipped():
 @pytest.mark.parametrize("precision", ["a8w8", "a16w8"])
 def test_integers_stay_whole_as_reals(precision):
     ids = torch.arange(-9, 10)
-    compiled = requant.compile(net(lambda m, x: x.float() // 3), [ids], "tosa", precision=precision, effort="fast")
+    compiled = requant.compile(module(lambda m, x: x.float() // 3), [ids], "tosa", precision=precision, effort="fast")
     torch.testing.assert_close(compiled(ids), ids.float() // 3, rtol=0, atol=0.02)

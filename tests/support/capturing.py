@@ -1,24 +1,12 @@
 """Comparing a captured graph with the PyTorch model that it came from."""
 
 import torch
-from torch import nn
 from torch.utils import _pytree as pytree
 
 from requant import ops
 from requant.capture import capture
 from requant.ir.evaluate import Interpreter
 from requant.ir.verify import verify
-
-
-def module(forward, **parts):
-    """A module in eval mode whose forward takes the module first. Plain tensors become buffers."""
-    made = type("Model", (nn.Module,), {"forward": forward})()
-    for name, part in parts.items():
-        if isinstance(part, nn.Module | nn.Parameter):
-            setattr(made, name, part)
-        else:
-            made.register_buffer(name, part)
-    return made.eval()
 
 
 def operators(graph, kind=object):

@@ -3,47 +3,33 @@
 from collections import Counter
 
 import torch
-from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import requant
 from requant.capture import capture
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline import build
+from requant.pipeline.tune import Data, Tuner
+from requant.search.budget import Budget
 from requant.targets.registry import find_target
+from tests.support.small_models import sqnr
 
 
-def net(forward, **parts):
-    """A module with this `forward(self, ...)`. Plain tensors among the parts become buffers."""
-    module = type("Model", (nn.Module,), {"forward": forward})()
-    for name, part in parts.items():
-        if isinstance(part, nn.Module | nn.Parameter):
-            setattr(module, name, part)
-        else:
-            module.register_buffer(name, part)
-    return module.eval()
-
-
-def normal(*shapes):
-    return lambda: tuple(torch.randn(shape) for shape in shapes)
+def build(graph, feeds, options):
+    """What `requant.compile` builds, with no measurement of it."""
+    tuner = Tuner(find_target(options.target), options, Trace(), lambda outcome: (None, None, None))
+    return tuner.tune(graph, Data(feeds, feeds, "calibration"), Budget(), None).outcome
 
 
 def outcome_of(model, draw, target="tosa", precision="a8w8", **options):
     samples = [draw() for _ in range(16)]
     graph = capture(model.eval(), samples[0], {}).graph
     feeds = [dict(zip(graph.inputs, sample, strict=False)) for sample in samples]
-    options = Options(target=target, precision=precision, effort="fast", **options)
-    return build(graph, feeds, find_target(target), options, Trace())
+    return build(graph, feeds, Options(target=target, precision=precision, effort="fast", **options))
 
 
 def kinds(graph):
     return Counter(node.op.kind for node in graph.operations)
-
-
-def sqnr(exact, found):
-    exact, found = exact.double(), found.double()
-    return float(10 * torch.log10(exact.square().sum() / (exact - found).square().sum()))
 
 
 def assert_close_when_compiled(model, draw, least, target="tosa", precision="a8w8", calibration=64, **options):

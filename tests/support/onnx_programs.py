@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import requant
 from requant.targets.onnx import qnn
-from tests.support.small_models import seeded, sqnr
+from tests.support.small_models import normal, seeded, sqnr
 
 HTP = "htp-sm8650"
 needs_qnn = pytest.mark.skipif(not qnn.installed(), reason="needs the qualcomm extra")
@@ -23,8 +23,8 @@ def samples(make, count=16):
     return seeded(lambda: [make() for _ in range(count)], 1)
 
 
-def normal(*shapes, count=16):
-    return samples(lambda: tuple(map(torch.randn, shapes)), count)
+def normal_samples(*shapes, count=16):
+    return samples(normal(*shapes), count)
 
 
 class Program:

@@ -16,11 +16,19 @@ def draws(count, *shape, seed=1):
     return list(seeded(lambda: torch.randn(count, *shape), seed))
 
 
+def normal(*shapes):
+    """A function that draws one sample."""
+    return lambda: tuple(map(torch.randn, shapes))
+
+
 def module(forward, **parts):
     """A module with this `forward`. Plain tensors among the parts are buffers."""
     made = type("Model", (nn.Module,), {"forward": forward})()
     for name, part in parts.items():
-        (made.add_module if isinstance(part, nn.Module) else made.register_buffer)(name, part)
+        if isinstance(part, nn.Module | nn.Parameter):
+            setattr(made, name, part)
+        else:
+            made.register_buffer(name, part)
     return made.eval()
 
 

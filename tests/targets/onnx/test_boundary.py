@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from requant.targets.onnx import model as onnx_model
-from tests.support.onnx_programs import HTP, Program, needs_qnn, normal, samples
+from tests.support.onnx_programs import HTP, Program, needs_qnn, normal_samples, samples
 from tests.support.small_models import linear, module, seeded
 
 QUANTIZED = torch.ops.quantized_decomposed
@@ -57,7 +57,7 @@ def test_quantized_io(target, engine):
 @targets
 def test_named_state_crosses_as_integers(target, engine):
     model = module(lambda self, x, h: (self.layer(x) - h, (self.layer(x) + h).tanh()), layer=linear())
-    program = Program(model, normal((3, 6), (3, 4)), target, "a16w8", state={"h": 1}, quantized_io=["h"])
+    program = Program(model, normal_samples((3, 6), (3, 4)), target, "a16w8", state={"h": 1}, quantized_io=["h"])
     (x, before), (y, after) = program.manifest["inputs"], program.manifest["outputs"]
     assert (x["dtype"], y["dtype"], before["dtype"]) == ("float32", "float32", "uint16")
     assert all(before[key] == after[key] for key in ("dtype", "scale", "zero_point"))
@@ -67,7 +67,7 @@ def test_named_state_crosses_as_integers(target, engine):
 @targets
 def test_weights_beyond_the_size_limit_go_to_their_own_file(target, engine, monkeypatch):
     monkeypatch.setattr(onnx_model, "LARGEST_INLINE_BYTES", 1000)
-    program = Program(linear(128, 128), normal((3, 128)), target, "a8w8")
+    program = Program(linear(128, 128), normal_samples((3, 128)), target, "a8w8")
     assert len(program.files["model.onnx"]) < 128 * 128 <= len(program.files["model.onnx.data"])
     assert min(program.scores() + program.scores(engine)) > 30
 
@@ -90,7 +90,7 @@ def test_given_integers_and_scales_are_kept(target, engine, low):
         return {"first": first, "second": second, "scales": torch.linspace(2, 4, 4) / 1000, "bias": torch.randn(4) / 4}
 
     model = module(forward, **seeded(parts))
-    program = Program(model, normal((2, 3, 3, 3)), target, "a8w8")
+    program = Program(model, normal_samples((2, 3, 3, 3)), target, "a8w8")
     (convolution,), (product,) = program.nodes("Conv"), program.nodes("Gemm")
     codes, scales, _ = program.dequantized(convolution.input[1])
     np.testing.assert_array_equal(codes, model.first)
@@ -107,7 +107,7 @@ def test_given_4_bit_blocks_are_kept_where_the_target_holds_them(target, engine)
     ao = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(linear(64, 6)).eval()
     ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))
-    program = Program(model, normal((2, 64)), target, "a16w8")
+    program = Program(model, normal_samples((2, 64)), target, "a16w8")
     assert len(program.nodes("MatMulNBits")) == (target == "cpu")
     assert ("cannot hold weights" in program.report) == (target == HTP)  # Their scales are not whole multiples.
     assert program.scores(engine)[0] > 38

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import requant
 from tests.support import compiling
-from tests.support.onnx_programs import Program, normal, samples
+from tests.support.onnx_programs import Program, normal_samples, samples
 from tests.support.small_models import linear, module, seeded
 
 
@@ -26,11 +26,11 @@ def residual():
         return self.head((self.branch(y) + y).relu().mean((2, 3)))
 
     convolutions = seeded(lambda: {"stem": nn.Conv2d(3, 8, 3), "branch": nn.Conv2d(8, 8, 3, padding=1)})
-    return module(forward, head=linear(8, 4), **convolutions), normal((1, 3, 10, 10))
+    return module(forward, head=linear(8, 4), **convolutions), normal_samples((1, 3, 10, 10))
 
 
 def encoder():
-    return seeded(lambda: nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)), normal((1, 5, 64))
+    return seeded(lambda: nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)), normal_samples((1, 5, 64))
 
 
 def test_a_cnn_is_integers_from_end_to_end():
@@ -82,13 +82,13 @@ def test_the_largest_products_do_not_saturate(precision):
 
 def test_a_float_layer_between_integer_ones_stays_float():
     model = seeded(lambda: nn.Sequential(*(nn.Conv2d(4, 4, 3) for _ in range(3))))
-    found = kernels(Program(model, normal((1, 4, 9, 9)), "cpu", "a8w8", overrides={"1": "float"}))
+    found = kernels(Program(model, normal_samples((1, 4, 9, 9)), "cpu", "a8w8", overrides={"1": "float"}))
     assert (found["QLinearConv"], found["Conv"]) == (2, 1)
 
 
 def test_a_float_linear_layer_behind_a_reshape_stays_float():
     model = seeded(lambda: nn.Sequential(nn.Conv2d(4, 4, 1), nn.Linear(5, 5), nn.Conv2d(4, 4, 1)))
-    found = kernels(Program(model, normal((1, 4, 5, 5)), "cpu", "a8w8", overrides={"1": "float"}))
+    found = kernels(Program(model, normal_samples((1, 4, 5, 5)), "cpu", "a8w8", overrides={"1": "float"}))
     assert (found["QLinearConv"], found["Gemm"]) == (2, 1)
 
 

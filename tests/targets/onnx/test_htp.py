@@ -19,13 +19,13 @@ from requant.targets.onnx.runtime import onnxruntime
 from requant.targets.onnx.spell import SPELLINGS
 from requant.targets.onnx.spell.table import Spelling
 from requant.targets.registry import find_target
-from tests.support.onnx_programs import HTP, Program, needs_qnn, normal, samples
+from tests.support.onnx_programs import HTP, Program, needs_qnn, normal_samples, samples
 from tests.support.small_models import linear, module, seeded, sqnr
 
 
 def wide_layers():
     layers = seeded(lambda: [nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 96), nn.Linear(96, 5)])
-    return nn.Sequential(*layers).eval(), normal((2, 4, 6, 6))
+    return nn.Sequential(*layers).eval(), normal_samples((2, 4, 6, 6))
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_mixed_widths_stay_in_integers():
         return self.wide(x) + self.narrow(x).tanh(), self.wide(x) @ self.narrow(x).T
 
     model = module(forward, wide=linear(), narrow=linear(seed=1))
-    program = Program(model, normal((5, 6)), HTP, "a16w8", overrides={"narrow": "a8w8"})
+    program = Program(model, normal_samples((5, 6)), HTP, "a16w8", overrides={"narrow": "a8w8"})
     assert {program.dequantized(node.input[0])[2].dtype.name for node in program.nodes("Gemm")} == {"uint8", "uint16"}
     assert min(program.scores("htp")) > 30
     assert "fp16" not in program.report
@@ -61,14 +61,16 @@ def test_mixed_widths_stay_in_integers():
 
 @needs_qnn
 def test_a_product_of_rank_5_inputs():
-    data = normal((2, 2, 3, 4, 8), (2, 1, 3, 8, 4))
+    data = normal_samples((2, 2, 3, 4, 8), (2, 1, 3, 8, 4))
     program = Program(module(lambda self, a, b: a @ b), data, HTP, "a8w8", quantized_io=True)
     assert program.scores("htp")[0] > 30
 
 
 @needs_qnn
 def test_both_factors_of_a_product_keep_16_bits():
-    program = Program(module(lambda self, a, b: a @ b), normal((4, 32), (32, 4)), HTP, "a16w8", quantized_io=True)
+    program = Program(
+        module(lambda self, a, b: a @ b), normal_samples((4, 32), (32, 4)), HTP, "a16w8", quantized_io=True
+    )
     assert program.scores("htp")[0] > 65
 
 
@@ -78,7 +80,7 @@ def test_a_faint_channel_and_a_huge_bias():
     with torch.no_grad():
         layer.weight[1:3] *= 2.0**-20
         layer.bias[1:3] = torch.tensor([0.0, 3.0])
-    program = Program(layer, normal((3, 16)), HTP, "a16w8")
+    program = Program(layer, normal_samples((3, 16)), HTP, "a16w8")
     (_, x_scale, _), (_, scales, _), (_, bias_scales, _) = map(program.dequantized, program.nodes("Gemm")[0].input)
     assert scales.min() >= scales.max() * 2.0**-14
     np.testing.assert_array_equal(bias_scales, x_scale * scales)
@@ -87,25 +89,25 @@ def test_a_faint_channel_and_a_huge_bias():
 
 def test_a_result_that_is_always_zero_has_a_scale(without_the_extra):
     model = module(lambda self, x: (self.layer(x).abs() - 99).relu(), layer=linear())
-    program = Program(model, normal((3, 6)), HTP, "a16w8")
+    program = Program(model, normal_samples((3, 6)), HTP, "a16w8")
     assert all(program.constant(node.input[1]) > 0 for node in program.nodes("QuantizeLinear"))
 
 
 def test_a_misspelled_chip_is_refused():
     with pytest.raises(requant.Error, match="htp-sm8650"):
-        requant.compile(linear(), normal((3, 6)), "htp-sm8560x")
+        requant.compile(linear(), normal_samples((3, 6)), "htp-sm8560x")
 
 
 @needs_qnn
 @pytest.mark.parametrize("target", ["htp-qcs8550", "htp-v73"])
 def test_the_compiler_learns_the_generation_of_a_chip_whose_name_it_does_not_know(target):
     # Taken for a v68, it would refuse these weights.
-    assert Program(linear(), normal((3, 6)), target, "a16w16").scores("htp")[0] > 70
+    assert Program(linear(), normal_samples((3, 6)), target, "a16w16").scores("htp")[0] > 70
 
 
 def test_an_old_chip_refuses_16_bit_weights():
     with pytest.raises(requant.Error, match="a16w16"):
-        requant.compile(linear(), normal((3, 6)), "htp-sm8450", precision="a16w16")
+        requant.compile(linear(), normal_samples((3, 6)), "htp-sm8450", precision="a16w16")
 
 
 def spell_tanh_as(monkeypatch, kind):
@@ -118,13 +120,13 @@ def spell_tanh_as(monkeypatch, kind):
 
 @needs_qnn
 def test_hidden_fp16_is_reported(monkeypatch):
-    assert "fp16" in Program(spell_tanh_as(monkeypatch, "Tan"), normal((3, 6)), HTP, "a16w8").report
+    assert "fp16" in Program(spell_tanh_as(monkeypatch, "Tan"), normal_samples((3, 6)), HTP, "a16w8").report
 
 
 @needs_qnn
 def test_what_the_compiler_refuses_is_named_and_not_run_on_the_cpu(monkeypatch):
     with pytest.raises(UnsupportedError, match="tanh in module 1"):
-        Program(spell_tanh_as(monkeypatch, "Erf"), normal((3, 6)), HTP, "a16w8")
+        Program(spell_tanh_as(monkeypatch, "Erf"), normal_samples((3, 6)), HTP, "a16w8")
 
 
 @needs_qnn
@@ -173,11 +175,11 @@ def test_a_crash_becomes_an_error_with_the_log(monkeypatch, tmp_path):
     monkeypatch.setattr(qnn, "WORKER", worker)
     monkeypatch.setattr(qnn, "installed", lambda: True)
     with pytest.raises(ToolError, match=r"(?s)crashed, with exit status 139.*telemetry 1"):
-        requant.compile(linear(), normal((3, 6)), HTP, precision="a8w8")
+        requant.compile(linear(), normal_samples((3, 6)), HTP, precision="a8w8")
 
 
 def test_without_the_extra_the_onnx_file_is_still_written(without_the_extra):
-    program = Program(linear(), normal((3, 6)), HTP, "a16w8")
+    program = Program(linear(), normal_samples((3, 6)), HTP, "a16w8")
     assert "model_ctx.onnx" not in program.files
     assert ".[qualcomm]" in program.report
     assert program.scores()[0] > 40

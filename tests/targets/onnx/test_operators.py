@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import requant
 from requant.ops.pointwise import FUNCTIONS
-from tests.support.onnx_programs import HTP, Program, needs_qnn, normal, samples
+from tests.support.onnx_programs import HTP, Program, needs_qnn, normal_samples, samples
 from tests.support.small_models import module, seeded
 
 
@@ -164,4 +164,4 @@ def test_the_oldest_htp():
 
 def test_an_input_of_rank_6_is_refused_on_the_htp():
     with pytest.raises(requant.Error, match="rank 6"):
-        Program(module(lambda self, x: x.tanh()), normal((2,) * 6), HTP, "a8w8")
+        Program(module(lambda self, x: x.tanh()), normal_samples((2,) * 6), HTP, "a8w8")

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
-from tests.support.compiling import assert_close_when_compiled, net, normal, outcome_of
+from tests.support.compiling import assert_close_when_compiled, outcome_of
+from tests.support.small_models import module, normal
 
 IMAGE = (1, 3, 8, 6)
 
@@ -15,11 +16,11 @@ def cnn():
         return m.head(F.max_pool2d(m.norm(F.pad(y, (1, 1, 1, 1), value=0.5)).tanh(), 2).flatten(1))
 
     parts = {"stem": nn.Conv2d(3, 4, 3, padding=1), "gate": nn.Linear(4, 4), "norm": nn.BatchNorm2d(8)}
-    return net(forward, **parts, head=nn.Linear(160, 5))
+    return module(forward, **parts, head=nn.Linear(160, 5))
 
 
 def channels_last_block():
-    return net(
+    return module(
         lambda m, x: x + m.mix(m.norm(m.conv(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2),
         conv=nn.Conv2d(3, 8, 3, padding=1),
         norm=nn.Tanh(),
@@ -28,7 +29,7 @@ def channels_last_block():
 
 
 def tokens():
-    return net(
+    return module(
         lambda m, x: m.mix(m.patch(x).flatten(2).transpose(1, 2)), patch=nn.Conv2d(3, 8, 2, 2), mix=nn.Linear(8, 4)
     )
 

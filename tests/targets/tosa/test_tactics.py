@@ -18,8 +18,9 @@ from requant.targets.tosa.simulate import Simulator
 from requant.targets.tosa.tactics import PLAIN, Tactics
 from requant.targets.tosa.trials import fastest, spell
 from requant.targets.tosa.vela import Settings
-from tests.support.compiling import kinds, net, normal, outcome_of
+from tests.support.compiling import kinds, outcome_of
 from tests.support.integer_graphs import assert_same
+from tests.support.small_models import module, normal
 
 U55, U85 = find_target("ethos-u55-128"), find_target("ethos-u85-256")
 
@@ -137,7 +138,7 @@ def test_repeated_blocks_are_costed_once():
         return x
 
     blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8)) for _ in range(6))
-    graph = laid_out(net(forward, blocks=blocks), (1, 5, 8))
+    graph = laid_out(module(forward, blocks=blocks), (1, 5, 8))
     short, repeats = abridge(graph)
     assert kinds(short)["Linear"] <= 4
     assert sum(repeats.get(node.name, 1) for node in short.operations) == len(graph.operations)
