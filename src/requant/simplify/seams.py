@@ -7,10 +7,12 @@ slices, and joins on other axes. A slice that ends at seams reads the parts them
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,6 +24,10 @@ from requant.simplify.edit import remake
 
 # How many operators a seam is followed through. It bounds the recursion.
 _REACH = 6
+
+# A join of a thousand steps is sliced a thousand times, so what is known of a node is kept while it lives.
+_STARTS: WeakKeyDictionary[Node, tuple[int, ...]] = WeakKeyDictionary()
+_SEAMS: WeakKeyDictionary[Node, dict[tuple[int, int], tuple[int, ...]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,11 @@ class Span:
         """The spans of its operands that it is made of, if the node only moves them."""
         node, axis = self.node, self.axis
         if isinstance(node.op, ops.Concat) and node.op.axis == axis:
-            starts = accumulate((x.shape[axis] for x in node.inputs), initial=0)
+            starts = _starts(node, axis)
+            reached = slice(bisect_right(starts, self.start) - 1, bisect_left(starts, self.stop))
             spans = (
                 Span(x, axis, max(self.start - at, 0), min(self.stop - at, x.shape[axis]))
-                for x, at in zip(node.inputs, starts, strict=False)
+                for x, at in zip(node.inputs[reached], starts[reached], strict=True)
             )
             return [span for span in spans if span.start < span.stop]
         if isinstance(node.op, ops.Concat):
@@ -96,16 +103,28 @@ def _operand_axis(node: Node, axis: int) -> tuple[int, Fraction] | None:
     return None
 
 
-def seams(node: Node, axis: int, reach: int = _REACH) -> set[int]:
-    """The inner indices at which `node` comes apart without slicing anything."""
+def _starts(join: Node, axis: int) -> tuple[int, ...]:
+    if join not in _STARTS:
+        _STARTS[join] = tuple(accumulate((x.shape[axis] for x in join.inputs[:-1]), initial=0))
+    return _STARTS[join]
+
+
+def seams(node: Node, axis: int, reach: int = _REACH) -> tuple[int, ...]:
+    """The inner indices, in order, at which `node` comes apart without slicing anything."""
+    known = _SEAMS.setdefault(node, {})
+    if (axis, reach) not in known:
+        known[axis, reach] = tuple(sorted(_find_seams(node, axis, reach)))
+    return known[axis, reach]
+
+
+def _find_seams(node: Node, axis: int, reach: int) -> set[int]:
     if not reach or not isinstance(node.shape[axis], int):
         return set()
     if isinstance(node.op, ops.Concat):
         inner = [seams(x, axis, reach - 1) for x in node.inputs]
         if node.op.axis != axis:
-            return set.intersection(*inner)
-        starts = list(accumulate((x.shape[axis] for x in node.inputs[:-1]), initial=0))
-        return {at + seam for at, found in zip(starts, inner, strict=True) for seam in (0, *found)} - {0}
+            return set(inner[0]).intersection(*inner[1:])
+        return {at + seam for at, found in zip(_starts(node, axis), inner, strict=True) for seam in (0, *found)} - {0}
     if (found := _operand_axis(node, axis)) is None:
         return set()
     moved = (seam / found[1] for seam in seams(node.inputs[0], found[0], reach - 1))
@@ -118,9 +137,9 @@ def slice_of_concat(builder: Builder, node: Node) -> Node | None:
         return None
     if not (found := seams(x, op.axis)):
         return None
-    start = max(seam for seam in (0, *found) if seam <= op.start)
-    stop = min(seam for seam in (*found, x.shape[op.axis]) if seam >= op.stop)
-    if (start, stop) != (op.start, op.stop) and any(start < seam < stop for seam in found):
+    first, last = bisect_right(found, op.start), bisect_left(found, op.stop)  # These seams lie inside the slice.
+    start, stop = found[first - 1] if first else 0, found[last] if last < len(found) else x.shape[op.axis]
+    if (start, stop) != (op.start, op.stop) and first < last:
         # It cuts into several parts. That saves a copy only if the whole is then never made.
         direct = op.step == 1 and x.op == ops.Concat(op.axis) and builder.is_private(x)
         return Span(x, op.axis, op.start, op.stop).take(builder, 1) if direct else None
