@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +12,8 @@ import torch
 from torch import nn
 
 from requant.capture.stand_in import stand_in
-from requant.data.files.reading import first_line
+from requant.data.files import hub
 from requant.errors import DataError, Error, UnsupportedError
-
-
-def transformers() -> Any:
-    try:
-        return importlib.import_module("transformers")
-    except ImportError:
-        raise Error('Language models need transformers: in a checkout, pip install ".[transformers]".') from None
 
 
 def not_a_decoder(name: str, why: str) -> Error:
@@ -61,12 +52,9 @@ def open_tokenizer(tokenizer: Any, decoder: Any, trust_remote_code: bool) -> Any
     if isinstance(source, str | os.PathLike):
         if not source:
             raise DataError("The model was not loaded by name, so its tokenizer is not known. Pass tokenizer=.")
-        with _loading(f"the tokenizer of {source}"):
-            tokenizer = transformers().AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        return hub.load_tokenizer(os.fspath(source), "Pass tokenizer= (--preprocessor).", trust_remote_code)
     if not hasattr(tokenizer, "save_pretrained"):
         raise DataError(f"tokenizer is a {type(tokenizer).__name__}. Pass one of transformers, or its id or folder.")
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # What a folder without its files gives.
-        raise DataError(f"{source} has no tokenizer. Pass tokenizer=.")
     return tokenizer
 
 
@@ -83,8 +71,8 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def saved_tokenizer(files: Mapping[str, bytes]) -> Any:
-    library = transformers()
-    with tempfile.TemporaryDirectory() as folder, _loading("the saved tokenizer"):
+    way_out = "Copy the folder again, or compile again."
+    with tempfile.TemporaryDirectory() as folder, hub.loading("saved", "tokenizer", way_out) as library:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
         # tokenizer.json says all that it does, whichever class wrote it.
@@ -93,30 +81,9 @@ def saved_tokenizer(files: Mapping[str, bytes]) -> Any:
 
 
 def _load(source: str, trust_remote_code: bool) -> Any:
-    library = transformers()
-    with _loading(source):
+    with hub.loading("model", source, may_trust=True) as library:
         config = library.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
         kind = getattr(library, (config.architectures or [""])[0], None)
         if config.is_encoder_decoder or (kind is not None and not kind.can_generate()):
             raise not_a_decoder(source, f"it is a {kind.__name__ if kind else config.model_type}")
-        model, loaded = library.AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-    if missing := sorted(loaded["missing_keys"]):
-        raise DataError(f"{source} has no weights for {missing[0]}, which would be random. Save the whole model.")
-    return model
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise DataError(
-                f"Loading {what} needs remote code from its repository, which was not run. "
-                "Read that code, and if you trust it pass trust_remote_code=True (--trust-remote-code)."
-            ) from None
-        raise DataError(f"Cannot load {what}: {first_line(error)}. Check the id or the folder.") from error
+        return hub.whole_model(library.AutoModelForCausalLM, source, trust_remote_code=trust_remote_code)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -14,31 +15,18 @@ from requant.data.nesting import Nesting
 from requant.ir import Node
 from requant.ir import State as GraphState
 from requant.ir.evaluate import Feed
-from requant.ir.program import Leaf, Signature
+from requant.ir.program import Leaf, Part, Signature
 from requant.options import Options
 from requant.pipeline import Outcome
 from requant.saved.convert import array_of, file_inputs, to_file
 from requant.saved.manifest import FORMAT_VERSION, Fixed, GraphFile, Joined, Manifest, Port, Shape, State, Tap, Tensor
+from requant.targets.base import Built
 from requant.targets.base import Port as BuiltPort
 
 
 def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: Feed, target: str) -> Manifest:
     raw = {name: sensor for name, sensor in outcome.sensors.items() if sensor.mean is not None}
-    graphs = [
-        GraphFile(
-            file=built.file,
-            device=part.device,
-            entry=part.entry,
-            inputs=tuple(
-                _port(name, node, replace(built.inputs[name], zero_point=0) if name in raw else built.inputs[name])
-                for name, node in part.graph.inputs.items()
-                if name not in built.unread
-            ),
-            outputs=tuple(_port(name, node, built.outputs[name]) for name, node in part.graph.outputs.items()),
-            operators=dict(sorted(built.operators.items())),
-        )
-        for part, built in zip(outcome.program.parts, outcome.built, strict=True)
-    ]
+    graphs = [graph_file(*pair, raw) for pair in zip(outcome.program.parts, outcome.built, strict=True)]
     read = {port.name: port for graph in reversed(graphs) for port in graph.inputs}
     written = {port.name: port for graph in graphs for port in graph.outputs}
     whole = outcome.quantized
@@ -75,9 +63,28 @@ def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: 
         state=tuple(_state(pair, read.get(pair.input) or written[pair.output], example) for pair in whole.state),
         taps=tuple(Tap(**dict(written[name]), module=module) for name, module in outcome.taps.items()),
         nesting=nesting,
-        tools={"requant": version("requant")}
-        | {key: value for built in outcome.built for key, value in built.tools.items()},
+        tools=tools(outcome.built),
     )
+
+
+def graph_file(part: Part, built: Built, raw: Container[str] = ()) -> GraphFile:
+    """`raw` names the inputs that take a sensor's own values."""
+    return GraphFile(
+        file=built.file,
+        device=part.device,
+        entry=part.entry,
+        inputs=tuple(
+            _port(name, node, replace(built.inputs[name], zero_point=0) if name in raw else built.inputs[name])
+            for name, node in part.graph.inputs.items()
+            if name not in built.unread
+        ),
+        outputs=tuple(_port(name, node, built.outputs[name]) for name, node in part.graph.outputs.items()),
+        operators=dict(sorted(built.operators.items())),
+    )
+
+
+def tools(parts: Iterable[Built]) -> dict[str, Any]:
+    return {"requant": version("requant")} | {key: value for built in parts for key, value in built.tools.items()}
 
 
 def recipe(options: Options) -> dict[str, Any]:
