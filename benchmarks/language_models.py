@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import requant
 from benchmarks import harness, oracles
@@ -24,7 +24,6 @@ from benchmarks.chips import U85
 from benchmarks.harness import Figure
 from benchmarks.resources import timed
 from requant.llm import build, source
-from requant.llm.export import export
 from requant.llm.layout import DECODE
 from requant.llm.model import LanguageModel
 from requant.llm.quantize import float_graph
@@ -37,7 +36,7 @@ from requant.quantize.ranges import RangePolicy
 from requant.saved.runner import Runner
 from requant.targets.registry import find_target
 
-CONTEXT, PASSAGE, HTP = 256, 128, "htp-sm8650"
+CONTEXT, CHUNK, PASSAGE, HTP = 256, 64, 128, "htp-sm8650"
 
 
 class Decoder:
@@ -63,7 +62,28 @@ def _compile(name, calibration, folder, settings):
     lines = calibration.read_text("utf-8").splitlines(keepends=True)
     seconds = timed(lambda: requant.compile_llm(decoder, lines, context=CONTEXT, **settings).save(folder))
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    return {"seconds": seconds, "peak": peak, "export": timed(lambda: export(decoder, CONTEXT))}
+    return {"seconds": seconds, "peak": peak, "exports": sum(export_seconds(decoder, n) for n in (CHUNK, 1))}
+
+
+class Cached(torch.nn.Module):
+    """The usual way to export a decoder, with nothing of requant's."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, positions, mask, past):
+        cache = DynamicCache(past)
+        logits = self.model(tokens, position_ids=positions, attention_mask=mask, past_key_values=cache).logits
+        return logits, [x[:, :, -tokens.shape[1] :] for layer in cache.layers for x in (layer.keys, layer.values)]
+
+
+def export_seconds(model, count):
+    tokens = torch.arange(CONTEXT)[None]
+    with torch.no_grad():
+        past = [(x.keys, x.values) for x in model(tokens[:, :-count], use_cache=True).past_key_values.layers]
+    example = tokens[:, :count].clone(), tokens[:, -count:].clone(), torch.zeros(1, 1, count, CONTEXT), past
+    return timed(lambda: torch.export.export(Cached(model), example))
 
 
 def common(subject, target, precision, kl, perplexity=None, agreement=None, exports=None):
@@ -74,14 +94,14 @@ def common(subject, target, precision, kl, perplexity=None, agreement=None, expo
     yield Figure(f"{label}: KL on {len(subject.passages)} passages", found.kl, at_most=kl)
     yield Figure.against(f"{label}: perplexity", found.perplexity, found.float_perplexity, "float", perplexity)
     yield Figure(f"{label}: top token agreement", found.top_token_agreement, at_least=agreement)
-    yield Figure.against(f"{label}: compile, CPU s", costs["seconds"], 2 * costs["export"], "two exports", exports)
+    yield Figure.against(f"{label}: compile, CPU s", costs["seconds"], costs["exports"], "two exports", exports)
     weights = sum(weight.nbytes for weight in subject.model.parameters()) / 2**20
     yield Figure(f"{label}: peak MiB", costs["peak"], at_most=5 * weights + 1e9 / 2**20)
 
 
 def float_onnx(subject):
     """The same two graphs with float weights, and none of the rewrites."""
-    graph, layout = float_graph(source.open_decoder(subject.model, False), CONTEXT)
+    graph, layout = float_graph(source.open_decoder(subject.model, False), CONTEXT, CHUNK)
     cpu = find_target("cpu")
     graph = cpu.prepare(graph)
     graph = materialize(make_plan(graph, dict.fromkeys(graph.nodes, FLOAT), {}, cpu.scheme, RangePolicy()))
@@ -139,14 +159,14 @@ def reference(subject):
 
 
 FIGURES = {
-    "cpu-a8w8": partial(cpu, precision="a8w8", kl=0.006, speed=1.7),
+    "cpu-a8w8": partial(cpu, precision="a8w8", kl=0.006, speed=1.7, exports=12),
     "htp-a16w8": partial(common, target=HTP, precision="a16w8", kl=0.01, perplexity=1.015, agreement=0.93, exports=12),
     "emulator": emulator,
     "shards": shards,
     "u85": u85,
     "reference": reference,
     "htp-a16w4": partial(common, target=HTP, precision="a16w4", kl=0.09, perplexity=1.07, exports=25),
-    "cpu-a8w4": partial(cpu, precision="a8w4", kl=0.1, speed=2.1),
+    "cpu-a8w4": partial(cpu, precision="a8w4", kl=0.1, speed=2.1, exports=25),
 }
 TEXT = click.Path(exists=True, dir_okay=False, path_type=Path)
 

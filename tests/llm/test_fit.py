@@ -26,7 +26,7 @@ PASSAGES = [tokens(), tokens()[::-1]]
 
 
 def blocks_of(model):
-    graph, layout = float_graph(open_decoder(model, False), CONTEXT)
+    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2)
     return Blocks(graph, layout, torch.device("cpu")), layout
 
 

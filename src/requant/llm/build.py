@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from importlib.metadata import version
-
 from requant.data.nesting import Container, Nesting
-from requant.ir import Graph
+from requant.ir import Graph, rewrite
 from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.llm.layout import DECODE, PREFILL, Layout
@@ -15,7 +12,8 @@ from requant.options import Options
 from requant.pipeline.edges import spell_out_edges
 from requant.pipeline.partition import partition
 from requant.pipeline.shards import assign_shards
-from requant.saved.manifest import GraphFile, Manifest, Port, Tensor
+from requant.saved.describe import graph_file, tools
+from requant.saved.manifest import Manifest, Tensor
 from requant.targets.base import Built, Target
 from requant.targets.onnx.cpu import CpuTarget
 from requant.targets.onnx.htp import HtpTarget
@@ -25,9 +23,10 @@ def build(prefill: Graph, layout: Layout, target: Target, options: Options) -> l
     """Shard by shard, prefill before decode. Both are cut at the same places, so that they can share weights."""
     stages = assign_shards(prefill, [("npu", list(prefill.operations))], options.shards)
     shard_of = {node.name: index for index, (_, nodes) in enumerate(stages) for node in nodes}
+    # With one token many reshapes follow each other, and a rewrite with no rules merges them.
     entries = {
         entry: partition(graph, {node: shard_of[node.name] for node in graph.operations})
-        for entry, graph in ((PREFILL, prefill), (DECODE, resized(prefill, layout, 1)))
+        for entry, graph in ((PREFILL, prefill), (DECODE, rewrite(resized(prefill, layout, 1))))
     }
     cache = [name for x in layout.cache for name in (x.input, x.output) if prefill.inputs[x.input].type.encoding]
     # With more effort a target would try other spellings, and each try compiles all the weights again.
@@ -47,24 +46,7 @@ def build(prefill: Graph, layout: Layout, target: Target, options: Options) -> l
 
 def describe(prefill: Graph, parts: list[tuple[Part, Built]], target: Target) -> Manifest:
     """Its inputs and outputs are prefill's. Decode's differ only in their sizes."""
-    graphs = [
-        GraphFile(
-            file=built.file,
-            device=part.device,
-            entry=part.entry,
-            inputs=tuple(
-                Port(name=name, shape=node.shape, **asdict(built.inputs[name]))
-                for name, node in part.graph.inputs.items()
-                if name not in built.unread
-            ),
-            outputs=tuple(
-                Port(name=name, shape=node.shape, **asdict(built.outputs[name]))
-                for name, node in part.graph.outputs.items()
-            ),
-            operators=dict(sorted(built.operators.items())),
-        )
-        for part, built in sorted(parts, key=lambda pair: pair[0].entry == DECODE)
-    ]
+    graphs = [graph_file(*pair) for pair in sorted(parts, key=lambda pair: pair[0].entry == DECODE)]
     ports = {port.name: port for graph in reversed(graphs) for port in (*graph.inputs, *graph.outputs)}
     inputs, outputs = (
         tuple(
@@ -84,5 +66,5 @@ def describe(prefill: Graph, parts: list[tuple[Part, Built]], target: Target) ->
             positions=tuple(x.label for x in inputs),
             result=Container(kind="dict", items=tuple(range(len(outputs))), keys=tuple(x.label for x in outputs)),
         ),
-        tools={"requant": version("requant")} | {key: x for _, built in parts for key, x in built.tools.items()},
+        tools=tools(built for _, built in parts),
     )

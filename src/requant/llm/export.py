@@ -18,17 +18,17 @@ from torch import Tensor, nn
 
 from requant.capture import capture
 from requant.capture.stand_in import stand_in
+from requant.data.files import hub
 from requant.data.files.reading import first_line
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph
 from requant.ir.evaluate import Interpreter
 from requant.llm.layout import DECODE, LOGITS, PREFILL, Cached, Conversation, Layout
 from requant.llm.resize import resized
-from requant.llm.source import not_a_decoder, transformers
+from requant.llm.source import not_a_decoder
 from requant.numerics.encoding import Array
 
 _ATTENTION = "requant"
-_CHUNK = 64
 _DECODED = 3  # Tokens of the check.
 _TOLERANCE = 1e-3  # Of a token's logits. Float32 sums in another order stay far below it.
 
@@ -97,12 +97,12 @@ def cannot_export(decoder: Any, why: str) -> Error:
     )
 
 
-def export(decoder: Any, context: int) -> tuple[Graph, Layout]:
-    """The prefill graph."""
+def export(decoder: Any, context: int, chunk: int) -> tuple[Graph, Layout]:
+    """The prefill graph, for `chunk` tokens."""
     first, second = (eager_logits(decoder, [0, 1, 2, last]) for last in (3, 4))
     if distance(first[:3], second[:3]) > 1e-5:
         raise not_a_decoder(type(decoder).__name__, "its tokens see later ones")
-    transformers().AttentionInterface.register(_ATTENTION, _attend)
+    hub.library().AttentionInterface.register(_ATTENTION, _attend)
     model: Any = stand_in(decoder, {})
     model.config._attn_implementation = _ATTENTION
     for module in model.modules():
@@ -123,7 +123,7 @@ def export(decoder: Any, context: int) -> tuple[Graph, Layout]:
     if not layers:
         raise cannot_export(decoder, "it does not attend through the AttentionInterface of transformers")
 
-    chunk, windows = min(_CHUNK, context // 2), [window for _, _, window in layers]
+    windows = [window for _, _, window in layers]
     example = (
         *(torch.arange(chunk, dtype=torch.int32)[None] * step for step in (0, 1)),
         [torch.ones(1, 1, chunk, context, dtype=torch.bool) for _ in set(windows)],

@@ -14,7 +14,7 @@ from torch import Tensor
 from requant.ir import Constant, Node
 from requant.llm import ranks
 from requant.llm.blocks import Blocks
-from requant.llm.layout import Layout
+from requant.llm.layout import LOGITS, Layout
 from requant.llm.texts import Passage
 from requant.numerics.encoding import Array
 from requant.ops import Linear
@@ -26,6 +26,7 @@ from requant.recover.moments import Moments
 from requant.recover.rounding import Rounded, round_layer
 
 _MOST_WEIGHTS = 1 << 22  # At a time. GPTQ holds about ten copies of them.
+_THINNING = 31  # A prime, so that every channel is met.
 
 
 def key_peaks(blocks: Blocks, layout: Layout, passages: Sequence[Passage]) -> dict[str, Array]:
@@ -41,18 +42,24 @@ def key_peaks(blocks: Blocks, layout: Layout, passages: Sequence[Passage]) -> di
     return ranks.merged(peaks, np.maximum)
 
 
-def calibrate(blocks: Blocks, passages: Sequence[Passage]) -> dict[str, Statistics]:
+def calibrate(blocks: Blocks, passages: Sequence[Passage], *, wide: bool = False) -> dict[str, Statistics]:
+    """`wide` activations are never clipped, so their ends and a sample of the rest will do. The cache is seen whole."""
     graph = blocks.graph
+    cache = {node for name, node in graph.outputs.items() if name != LOGITS}
     found: dict[str, Statistics] = {}
 
     def observe(node: Node, _: Sequence[Tensor], value: Tensor) -> None:
         if node.is_real and (node in graph.results or not all(map(passes_through, graph.readers[node]))):
-            seen = Statistics.of(value)
+            seen = Statistics.of(_thinned(value) if wide and node not in cache else value)
             found[node.name] = found[node.name].merge(seen) if node.name in found else seen
 
     for _ in bar(blocks.forward(passages, observe), "Calibrating", len(blocks)):
         pass
     return ranks.merged(found, Statistics.merge)
+
+
+def _thinned(value: Tensor) -> Tensor:
+    return torch.cat([value.flatten()[::_THINNING], torch.stack(value.aminmax())])
 
 
 def sensitivities(blocks: Blocks, passages: Sequence[Passage]) -> dict[str, float]:
@@ -103,13 +110,23 @@ def round_weights(blocks: Blocks, plan: Plan, passages: Sequence[Passage]) -> di
 
     fitted = {}
     for block in bar(blocks.forward(passages, observe), "Rounding weights", len(blocks)):
-        for name, moments in ranks.merged({name: x for name, x in gathered.items() if x.count}, merge).items():
+        if ranks.count() > 1:  # Through the host, so that no rank touches another's device.
+            found = ranks.merged({name: _moved(x, "cpu") for name, x in gathered.items()}, merge)
+            gathered.update({name: _moved(x, blocks.device) for name, x in found.items()})
+        for name, moments in gathered.items():
             rounder = Rounder(moments)
             for layer in (layers[x.name] for x in block if x.name in layers and x.inputs[0].name == name):
                 fitted[layer] = _rounded(plan, layer, moments, rounder)
         gathered.clear()
         gatherers.clear()
     return fitted
+
+
+def _moved(moments: Moments, device: torch.device | str) -> Moments:
+    groups, width = moments.mean.shape
+    moved = Moments(groups, width, device)
+    moved.merge(moments)
+    return moved
 
 
 def _rounded(plan: Plan, layer: Node, moments: Moments, rounder: Rounder) -> Rounded:

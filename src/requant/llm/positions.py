@@ -10,10 +10,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from requant.ir import Builder, Graph, Node
+from requant.ir import Builder, Graph, Node, rewrite
 from requant.ir.evaluate import Interpreter
 from requant.llm.layout import POSITIONS, Layout
-from requant.ops import Gather, Reshape
+from requant.ops import Concat, Gather, Mul, Reshape, Scale
+from requant.simplify.axes import along
 
 
 def positional(graph: Graph) -> set[Node]:
@@ -25,7 +26,26 @@ def positional(graph: Graph) -> set[Node]:
     return found
 
 
+def _signs_to_positions(graph: Graph) -> Graph:
+    """A rotary embedding negates half of each head. Its table of sines can do that once for all."""
+    inside = {node.name for node in positional(graph)}
+
+    def move(builder: Builder, node: Node) -> Node | None:
+        match node:
+            case Node(op=Mul(), inputs=(Node(op=Concat(axis), inputs=parts), sines)) if sines.name in inside:
+                negated = [part.op == Scale(-1) for part in parts]
+                if any(negated):
+                    signs = np.repeat(np.where(negated, -1.0, 1.0), [part.shape[axis] for part in parts])
+                    signed = builder.add(Mul(), sines, builder.constant(along(signs, axis, node.rank)))
+                    plain = (part.inputs[0] if sign else part for part, sign in zip(parts, negated, strict=True))
+                    return builder.add(Mul(), builder.add(Concat(axis), *plain), signed)
+        return None
+
+    return rewrite(graph, move)
+
+
 def tabulate_positions(graph: Graph, layout: Layout) -> Graph:
+    graph = _signs_to_positions(graph)
     inside, chunk, positions = positional(graph), layout.chunk, graph.inputs[POSITIONS]
     edge = {
         node.name: node

@@ -13,6 +13,7 @@ from requant.llm.export import check, export
 from requant.llm.layout import Layout
 from requant.llm.positions import tabulate_positions
 from requant.llm.rewrites import rewrite_for_accuracy
+from requant.llm.rows import as_rows
 from requant.llm.settings import Settings
 from requant.llm.texts import Passage
 from requant.llm.widths import pin_cache, precisions_for, scheme_for, spare
@@ -39,20 +40,20 @@ class Quantized:
     notes: tuple[str, ...]
 
 
-def float_graph(decoder: Any, context: int) -> tuple[Graph, Layout]:
-    graph, layout = export(decoder, context)
+def float_graph(decoder: Any, context: int, chunk: int) -> tuple[Graph, Layout]:
+    graph, layout = export(decoder, context, chunk)
     return simplify(tabulate_positions(graph, layout)), layout
 
 
 def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Quantized:
     target, bits = settings.target, settings.cache_bits
     with step("Exporting"):
-        graph, layout = float_graph(decoder, settings.context)
+        graph, layout = float_graph(decoder, settings.context, settings.chunk)
         prepared = target.prepare(graph)
         refuse(objections(prepared, precisions_for(prepared, target, settings.precision, set()), target), target)
         check(prepared, layout, decoder, passages[0])
     rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, integer_cache=bits is not None)
-    graph = prepared = target.prepare(rewritten.graph)  # Both names, so that the earlier weights are freed.
+    graph = prepared = target.prepare(as_rows(rewritten.graph))  # Both names, to free the earlier weights.
 
     blocks, scheme = Blocks(graph, layout, settings.device), scheme_for(target, bits)
     narrow = settings.precision.weights == 4
@@ -64,7 +65,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
         return make_plan(graph, precisions, statistics, scheme, RangePolicy())
 
     if plan(graph).uncalibrated:  # A CPU seldom needs a range.
-        statistics = fit.calibrate(blocks, passages)
+        statistics = fit.calibrate(blocks, passages, wide=settings.precision.activations == 16)
     if bits is not None:
         graph, statistics = pin_cache(graph, layout, statistics, scheme, bits)
     exact = plan(graph)

@@ -6,27 +6,35 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import distributed
 
 Item = TypeVar("Item")
 
 
+def _launched() -> bool:
+    return distributed.is_available() and distributed.is_torchelastic_launched()
+
+
 def _joined() -> bool:
-    if (
-        distributed.is_torchelastic_launched()
-        and int(os.environ["WORLD_SIZE"]) > 1
-        and not distributed.is_initialized()
-    ):
+    if _launched() and int(os.environ["WORLD_SIZE"]) > 1 and not distributed.is_initialized():
         distributed.init_process_group("gloo")
-    return distributed.is_initialized()
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def rank() -> int:
-    return distributed.get_rank() if distributed.is_available() and _joined() else 0
+    return distributed.get_rank() if _joined() else 0
 
 
 def count() -> int:
-    return distributed.get_world_size() if distributed.is_available() and _joined() else 1
+    return distributed.get_world_size() if _joined() else 1
+
+
+def own_device(device: torch.device) -> torch.device:
+    """Under torchrun, a GPU that was given no number is the rank's own."""
+    if device.type == "cuda" and device.index is None and _launched():
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(torch.cuda.device_count(), 1))
+    return device
 
 
 def share(items: Sequence[Item]) -> Sequence[Item]:

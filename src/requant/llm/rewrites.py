@@ -16,7 +16,7 @@ from requant.llm.layout import LOGITS, Layout
 from requant.llm.rotate import UnsuitedError, rotate_stream
 from requant.llm.texts import Passage
 
-_KEY_PASSAGES = 4
+_KEY_PASSAGES = 2
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,9 @@ def rotation(size: int) -> Array:
 
 
 def product(left: Array, right: Array) -> Array:
-    """On PyTorch's threads, which the user controls."""
-    return (torch.tensor(left) @ torch.tensor(right)).numpy()
+    """`right` is a matrix. This runs on PyTorch's threads, which the user controls."""
+    rows, columns = (torch.from_numpy(np.require(x, requirements="CW")) for x in (left, right.T))
+    return Linear().evaluate(rows, columns, torch.zeros(len(columns))).numpy()
 
 
 def with_weights(graph: Graph, layers: Mapping[str, tuple[Array, Array]]) -> Graph:
@@ -77,9 +78,9 @@ def rotate_stream(graph: Graph) -> Graph:
         x, weight, bias = node.inputs[0], node.inputs[1].values, node.inputs[2].values
         if node.name in readers:
             gain, shift = readers[node.name]
-            weight, bias = product(weight, (turn * gain).T), bias + product(weight, shift)
+            weight, bias = product(weight, (turn * gain).T), bias + product(shift, weight.T)
         if node.name in writing:
-            weight, bias = product(write, weight), product(write, bias)
+            weight, bias = product(write, weight), product(bias, write.T)
         return builder.add(node.op, x, builder.constant(weight), builder.constant(bias))
 
     return rewrite(graph, change)

@@ -9,14 +9,17 @@ import torch
 
 from requant.data.files.reading import first_line
 from requant.errors import Error
+from requant.llm import ranks
 from requant.options import Options
 from requant.pipeline import check_options
 from requant.precision import Precision
 from requant.targets.base import Target
 from requant.targets.onnx.htp import HtpTarget
 from requant.targets.registry import find_target
+from requant.targets.tosa.target import Tosa
+from requant.targets.tosa.vela_settings import ROWS_AT_ONCE
 
-_SHORTEST_CONTEXT = 8
+_SHORTEST_CONTEXT, _CHUNK = 8, 64
 _TOKENS = {8: 2048, 4: 8192}  # GPTQ has more to make up for at 4 bits, and needs better Hessians.
 
 
@@ -29,6 +32,11 @@ class Settings:
     cache_bits: int | None  # None for a float cache.
     calibration_tokens: int
     device: torch.device
+
+    @property
+    def chunk(self) -> int:
+        """The tokens that prefill takes. With more, Ethos-U needs weight buffers, and Vela can hardly pack its SRAM."""
+        return min(ROWS_AT_ONCE if isinstance(self.target, Tosa) else _CHUNK, self.context // 2)
 
     @classmethod
     def checked(
@@ -63,7 +71,8 @@ class Settings:
                 f"calibration_tokens={tokens!r}: it must be a whole number, and at least the context, {context}."
             )
         try:
-            torch.ones(1, device=device).cpu()
+            place = ranks.own_device(torch.device(device))
+            torch.ones(1, device=place).cpu()
         except Exception as error:  # Each backend fails in its own way.
             raise Error(f'device={str(device)!r} cannot be used: {first_line(error)}. Use device="cpu".') from None
-        return cls(chip, options, widths, context, None if on_cpu else cache_bits or 8, tokens, torch.device(device))
+        return cls(chip, options, widths, context, None if on_cpu else cache_bits or 8, tokens, place)

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from requant.ir import Builder, Graph, Node, Role
 from requant.llm.layout import Layout
-from requant.numerics.encoding import SMALLEST_RANGE, Array, Codes, Encoding
+from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Linear, MatMul, Pin
 from requant.precision import FLOAT, Precision
 from requant.quantize.ranges import RangePolicy
@@ -19,7 +17,7 @@ from requant.targets.base import Target
 from requant.targets.onnx.cpu import CpuTarget
 from requant.targets.onnx.cpu_scheme import CpuScheme
 from requant.targets.onnx.htp import HtpTarget
-from requant.targets.onnx.schemes import BLOCK, HtpScheme, in_blocks
+from requant.targets.onnx.schemes import BLOCK, HtpScheme, block_scales, in_blocks
 
 # Of the weights that would have 4 bits, this share keeps 8. A CPU needs less, since its cache is float.
 _SPARED, _SPARED_ON_CPU = 0.2, 0.1
@@ -29,10 +27,8 @@ class _CpuBlocks(CpuScheme):
     """At 8 bits too, the kernel for blocks: it quantizes activations by the block, and so bears their outliers."""
 
     def weight_encoding(self, node: Node, precision: Precision, smallest_scales: Array) -> Encoding:
-        codes, weights = Codes.full(precision.weights or 8), node.inputs[1].values
-        blocks = weights.reshape(len(weights), -1, BLOCK)
-        scales = np.maximum(blocks.max(2) / codes.high, blocks.min(2) / codes.low)
-        return in_blocks(codes, np.maximum(scales, SMALLEST_RANGE))
+        codes = Codes.full(precision.weights or 8)
+        return in_blocks(codes, block_scales(node, codes))
 
 
 class _HtpByteCache(HtpScheme):

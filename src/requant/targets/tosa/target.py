@@ -76,7 +76,8 @@ class EthosU(Tosa):
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
         laid_out = trace("layout", assign_layout(part.graph, _boundary(part.graph, options)))
         with step("Compiling with Vela"):
-            best = fastest(laid_out, self.chip, Settings.of(self.device, options), options.effort)
+            settings = Settings.of(self.device, options).suited_to(laid_out)
+            best = fastest(laid_out, self.chip, settings, options.effort)
         built, result = _built(part, options, trace("lower", best.integer), best.tosa), best.result
         return replace(
             built,

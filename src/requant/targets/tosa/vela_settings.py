@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import configparser
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
 from requant.errors import Error
+from requant.ir import Graph
+from requant.ops import Conv, Linear
 from requant.options import Options
 from requant.targets.tosa.devices import Device
 
@@ -19,6 +21,9 @@ Feature = Literal["buffering", "cascading", "chaining", "fwd", "ifm-reuse"]
 # Vela fills a dedicated SRAM to the brim, and fails if its tensors then do not pack. A second run of a large network
 # takes seconds, so the first leaves one part in this many free: 8 KiB of 384.
 MARGIN = 48
+
+ROWS_AT_ONCE = 32  # A layer with no more rows than this reads its weights only once.
+_MANY_WEIGHTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,13 @@ class Settings:
         aim = limit - limit // MARGIN if limit and arena == "Dram" else limit
         config, cached = ini.text() if options.vela_config else None, arena == "Dram"
         return cls(device, system_config, memory_mode, config, limit, arena_cache_size=aim, cached=cached)
+
+    def suited_to(self, graph: Graph) -> Settings:
+        """Large layers that read their weights once gain nothing from buffers, for which Vela compresses them twice."""
+        layers = [node for node in graph.operations if isinstance(node.op, Conv | Linear)]
+        once = all(node.type.size <= ROWS_AT_ONCE * node.inputs[1].shape[0] for node in layers)
+        many = sum(node.inputs[1].type.size for node in layers) > _MANY_WEIGHTS
+        return replace(self, disabled=("buffering",)) if self.cached and once and many else self
 
 
 class _Ini:

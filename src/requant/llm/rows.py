@@ -1,0 +1,34 @@
+"""Drop the batch axis outside attention.
+
+The HTP's linear layers take two axes, so each would sit between reshapes. Its compiler's time goes with their number.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from requant.ir import Builder, Graph, Node
+from requant.ops import ChannelAffine, Linear, Normalize, Reshape
+from requant.ops.elementwise import Elementwise
+
+
+def as_rows(graph: Graph) -> Graph:
+    builder = Builder(graph.stage)
+
+    def restored(old: Node, new: Node) -> Node:
+        return builder.add(Reshape(old.shape), new)
+
+    def visit(node: Node, operands: list[Node]) -> Node:
+        op = node.op
+        if not (node.rank == 3 and node.shape[0] == 1 and _takes_rows(node)):
+            return builder.copy(node, list(map(restored, node.inputs, operands)))
+        rows = (builder.add(Reshape(x.shape[1:]), x) if x.rank == 3 else x for x in operands)
+        return builder.add(replace(op, axis=1) if isinstance(op, Normalize | ChannelAffine) else op, *rows)
+
+    made = builder.replay(graph, visit)
+    return builder.finish({name: restored(node, made[node]) for name, node in graph.outputs.items()})
+
+
+def _takes_rows(node: Node) -> bool:
+    op = node.op
+    return op.axis == 2 if isinstance(op, Normalize | ChannelAffine) else isinstance(op, Linear | Elementwise)
