@@ -45,6 +45,20 @@ def test_raw_pixels_are_folded_in_and_right_at_the_borders(target, tmp_path):
     assert Input(**recipe["options"]["inputs"]["input"]) == inputs["input"]
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (7, 2)])
+def test_a_border_of_means_costs_one_more_pass(kernel, stride, tmp_path):
+    model = seeded(lambda: nn.Conv2d(3, 8, kernel, stride, kernel // 2))
+    raw, samples = recorded((1, 3, 96, 96), MEAN, STD, "uint8")
+    (even, _), (compiled, _) = (
+        saved(tmp_path / name, model, samples, U55, inputs={"input": Input(mean=mean, std=STD)}, channels_last=True)
+        for name, mean in (("even", 116), ("uneven", MEAN))
+    )
+    assert compiled.report.cycles - even.report.cycles < 2 * raw[0].size  # A pass takes a cycle for each element.
+    assert sqnr(results(model, samples), results(compiled, samples)) > 36
+    pixels = raw[0].transpose(0, 2, 3, 1)
+    assert np.array_equal(run_files(tmp_path / "uneven", {"input": pixels})["output"], compiled.run(pixels, raw=True))
+
+
 def test_one_mean_for_all_channels_needs_no_copy(tmp_path):
     model, (_, samples) = convolution(), recorded((1, 3, 4, 4), 128, 50, "uint8")
     options = {"inputs": {"input": Input(mean=128, std=50)}, "channels_last": True}

@@ -113,15 +113,23 @@ def _fold_into_padded(builder: Builder, conv: Node) -> Node | None:
     x = remake_chain(builder, x.inputs[0], views)
     if border.any():
         builder.at(conv.name, conv.source)
-        for axis, amounts in zip((2, 3), op.window.padding, strict=True):
+        # Columns first: the pass that makes the codes signed can then write straight into the copy.
+        for axis in (3, 2):
             before, after = (
                 [builder.constant(np.broadcast_to(along(border, 1, 4), with_size(x.shape, axis, n)).copy())] * (n > 0)
-                for n in amounts
+                for n in _border(op.window, axis - 2, x.shape[axis])
             )
             x = builder.add(ops.Concat(axis), *before, x, *after)
         op = replace(op, window=replace(op.window, padding=((0, 0), (0, 0))))
     weight = times(builder, weight, per_input(conv, gain))
     return remake(builder, conv, x, weight, builder.constant(bias.data + response(conv, shift)), op=op)
+
+
+def _border(window: ops.Window, axis: int, size: int) -> tuple[int, int]:
+    """Of the rows after the last, only those that a window reaches. Columns stay, so that they fold into channels."""
+    before, after = window.padding[axis]
+    reached = (window.positions(axis, size) - 1) * window.stride[axis] + window.reach(axis) - before - size
+    return before, after if axis else max(reached, 0)
 
 
 def _pinned(node: Node) -> Encoding | None:

@@ -19,6 +19,7 @@ from requant.targets.tosa.dialect import I32, I48
 from requant.targets.tosa.tactics import PLAIN, Tactics
 
 _NATIVE_RANK = 4
+_SHALLOW = 8  # With fewer channels, a copy takes as long as with this many.
 _LONGEST_LIST = 64  # TOSA's level 8K.
 
 
@@ -152,9 +153,22 @@ class Emitter(Builder):
         if parts[0].rank > _NATIVE_RANK:
             joined = self.concat([self.around(part, axis) for part in parts], 1)
             return self.reshape(joined, with_size(parts[0].shape, axis, joined.shape[1]))
+        pads = sum(part.is_constant for part in parts) == len(parts) - 1 > 0
+        if pads and parts[0].rank == _NATIVE_RANK > axis + 1 and parts[0].shape[3] < _SHALLOW:
+            shape = with_size(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+            return self.reshape(self.concat([self._in_rows(part) for part in parts], axis + 1), shape)
         while len(parts) > _LONGEST_LIST:
             parts = [self.concat(parts[i : i + _LONGEST_LIST], axis) for i in range(0, len(parts), _LONGEST_LIST)]
         return self.add(tosa.Concat(axis), *parts)
+
+    def _in_rows(self, x: Node) -> Node:
+        """x with each row of pixels as channels. A change of sign comes last, to write into a concatenation."""
+        shape = (1, *x.shape[:2], x.shape[2] * x.shape[3])
+        if x.is_constant:
+            return self.constant(x.data.reshape(shape), dtype=x.dtype)
+        if isinstance(x.op, tosa.Rescale) and x.op.input_unsigned:
+            return self.add(x.op, self.reshape(x.inputs[0], shape))
+        return self.reshape(x, shape)
 
     def pad(self, x: Node, axis: int, before: int, after: int, code: int) -> Node:
         """As a concatenation: Vela folds a PAD of code 0 into the next layer, as if that were its zero point."""
