@@ -90,8 +90,26 @@ def test_bands_and_shares(layer, shape, cache, monkeypatch):
     assert kinds(staged)["CONV2D"] > 1
 
 
-def test_staging_saves_cycles_where_working_memory_is_dram():
-    graph = laid_out(nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 1536)), (1, 197, 768))
+def test_bands_of_16_bit_tokens(monkeypatch):
+    graph = laid_out(nn.Sequential(nn.Linear(64, 256), nn.Tanh()), (1, 101, 64), "a16w8")
+    monkeypatch.setattr(staging, "_MARGIN", 0)
+    assert kinds(assert_same_integers(graph, Tactics(staging_bytes=10000)))["CONV2D"] == 4
+
+
+def test_8_bit_layers_stay_whole_beside_a_16_bit_one_that_is_cut():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8))
+    graph = assign_layout(outcome_of(model, normal((1, 10, 8)), overrides={"2": "a16w8"}).quantized, {})
+    cut = assert_same_integers(graph, Tactics(token_bytes=640))
+    assert [node.inputs[0].shape[2:] for node in cut.operations if node.op.kind == "CONV2D"] == [
+        (10, 8),
+        (5, 64),
+        (5, 64),
+    ]
+
+
+@pytest.mark.parametrize(("precision", "tokens"), [("a8w8", 197), ("a16w8", 320)])
+def test_staging_saves_cycles_where_working_memory_is_dram(precision, tokens):
+    graph = laid_out(nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 1536)), (1, tokens, 768), precision)
     staged = fastest(graph, U85.chip, settings(U85), "fast")
     plain = trials.run_vela(serialize(spell(graph, U85.chip)), settings(U85))
     assert staged.result.cost.cycles < 0.8 * plain.cost.cycles

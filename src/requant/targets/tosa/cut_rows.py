@@ -20,11 +20,17 @@ Cut = tuple[int, int]
 
 
 def cut_tokens(graph: Graph, most_bytes: int) -> Graph:
-    """Runs with a linear layer, so that each such layer reads at most `most_bytes`."""
+    """Runs with a linear layer, so that each such layer reads at most `most_bytes`.
+
+    Each piece reads the weights again, which only 16-bit arithmetic is slow enough to hide. So 8-bit layers stay
+    whole, unless one of them is too large itself.
+    """
+    narrow = [x for x in graph.operations if isinstance(x.op, ops.Linear) and x.inputs[0].encoding.bits == 8]
+    whole = set(narrow) if all(x.inputs[0].type.bytes <= most_bytes for x in narrow) else set()
 
     def token_axis(node: Node) -> int | None:
         long = [axis for axis, size in enumerate(node.shape[:-1]) if size > 1]
-        return long[0] if len(long) == 1 and not isinstance(node.op, ops.MatMul) else None
+        return long[0] if len(long) == 1 and not (isinstance(node.op, ops.MatMul) or node in whole) else None
 
     def needed(node: Node) -> int:
         return -(-node.inputs[0].type.bytes // most_bytes) if isinstance(node.op, ops.Linear) else 1

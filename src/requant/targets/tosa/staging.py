@@ -6,7 +6,8 @@ So such a layer is cut into shares of its output channels, whose buffers leave r
 too large even then, or that starts in DRAM, is copied in bands of rows. The RESCALE and the activation are cut with
 the layer, so that they stay fused, and each piece writes straight into the joined result. No integer changes.
 
-Only int8 layers are cut. With int16 tensors between the buffers, Vela's allocator searches long and may fail.
+With int16 tensors between weight buffers, Vela's allocator searches long and may fail. So an int16 layer is cut only
+into bands of tokens, and only if its input cannot be kept whole.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from requant.ir import Graph, Input, Node
 from requant.ir.types import with_size
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.dialect import I32
+from requant.targets.tosa.dialect import I8, I32, I48
 from requant.targets.tosa.lower.emitter import Emitter
 
 _BRICK = 16  # Vela keeps a tensor in its fast format only if it is cut at multiples of this many channels.
@@ -47,7 +48,7 @@ def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
     cuts = {
         node: cut
         for node in graph.operations
-        if isinstance(node.op, tosa.Conv2d) and node.dtype is I32 and (cut := _choose(graph, node, cache, chip.macs))
+        if isinstance(node.op, tosa.Conv2d) and (cut := _choose(graph, node, cache, chip.macs))
     }
     if not cuts:
         return graph
@@ -64,6 +65,8 @@ def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
             return emit.copy(node, operands)
         if sum(map(len, grids[node])) == 1:
             return grids.pop(node)[0][0]
+        if node.dtype is I48:  # It cannot be joined, and need not be: only its RESCALE reads it.
+            return emit.copy(node, operands)
         return emit.concat([emit.concat(band, 3) for band in grids[node]], cuts[node].axis)
 
     made = emit.replay(graph, visit)
@@ -71,18 +74,21 @@ def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
 
 
 def _choose(graph: Graph, node: Node, cache: int, macs: int) -> _Cut | None:
+    x, weight, _ = node.inputs
+    # Copies that several layers read would live too long to be kept.
+    if x.dtype is not I8 and (x.shape[1] > 1 or x.type.bytes <= _BAND * cache or graph.uses(x) > 1):
+        return None
     cut = _fitting(graph, node, cache)
     if cut is None or not (cut.copied or cut.share < node.shape[3]):
         return None
     assert isinstance(node.op, tosa.Conv2d)
-    x, weight, _ = node.inputs
     if _is_input(x) and cut.bands == 1 and x.shape[3] >= _BRICK and graph.uses(x) == 1:
         return None  # Vela moves that one itself.
     # Strided and shallow reads come in short bursts.
     waste = node.op.stride[1] * (_BURST / x.shape[3] if x.shape[3] < _BRICK else 1)
     direct = waste * x.type.bytes * math.ceil(node.shape[3] / _BLOCK) / _DRAM_BYTES_PER_CYCLE
 
-    arithmetic = node.type.size * weight.data[0].size / macs
+    arithmetic = node.type.size * weight.data[0].size * (x.dtype.bits // 8) / macs
     # A cut layer's result is written, and read again by an addition that would have been fused.
     moved = max(cut.bands * weight.type.size, cut.copied * node.type.size * 2)
     # A tensor that is reshaped, or sliced along its width, is copied 16 channels in a burst.
@@ -106,7 +112,7 @@ def _fitting(graph: Graph, node: Node, cache: int) -> _Cut | None:
         bands = max(bands, 2)  # Or Vela cascades the layer with the next, in buffers that crowd out the copy.
     room = _BUFFER * (cache - size / bands)
     share = outputs if weight.type.size <= 2 * room else int(room * outputs / weight.type.size) // _BRICK * _BRICK
-    if share >= min(_BLOCK, outputs):
+    if share >= (min(_BLOCK, outputs) if x.dtype is I8 else outputs):
         # Whole blocks, so that an input which stays in DRAM all the same is read no more often.
         share = share if share == outputs or share < _DEEP_BLOCK else share // _DEEP_BLOCK * _DEEP_BLOCK
     else:
@@ -156,7 +162,7 @@ def _follows(graph: Graph, node: Node) -> bool:
     """Not a RESCALE that widens: that belongs to its reader."""
     x = node.inputs[0]
     if isinstance(node.op, tosa.Rescale):
-        return x.dtype is I32
+        return x.dtype in (I32, I48)
     return isinstance(node.op, tosa.Clamp | tosa.Table) and graph.uses(x) == 1
 
 
