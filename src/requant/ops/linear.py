@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+from torch.backends import mkldnn
 from torch.nn import functional
 
 from requant.ir import Dim, Op, Role, Type
 from requant.ir.types import broadcast
 from requant.ops.spatial import Spatial, Window
+
+_LARGE_WEIGHT = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Linear(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         x, weight, bias = operands
+        large = weight.numel() >= _LARGE_WEIGHT and x.numel() > x.shape[-1]
+        if large and x.is_cpu and x.dtype is torch.float32 and mkldnn.is_available():  # type: ignore[no-untyped-call]
+            # On AMD's processors, oneDNN multiplies twice as fast as PyTorch's BLAS.
+            return functional.linear(x.contiguous().to_mkldnn(), weight.contiguous(), bias).to_dense()
         return functional.linear(x, weight, bias)
 
     def transposed(self, order: tuple[int, ...]) -> Op | None:

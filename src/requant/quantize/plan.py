@@ -165,7 +165,6 @@ def _for_constant(constant: Node, bits: int, scheme: Scheme) -> Encoding:
     if given is not None and given.axis is None and (adopted := scheme.adopt(given)).bits == bits:
         return adopted
     values = constant.values
-    finite = np.abs(values) < HUGE
-    return scheme.activation(
-        bits, float(values.min(initial=0, where=finite)), float(values.max(initial=0, where=finite))
-    )
+    if not -HUGE < values.min(initial=0) <= values.max(initial=0) < HUGE:
+        values = values[np.abs(values) < HUGE]
+    return scheme.activation(bits, float(values.min(initial=0)), float(values.max(initial=0)))

@@ -17,7 +17,7 @@ from torch import Tensor
 from requant.ir import Graph, Node, Op, Role
 from requant.ir.evaluate import Feed, Interpreter, round_to, tensor_of
 from requant.numerics.encoding import Encoding
-from requant.ops import ChannelAffine, Conv, Opaque, Pin
+from requant.ops import ChannelAffine, Conv, Gather, Opaque, Pin
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import HUGE
@@ -73,7 +73,8 @@ def sensitivity(exact: Graph, plan: Plan, samples: Iterable[Feed | Reset], probe
 
 
 def _usable(x: Tensor) -> Tensor:
-    return x.where(x.abs() < HUGE, 0.0)
+    low, high = x.detach().aminmax()
+    return x if -HUGE < low <= high < HUGE else x.where(x.abs() < HUGE, 0.0)
 
 
 def _roots(graph: Graph) -> dict[str, Node]:
@@ -102,10 +103,9 @@ def _tapped(
 
     def rounding(key: tuple[str, int], encoding: Encoding) -> _Tap:
         def call(x: Tensor) -> Tensor:
-            value = _usable(x.detach())
-
             def add(gradient: Tensor) -> None:
-                shares = gradient * (round_to(value, encoding) - value)
+                value = _usable(x.detach())
+                shares = round_to(value, encoding).sub_(value).mul_(gradient)
                 found.operands[key] += _energy(shares)
                 coherent[key] += _energy(shares.sum())
 
@@ -114,12 +114,14 @@ def _tapped(
         return _Tap(call)
 
     def weights(node: Node) -> _Tap:
+        rounded = [tensor_of(constant) for constant in quantized[node.name].inputs[1:]]
+
         def call(y: Tensor, x: Tensor) -> Tensor:
             given, expected = x.detach(), y.detach()
 
             def add(gradient: Tensor) -> None:
                 # A weight's error is the same at every position, so those add up before they are squared.
-                error = node.op.evaluate(given, *map(tensor_of, quantized[node.name].inputs[1:])) - expected
+                error = node.op.evaluate(given, *rounded) - expected
                 shares = (gradient * error).movedim(_channel_axis(node), 0)
                 found.weights[node.name] += _energy(shares.reshape(len(shares), -1).sum(1))
 
@@ -136,9 +138,14 @@ def _tapped(
 
     for node in exact.nodes:
         inputs = [made[operand] for operand in node.inputs]
-        for index, encoding in _read_as(plan, planned[node.name]) if node.inputs and not follows(node) else ():
+        read = dict(_read_as(plan, planned[node.name]) if node.inputs and not follows(node) else ())
+        # Rounding the rows that are looked up is the same as rounding the whole table, and far less work.
+        table = read.pop(0, None) if isinstance(node.op, Gather) else None
+        for index, encoding in read.items():
             inputs[index] = emit(node.inputs[index], rounding((node.name, index), encoding), inputs[index])
-        if isinstance(node.op, Opaque | Pin):  # Neither has a gradient of any use.
+        if table is not None:
+            result = emit(node, rounding((node.name, 0), table), emit(node, node.op, *inputs))
+        elif isinstance(node.op, Opaque | Pin):  # Neither has a gradient of any use.
             result = emit(node, node.op, *(emit(x, _Tap(Tensor.detach), x) for x in inputs))
             if isinstance(node.op, Pin):
                 result = emit(node, _Tap(lambda y, x: x + (y - x).detach()), result, inputs[0])
@@ -170,7 +177,7 @@ def _channel_axis(node: Node) -> int:
 
 
 def _energy(x: Tensor) -> float:
-    return float(x.nan_to_num(0.0, 0.0, 0.0).square().sum().clamp(max=HUGE))
+    return min(float(torch.linalg.vector_norm(x.nan_to_num(0.0, 0.0, 0.0))) ** 2, HUGE)
 
 
 def limiting(exact: Graph, found: Sensitivity, count: int = 3) -> list[tuple[str, float]]:
