@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
+import requant
 from requant import ops
 from requant.capture import capture, open_model, register_pointwise
 from requant.errors import DataError, Error, UnsupportedError
@@ -290,7 +291,21 @@ def test_an_infinite_mask_is_legal():
 def test_data_dependence_is_refused_with_its_line(forward):
     model = nn.Sequential(module(forward)).eval()
     with pytest.raises(UnsupportedError, match=rf"module 0 \(test_capture.py:{forward.__code__.co_firstlineno}\)"):
-        capture(model, (torch.randn(4),), {})
+        requant.compile(model, [torch.randn(4)], "tosa")
+
+
+@pytest.mark.parametrize("options", [{"target": "cpu"}, {"target": "ethos-u55-128", "fallback": "host"}])
+def test_a_shape_that_depends_on_data_is_refused_with_the_other_operators(options):
+    def forward(self, x):
+        before = x.cumprod(0)
+        count = (before[before > 0].tanh() * 2).sum()
+        return count.expand(3).cummax(0).values, x.nonzero()[:, 0] + 1
+
+    with pytest.raises(UnsupportedError) as refusal:
+        requant.compile(module(forward), [torch.randn(4)], **options)
+    lines = [line.split(":")[0].strip() for line in str(refusal.value).splitlines() if "aten." in line]
+    assert lines == ["aten.cumprod", "aten.index", "aten.cummax", "aten.nonzero"]
+    assert "aten.index: the shape that it gives depends on a tensor's data" in str(refusal.value)
 
 
 def test_a_failed_export_names_its_place():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,11 +29,11 @@ from requant.capture.source import source_of
 from requant.capture.training import bound_arguments
 from requant.capture.value import NoCounterpartError, Value, dtype_of, lift
 from requant.capture.weights import is_packed
-from requant.errors import UnsupportedError
-from requant.ir import Builder, Origin, Source, Type
+from requant.ir import Builder, DType, Node, Origin, Source, Type
 
 # Where the subgraph is among the arguments of each wrapper that changes nothing here.
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4, "wrap": 0, "tag_activation_checkpoint": 0}
+_DATA_DEPENDENT = "the shape that it gives depends on a tensor's data. Keep every element, and mask with torch.where"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Translator:
         self._constants: dict[int, tuple[Tensor, Any]] = {}  # The tensor is held so that its id stays its own.
         self._decomposing: list[tuple[object, str, Source]] = []
         self._refusals = 0
+        self._unsized: dict[Node, fx.Node] = {}  # Each value whose shape depends on data, and the operator to blame.
 
     def label(self, tensor: Tensor, name: str) -> None:
         self._labels.setdefault(id(tensor), name)
@@ -69,13 +71,7 @@ class Translator:
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function" and node in live:
-                try:
-                    values[node] = self._call(node, values.__getitem__)
-                except DataDependentError:
-                    raise UnsupportedError(
-                        f"The shape that {_short_name(node)} gives in {self._source(node)} depends on a tensor's data, "
-                        "and a compiled program's shapes cannot. Keep every element, and mask with torch.where."
-                    ) from None
+                values[node] = self._call_or_carry(node, values.__getitem__)
         return fx.node.map_arg(output.args[0], values.__getitem__)
 
     def value(self, operand: Any, source: Source) -> Any:
@@ -98,6 +94,30 @@ class Translator:
 
     def _source(self, node: fx.Node) -> Source:
         return self._decomposing[0][2] if self._decomposing else source_of(node)
+
+    def _call_or_carry(self, node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
+        """One Opaque stands for each step from a shape that depends on data to a value of a fixed shape."""
+        leaves = _flat(map(read, node.all_input_nodes))
+        leaves = _flat([leaf.real, leaf.imag] if isinstance(leaf, Complex) else leaf for leaf in leaves)
+        operands = [leaf.node for leaf in leaves if isinstance(leaf, Value)]
+        cause = next((self._unsized[operand] for operand in operands if operand in self._unsized), node)
+        if cause is node:
+            with suppress(DataDependentError):
+                return self._call(node, read)
+        self._refusals += 1
+        example = node.meta.get("val")
+        example = example if isinstance(example, Tensor) and not example.is_complex() else None
+        shape = (
+            None if example is None or not all(map(self._sizes.knows, example.shape)) else self._sizes.shape(example)
+        )
+        type = Type(shape or (), DType.FLOAT if example is None else dtype_of(example.dtype))
+        self._builder.at(self._unique(_short_name(node)), self._source(cause))
+        # With no constant to fold it on, it is never run. A function of its own keeps it apart from its like.
+        op = ops.Opaque(_label(cause), type, lambda *_: torch.empty(()), _DATA_DEPENDENT)
+        made = self._builder.add(op, *(operand for operand in operands if not operand.is_constant))
+        if shape is None:
+            self._unsized[made] = cause
+        return Value(self._builder, made)
 
     def _call(self, node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
         example: Any = node.meta.get("val")
@@ -227,10 +247,9 @@ class Translator:
             if not isinstance(example, Tensor):
                 example = torch.empty(())
             type = Type(self._sizes.shape(example), dtype_of(example.dtype))
-            label = str(getattr(target, "overloadpacket", _short_name(node)))
             value = Value(
                 self._builder,
-                self._builder.add(ops.Opaque(label, type, call, reason), *([] if is_random(node) else operands)),
+                self._builder.add(ops.Opaque(_label(node), type, call, reason), *([] if is_random(node) else operands)),
             )
             return Complex(value, value) if example.is_complex() else value
 
@@ -277,6 +296,10 @@ def _short_name(node: fx.Node) -> str:
     if isinstance(node.target, OpOverload):
         return operator_names(node.target)[-1].rpartition(":")[2].strip("_")
     return str(getattr(node.target, "__name__", node.target))
+
+
+def _label(node: fx.Node) -> str:
+    return str(getattr(node.target, "overloadpacket", _short_name(node)))
 
 
 def _flat(items: Iterable[Any]) -> list[Any]:
