@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 import requant
-from requant.cli import main, run
+from requant.cli import main, options, run
 
 CODE = """
 import torch
@@ -172,7 +172,12 @@ def test_inspect_report_and_targets_describe():
         ("compile user_nets.py:cnn --calibration x.npy --target tosa --layout nhwc -o no", "does not run on x.npy"),
         ("compile user_nets.py:cnn --calibration x.npy --target tosa --max-sram lots -o no", "not a size"),
         ("compile user_nets.py:cnn --calibration x.npy --target tosa --format c -o no", "for Ethos-U"),
-        ("compile user_nets.py:cnn --calibration x.npy --target tosa -o .", "did not write it"),
+        ("compile user_nets.py:cnn --calibration x.npy --target tosa -o .", "no manifest that requant can read"),
+        ("compile user_nets.py:cnn --calibration x.npy -o no", "Give --target"),
+        ("compile absent.py:cnn --calibration x.npy --target tosa -o x.npy/no", "x.npy is a file"),
+        ("compile user_nets.py:cnn --calibration x.npy --target tosa -o no --debug no/passes", "--debug would write"),
+        ("compile user_nets.py:cnn --calibration x.npy --target tosa --state h=last -o no", "not a whole number"),
+        ("inspect out/model.tosa", "it is a file"),
         ("run out x.npy -o x.npy", "would replace the data"),
         ("run out x.npy -o no.csv", "must end in"),
         ("eval out x.npy", "no labels"),
@@ -202,8 +207,37 @@ def test_raw_inputs_host_parts_and_taps_have_flags():
         ("input:sigma=3", "'sigma'"),
         ("input:mean=red", "not numbers"),
         ("input:std=0", "above 0"),
+        ("input:float32", "not float32"),
     ],
 )
 def test_a_bad_inputs_flag_is_refused(text, message):
     line = f"compile user_nets.py:cnn --calibration x.npy --target tosa -o never --inputs {text}"
     assert message in command(line, 2).stderr
+
+
+def test_a_recipe_gives_the_target_and_hidden_files_do_not_block_a_folder(project):
+    (project / "again").mkdir()
+    (project / "again" / ".gitkeep").touch()
+    command("compile user_nets.py:cnn --calibration x.npy --recipe out/recipe.json --format C -o again")
+    assert (project / "again" / "model.tosa").read_bytes() == (project / "out" / "model.tosa").read_bytes()
+    assert (project / "again" / ".gitkeep").exists()
+
+
+def test_a_cameras_program_takes_pictures_raw_and_warns_of_pixels_in_the_models_place(project):
+    (project / "camera").mkdir()
+    for index, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(project / "camera" / f"{index}.png")
+    flags = "--mean 0.5 --std 0.25 --inputs input:mean=1.275E2,std=63.75 --channels-last --target tosa --effort fast"
+    command(f"compile user_nets.py:cnn --calibration camera {flags} -o sensor")
+    command("run sensor camera --raw -o codes.npy")
+    np.testing.assert_array_equal(
+        np.load("codes.npy"), requant.load("sensor").run(PIXELS.transpose(0, 2, 3, 1), raw=True)
+    )
+    assert "Warning" not in command("run sensor camera -o scores.npy").stderr
+    np.save("pixels.npy", PIXELS.astype(np.float32))
+    assert "raw=True (--raw)" in command("run sensor pixels.npy -o scores.npy").stderr
+    assert "Leave out --raw" in command("run out camera --raw -o codes.npy", 2).stderr
+
+
+def test_sizes_may_have_a_unit():
+    assert list(map(options.size, ["1.5M", "384 KiB", "200_000"])) == [1572864, 393216, 200000]

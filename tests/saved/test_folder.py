@@ -60,6 +60,16 @@ def test_formats_are_written_from_a_loaded_program_and_a_bad_one_changes_nothing
     assert set(contents(folder)) - set(before) == {"model.c", "model.h", "model_vela.tflite"}
 
 
+def test_a_folder_opens_after_git_gave_it_windows_line_ends(compiled, folder):
+    compiled.save(folder, formats=["c"])
+    for name in ("manifest.json", "report.json", "report.html", "recipe.json", "model.c", "model.h"):
+        (folder / name).write_bytes((folder / name).read_bytes().replace(b"\n", b"\r\n"))
+    assert torch.equal(requant.load(folder)(SAMPLES[0]), compiled(SAMPLES[0]))
+    with (folder / "model.c").open("a") as file:
+        file.write("/* mine */")
+    assert "model.c is damaged: it has changed since it was saved" in refusal(folder)
+
+
 def test_saving_again_drops_stale_files_and_keeps_the_users(other, folder):
     (folder / "notes.txt").write_text("mine")
     other.save(folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,29 @@ from requant.cli.language import compile_language_model
 from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
 from requant.errors import Error
-from requant.saved.folder import MANIFEST
+from requant.saved.folder import MANIFEST, check_destination
+from requant.search.recipe import read_recipe
 from requant.targets.registry import find_target
 from requant.targets.tosa.devices import DEVICES
 
 
 def compile_and_save(model: str, output: Path, formats: Sequence[Sequence[str]], llm: bool, **flags: Any) -> Result:
     chosen = list(dict.fromkeys(name for names in formats for name in names))
+    if flags["target"] is None and flags["recipe"] is None:
+        raise Error("No target was given. Give --target, such as ethos-u55-128; `requant targets` lists them.")
     # `save` would refuse these too, but only after the long work.
-    if find_target(flags["target"]).name not in DEVICES and chosen:
-        raise Error(f"--format is for Ethos-U targets. Leave it out for {flags['target']}.")
-    if output.is_file() or (any(output.glob("[!.]*")) and not (output / MANIFEST).exists()):
-        raise Error(f"{output} exists, and requant did not write it. Save to a new or empty folder.")
+    target = flags["target"] or read_recipe(flags["recipe"]).options.get("target")
+    if isinstance(target, str) and find_target(target).name not in DEVICES and chosen:
+        raise Error(f"--format is for Ethos-U targets. Leave it out for {target}.")
+    if "pte" in chosen and not find_spec("executorch"):
+        raise Error('--format pte needs ExecuTorch. In requant\'s checkout, run: pip install ".[executorch]"')
+    check_destination(output)
+    if (
+        flags["debug"]
+        and flags["debug"].resolve().is_relative_to(output.resolve())
+        and not (output / MANIFEST).exists()
+    ):
+        raise Error(f"--debug would write into {output}, which must stay empty until it is saved. Give another folder.")
     if llm:
         return compile_language_model(model, output, {**flags, "format": formats})
     if stray := [name for name in options.LANGUAGE if flags.pop(name) is not None]:

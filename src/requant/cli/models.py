@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import click
 from torch import nn
 from torch.export import ExportedProgram
 
@@ -33,7 +34,7 @@ def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedP
     """The model in eval mode, and whether it is Hugging Face's."""
     path, suffix = Path(source), Path(source).suffix.lower()
     if code := re.fullmatch(r"(.+):([A-Za-z_][\w.]*)", source):
-        model = _from_code(*code.groups())
+        model = _from_code(code[1], code[2], trained=weights is not None)
         if weights:
             if isinstance(model, ExportedProgram):
                 raise DataError(f"{source} is an exported program, which holds its own weights. Leave --weights out.")
@@ -57,12 +58,14 @@ def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedP
     if suffix == ".pt2" and path.is_file():
         return open_model(path), False
     is_id = suffix != ".pt2" and not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    if is_id and not importlib.util.find_spec("transformers"):
+        raise DataError(f'{source} does not exist. {FORMS} An id needs the extra: pip install ".[transformers]".')
     if is_id or (path / "config.json").is_file():
         return hub.load_model(source), True
     raise DataError(f"{source} {'is not a model' if path.exists() else 'does not exist'}. {FORMS}")
 
 
-def _from_code(location: str, name: str) -> nn.Module | ExportedProgram:
+def _from_code(location: str, name: str, *, trained: bool) -> nn.Module | ExportedProgram:
     """`name` is a model, or a class or function that makes one from no arguments."""
     with _users_code(f"Importing {location}"):
         found: Any = _import(location)
@@ -70,8 +73,11 @@ def _from_code(location: str, name: str) -> nn.Module | ExportedProgram:
         if not hasattr(found, attribute):
             raise DataError(f"{location} has no {name}. Name a model, or a class or function that makes one.")
         found = getattr(found, attribute)
+    if isinstance(found, type) and not trained:
+        click.echo(f"{name} has the weights that it starts with. --weights loads trained ones.", err=True)
     if callable(found) and not isinstance(found, nn.Module | ExportedProgram):
-        with _users_code(f"Calling {name}() with no arguments"):
+        way_out = " If it needs some, name a function that makes the model, or the model itself."
+        with _users_code(f"Calling {name}() with no arguments", way_out):
             found = found()
     if not isinstance(found, nn.Module | ExportedProgram):
         raise DataError(f"{location}:{name} gives a {type(found).__name__}. It must give a torch.nn.Module.")
@@ -97,7 +103,7 @@ def _import(location: str) -> ModuleType:
 
 
 @contextmanager
-def _users_code(action: str) -> Iterator[None]:
+def _users_code(action: str, way_out: str = "") -> Iterator[None]:
     try:
         yield
     except DataError:
@@ -111,7 +117,7 @@ def _users_code(action: str) -> Iterator[None]:
         where = next(
             (f" at {frame.filename}:{frame.lineno}" for frame in reversed(own) if frame.filename != __file__), ""
         )
-        raise DataError(f"{action} failed{where}: {type(error).__name__}: {first_line(error)}.") from error
+        raise DataError(f"{action} failed{where}: {type(error).__name__}: {first_line(error)}.{way_out}") from error
 
 
 def load_weights(model: nn.Module, path: Path) -> None:

@@ -17,7 +17,7 @@ Decorator = Callable[[Any], Any]
 
 PATH = click.Path(path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 SPACED_NUMBERS = ("--mean", "--std", "--resize", "--shape")
 SWITCHES = ("--channels-last", "--quantized-io")
 
@@ -56,9 +56,9 @@ def names(text: str) -> tuple[str, ...]:
 
 
 def formats(text: str) -> tuple[str, ...]:
-    if unknown := set(names(text)) - {"pte", "tflite", "c"}:
+    if unknown := set(names(text.lower())) - {"pte", "tflite", "c"}:
         raise ValueError(f"There is no format {min(unknown)!r}. Choose among pte, tflite and c.")
-    return names(text)
+    return names(text.lower())
 
 
 def all_or_names(text: str) -> bool | tuple[str, ...]:
@@ -70,6 +70,8 @@ def pair(kind: type) -> Callable[[str], tuple[str, Any]]:
         key, sign, value = text.rpartition("=")
         if not sign:
             raise ValueError(f"{text!r} has no '='.")
+        if kind is int and not re.fullmatch(r"-?\d+", value.strip()):
+            raise ValueError(f"{value!r} is not a whole number.")
         return key, kind(value)
 
     return parse
@@ -77,7 +79,7 @@ def pair(kind: type) -> Callable[[str], tuple[str, Any]]:
 
 def pinned_input(text: str) -> tuple[str, dict[str, Any]]:
     """`x:dtype=uint8,mean=1,2,3,std=4`, or for short `x:uint8`, as a name and the fields of a `requant.Input`."""
-    if not (match := re.fullmatch(r"([^:=]+)[:=]\s*(u?int\d+)?(.*)", text.strip())):
+    if not (match := re.fullmatch(r"([^:=]+)[:=]\s*([a-z]+\d+)?(.*)", text.strip())):
         raise ValueError(f"{text!r} is not like x:uint8,mean=127.5,std=127.5 or x:int8,scale=0.1,zero_point=0.")
     stray, *words = (word.strip(" ,;") for word in re.split(r"([a-z_]+)\s*=", match[3]))
     fields = dict(zip(words[::2], words[1::2], strict=True))
@@ -89,9 +91,11 @@ def pinned_input(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d[\d_]*)\s*(?:([KM])i?B?|B)?", text.strip(), re.IGNORECASE)):
+    if not (
+        match := re.fullmatch(r"(\d+(?:_\d+)*(?:\.\d+(?=\s*[KM]))?)\s*(?:([KM])i?B?|B)?", text.strip(), re.IGNORECASE)
+    ):
         raise ValueError(f"{text!r} is not a size, such as 393216, 384KiB or 2MiB.")
-    return int(match[1]) << {"": 0, "K": 10, "M": 20}[(match[2] or "").upper()]
+    return int(float(match[1]) * {"": 1, "K": 2**10, "M": 2**20}[(match[2] or "").upper()])
 
 
 def delimiter(text: str) -> str:
@@ -126,7 +130,7 @@ def together(*decorators: Decorator) -> Callable[[Function], Function]:
 
 # Passed to `requant.compile` where given, so its defaults are the only ones. A new option is one line here.
 COMPILE = {
-    "target": flag("--target", str, "NAME", "The chip: see `requant targets`.", required=True),
+    "target": flag("--target", str, "NAME", "The chip: see `requant targets`. Default: the recipe's."),
     "precision": flag("--precision", str, "NAME", "Such as a8w8 or a16w8. Default: auto."),
     "overrides": mapping("--overrides", str, "GLOB=PRECISION", "Another precision for the modules that match."),
     "min_sqnr": flag("--min-sqnr", float, "DB", "The accuracy budget: the least SQNR of the worst output."),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
+import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, PositiveInt
 
 from requant.data.files.source import Source
@@ -32,8 +33,8 @@ def steps_file(calibration: Source | None) -> dict[str, bytes]:
     return {FILE: json_bytes(steps.model_dump())} if steps != PictureSteps() else {}
 
 
-def with_saved_steps(source: Source, folder: Path, files: Mapping[str, bytes]) -> Source:
-    """The saved flags fill in those that the user leaves out."""
+def with_saved_steps(source: Source, folder: Path, files: Mapping[str, bytes], *, raw: bool) -> Source:
+    """The saved flags fill in those that the user leaves out. Raw pixels are only resized."""
     if source.kind != "pictures" or source.by_image_processor or FILE not in files:
         return source
     steps, given = parse(PictureSteps, folder / FILE, files[FILE]), source.given("pictures")
@@ -42,9 +43,13 @@ def with_saved_steps(source: Source, folder: Path, files: Mapping[str, bytes]) -
             f"{folder} was calibrated through a Hugging Face image processor. Name its model with --preprocessor, "
             "or give --resize, --mean and --std."
         )
-    saved = steps.model_dump(exclude_defaults=True, exclude={"image_processor", *given})
+    saved = steps.model_dump(
+        exclude_defaults=True, include={"resize"} if raw else None, exclude={"image_processor", *given}
+    )
     if not saved:
         return source
-    shown = ", ".join(f"--{name.replace('_', '-')} {value}" for name, value in saved.items())
-    click.echo(f"Preparing pictures as for calibration: {shown}.", err=True)
+    shown = " ".join(
+        f"--{name.replace('_', '-')} {','.join(map(str, np.ravel(value)))}" for name, value in saved.items()
+    )
+    click.echo(f"Preparing pictures as for calibration: {shown}", err=True)
     return Source(source.path, replace(source.reading, **saved))

@@ -79,8 +79,10 @@ class Program:
     def dataset(self, data: Path, preprocessor: str | None, flags: Mapping[str, Any]) -> Dataset:
         (source,) = open_sources([data], preprocessor, flags)
         assert source is not None
-        source = with_saved_steps(source, self.folder, self._files)
+        source = with_saved_steps(source, self.folder, self._files, raw=self.raw)
         tensors = self.manifest.tensors
+        if self.raw and source.kind == "pictures" and any(entry.scale and not entry.mean for entry in tensors):
+            raise DataError(f"{self.folder} does not take a camera's raw pixels. Leave out --raw for pictures.")
         shapes = {entry.label: entry.file_shape if self.raw else entry.shape for entry in tensors}
         fed_back = {state.input for state in self.manifest.state}
         required = tuple(entry.label for entry in tensors if entry.name is not None and entry.name not in fed_back)

@@ -67,7 +67,7 @@ def run_program(
     described = [{"name": name, "shape": list(a.shape), "dtype": a.dtype.name} for name, a in outputs.items()]
     return Result(
         {"file": str(output), "samples": samples, "engine": program.engine, "outputs": described},
-        f"Wrote {output}: {samples} samples on the {program.engine}\n{table(('', *d.values()) for d in described)}",
+        f"Wrote {output}: {samples} sample(s) on the {program.engine}\n{table(('', *d.values()) for d in described)}",
     )
 
 

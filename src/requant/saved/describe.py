@@ -80,6 +80,7 @@ def graph_file(part: Part, built: Built, raw: Container[str] = ()) -> GraphFile:
         ),
         outputs=tuple(_port(name, node, built.outputs[name]) for name, node in part.graph.outputs.items()),
         operators=dict(sorted(built.operators.items())),
+        sources={name: str(node.source) for name, node in part.graph.outputs.items()},
     )
 
 

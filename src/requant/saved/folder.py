@@ -26,6 +26,7 @@ MAX_JSON_BYTES = 64 << 20
 MAX_FOLDER_BYTES = 32 << 30
 
 _STAGING = ".requant-"
+_TEXT_SUFFIXES = (".json", ".html", ".c", ".h")
 _WAY_OUT = "Copy the folder again, or compile again."
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -69,6 +70,14 @@ def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -
         ) from error
 
 
+def check_destination(folder: Path) -> None:
+    """Refuse what `write_folder` is sure to."""
+    if folder.exists():
+        _own_files(folder, {})
+    elif not (parent := next(filter(Path.exists, folder.absolute().parents))).is_dir():
+        raise Error(f"{parent} is a file. Save to a new or empty folder.")
+
+
 def read_folder(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest and every file that it lists, checked."""
     manifest = read_manifest(folder)
@@ -82,16 +91,27 @@ def read_folder(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
             files[name] = _read(folder / name, MAX_JSON_BYTES)
             _json(folder / name, files[name])
             continue
-        files[name] = _read(folder / name, checksum.bytes)
-        if _checksum(files[name]) != checksum:
-            raise DataError(f"{folder / name} is damaged: its checksum is not the manifest's. {_WAY_OUT}")
+        files[name] = _checked(folder / name, checksum)
     return manifest, files
+
+
+def _checked(path: Path, checksum: Checksum) -> bytes:
+    """Git on Windows gives text files other line ends, which changes nothing."""
+    is_text = path.suffix in _TEXT_SUFFIXES
+    changed = "it has changed since it was saved, and its checksum is not the manifest's"
+    data = _read(path, checksum.bytes * (1 + is_text), changed)
+    if is_text and len(data) > checksum.bytes:
+        data = data.replace(b"\r\n", b"\n")
+    if _checksum(data) != checksum:
+        raise DataError(f"{path} is damaged: {changed}. {_WAY_OUT}")
+    return data
 
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not os.path.lexists(path):
         cause = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
+        cause = "it is a file" if os.path.isfile(folder) else cause
         raise DataError(
             f"{folder} is not a saved program: {cause}. Give a folder that `save` or `requant compile` wrote."
         )
@@ -131,7 +151,7 @@ def _check_size(folder: Path, sizes: Mapping[str, int]) -> None:
         raise DataError(f"{folder} is over the limit of {MAX_FOLDER_BYTES >> 30} GiB. Compile a smaller model.")
 
 
-def _read(path: Path, limit: int) -> bytes:
+def _read(path: Path, limit: int, why: str = "") -> bytes:
     try:
         status = path.lstat()
         if not stat.S_ISREG(status.st_mode):
@@ -139,7 +159,8 @@ def _read(path: Path, limit: int) -> bytes:
                 f"{path} is a link or a special file, which requant does not follow. Copy the file itself there."
             )
         if status.st_size > limit:
-            raise DataError(f"{path} is damaged: it is larger than its limit of {limit:,} bytes. {_WAY_OUT}")
+            why = why or f"it is larger than its limit of {limit:,} bytes"
+            raise DataError(f"{path} is damaged: {why}. {_WAY_OUT}")
         return path.read_bytes()
     except FileNotFoundError:
         raise DataError(f"{path} is missing. {_WAY_OUT}") from None
@@ -158,7 +179,7 @@ def _own_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
     """The files of an earlier save. Refuses if saving here would take anything else from the user."""
     if not folder.is_dir():
         raise Error(f"{folder} is a file. Save to a new or empty folder.")
-    present = sorted(name for name in os.listdir(folder) if not name.startswith(_STAGING))
+    present = sorted(name for name in os.listdir(folder) if not name.startswith("."))  # Such as .gitkeep.
     if not present:
         return []
     try:

@@ -137,6 +137,7 @@ class GraphFile(BaseModel, frozen=True):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     operators: dict[str, int] = {}
+    sources: dict[str, str] = {}  # Where in the model each output is computed.
 
 
 class Checksum(BaseModel, frozen=True):

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -171,3 +173,85 @@ def test_numbers_are_indices_and_must_be_among_the_scores():
         class_indices([1, 2], 2, ())
     with pytest.raises(requant.Error, match="'n/a' is not the number"):
         class_indices(["0", "1", "n/a"], 3, ())
+
+
+def photos(folder):
+    folder.mkdir(exist_ok=True)
+    for index, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(folder / f"{index}.png")
+
+
+def rows(form, order=(5, 3, 11, 0, 1, 2, 4, 10, 9, 8, 7, 6)):
+    return "".join(form.format(index=index, label=Y[index]) + "\n" for index in order)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("y.csv", "\ufefffilename,label\n" + rows("{index}.png,{label}")),
+        ("y.csv", "breed;id\r\n" + rows("{label};{index}\r") + "2;99\n"),
+        ("y.csv", "Export,,\n\nwidth,Class,path\n" + rows('640,{label},"C:\\data\\{index}.PNG"')),
+        ("y.csv", ",file,label\n" + "".join(f"{11 - i},{i}.png,{Y[i]}\n" for i in range(12))),
+        ("y.tsv", rows("{index}.png\t{label}")),
+        ("y.txt", rows("val/{index}.png {label}")),
+        ("y.csv", "label\n" + rows("{label}", range(12))),
+        ("y.csv", rows('"{label}",', range(12))),
+    ],
+)
+def test_a_table_of_labels_is_joined_to_the_files_that_it_names(tmp_path, name, content):
+    photos(tmp_path)
+    (tmp_path / name).write_bytes(content.encode())
+    assert list(map(int, labels(tmp_path, labels=str(tmp_path / name)))) == list(Y)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (rows("{index}.png,{label}", [*range(11), 3]), "3.png exactly once"),
+        (rows("other{index}.png,{label}"), "0.png exactly once"),
+        (rows("{index}.png,{label},7"), "2 columns that could be the labels"),
+    ],
+)
+def test_a_table_of_labels_that_does_not_fit_the_files_is_refused(tmp_path, content, message):
+    photos(tmp_path)
+    (tmp_path / "y.csv").write_text(content)
+    with pytest.raises(requant.Error, match=message):
+        labels(tmp_path, labels=str(tmp_path / "y.csv"))
+
+
+def test_numbered_rows_are_not_taken_for_numbered_stacks(tmp_path):
+    for index, stack in enumerate(np.split(X, 2)):
+        np.save(tmp_path / f"{index}.npy", stack)
+    (tmp_path / "y.csv").write_text("id,label\n" + rows("{index},{label}", range(12)))
+    assert list(map(int, labels(tmp_path, labels=str(tmp_path / "y.csv")))) == list(Y)
+
+
+def test_links_to_folders_are_followed_once_and_unreadable_photos_are_named(tmp_path):
+    photos(tmp_path / "elsewhere")
+    (data := tmp_path / "data").mkdir()
+    (data / "cat").symlink_to(tmp_path / "elsewhere")
+    (data / "cat" / "circle").symlink_to(data)
+    (data / "cat" / "IMG_1.HEIC").write_text("")
+    with pytest.warns(UserWarning, match="IMG_1.HEIC"):
+        assert labels(data) == ["cat"] * 12
+
+
+def test_a_model_that_takes_uint8_gets_the_pixels(tmp_path):
+    photos(tmp_path)
+    np.testing.assert_array_equal(read(tmp_path, {"x": Slot((1, 3, 4, 6), "uint8")}), PIXELS)
+
+
+def test_classes_match_in_any_spelling_of_an_accent_and_are_not_splits():
+    assert class_indices(["cafe\u0301", "Tea"], 2, ["tea", "caf\u00e9"])[0].tolist() == [1, 0]
+    with pytest.raises(requant.Error, match="parts of a data set"):
+        class_indices(["train", "val"], 2, ())
+
+
+def test_what_a_torch_file_holds_besides_tensors_is_named(tmp_path):
+    torch.save({"x": torch.zeros(1), "range": range(3), "path": tmp_path}, tmp_path / "a.pt")
+    with pytest.raises(requant.Error, match=r"pickled objects \(.*range\)"):
+        read(tmp_path / "a.pt")
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.script(torch.nn.Linear(2, 2)).save(tmp_path / "b.pt")
+    with pytest.raises(requant.Error, match="is a TorchScript model"):
+        read(tmp_path / "b.pt")

@@ -28,13 +28,22 @@ def load(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         if suffix in (".npy", ".npz"):
             return _load_numpy(path)
-        try:
-            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except pickle.UnpicklingError:
-            raise DataError(
-                f"{path} is not a file of tensors alone, and other pickled objects could run code. "
-                "Save tensors, or a state dict, with torch.save."
-            ) from None
+        return _load_torch(path)
+
+
+def _load_torch(path: Path) -> Any:
+    way_out = "If you trust it, load it yourself, and save only its tensors or its state dict with torch.save."
+    if zipped := zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                raise DataError(f"{path} is a TorchScript model, which holds code. {way_out}")
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=zipped)
+    except pickle.UnpicklingError as error:
+        held = f" ({found[1]})" if (found := re.search(r"GLOBAL (\S+)", str(error))) else ""
+        raise DataError(
+            f"{path} is not a file of tensors alone, and other pickled objects{held} could run code. {way_out}"
+        ) from None
 
 
 def _load_numpy(path: Path) -> Array | dict[str, Array]:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from requant.data.files.fitting import Inputs, Slot, as_rows, bind, convert
-from requant.data.files.labels import labels_from_file
 from requant.data.files.source import Source
 from requant.errors import DataError
 from requant.numerics.encoding import Array
@@ -38,7 +37,7 @@ class Dataset:
         reading, (first, lead) = self.source.array_reading, next(iter(slots))
         waiting: dict[str, list[Array]] = {name: [] for name, _ in slots}
         labels: list[Any] = []
-        listed = labels_from_file(self.source.labels_file, self.source.reading) if self.source.labels_file else None
+        listed = self.source.listed_labels if isinstance(self.source.listed_labels, list) else None
         count = 0
 
         def take() -> Batch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -27,9 +28,12 @@ def data_files(path: Path, besides: Path | None = None) -> tuple[Kind, list[Path
     """The file itself, or a folder's files of its commonest kind, at any depth, with 2 before 10."""
     if not path.exists():
         raise DataError(f"{path} does not exist.")
-    files = [path]
-    if path.is_dir():
-        files = [file for file in path.rglob("*") if file.is_file() and not _hidden(file.relative_to(path))]
+    files = list(_walk(path)) if path.is_dir() else [path]
+    if photos := [file for file in files if file.suffix.lower() in pictures.UNREADABLE]:
+        warnings.warn(
+            f"Leaving out {len(photos)} photo(s) that Pillow cannot read, such as {photos[0]}. Convert them to JPEG.",
+            stacklevel=1,
+        )
     skipped = besides and besides.resolve()
     kinds = {
         file: KINDS[suffix] for file in files if (suffix := file.suffix.lower()) in KINDS and file.resolve() != skipped
@@ -47,8 +51,12 @@ def data_files(path: Path, besides: Path | None = None) -> tuple[Kind, list[Path
     return kind, sorted((file for file in kinds if kinds[file] == kind), key=_natural)
 
 
-def _hidden(relative: Path) -> bool:
-    return any(part.startswith((".", "__")) for part in relative.parts)
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Its files that are not hidden. A link to a folder is followed, unless it leads in a circle."""
+    if (real := folder.resolve()) not in above:
+        for entry in sorted(folder.iterdir()):
+            if not entry.name.startswith((".", "__")):
+                yield from _walk(entry, above | {real}) if entry.is_dir() else [entry] * entry.is_file()
 
 
 def _natural(path: Path) -> tuple[list[str | int], Path]:

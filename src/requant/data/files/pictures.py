@@ -11,7 +11,8 @@ from requant.data.files.reading import Reading, reading_of
 from requant.errors import DataError
 from requant.numerics.encoding import Array
 
-SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+UNREADABLE = (".heic", ".heif", ".dng", ".jxl")  # From phones.
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 

@@ -51,8 +51,10 @@ def settle(source: Source, inputs: Inputs, trial: Trial, shapes: Sequence[Shape]
             failures.append(f"The model does not run on {where}. With {tried} it fails: {first_line(error)}.")
         else:
             return replace(inputs, slots=slots)
+    has_channels = any(array.ndim > 2 for array in arrays.values()) and source.reading.layout is None
+    layout = " If the channels come last (NHWC, not NCHW), give --layout nhwc." if has_channels else ""
     way_out = {
-        "arrays": "If the channels come last (NHWC, not NCHW), give --layout nhwc; or give its input's --shape.",
+        "arrays": f"Check the data, or give its input's --shape.{layout}",
         "pictures": "Give --resize, or its input's --shape.",
         "texts": "Check --preprocessor and --max-length.",
     }

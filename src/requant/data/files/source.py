@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from requant.data.files import arrays, pictures, texts
 from requant.data.files.fitting import Inputs, Slot
 from requant.data.files.hub import Preprocessors
+from requant.data.files.labels import labels_from_file
 from requant.data.files.listing import Kind, data_files
 from requant.data.files.reading import LABEL_NAMES, Reading, Record, show_shape
 from requant.errors import DataError
@@ -37,6 +39,10 @@ class Source:
     def given(self, kind: Kind) -> dict[str, Any]:
         """The flags for that kind of data that are set."""
         return {flag: value for flag in FLAGS[kind] if (value := getattr(self.reading, flag)) not in (None, ())}
+
+    @cached_property
+    def listed_labels(self) -> list[Any] | dict[Path, str] | None:
+        return labels_from_file(self.labels_file, self.reading, self.files) if self.labels_file else None
 
     @property
     def by_image_processor(self) -> bool:
@@ -73,6 +79,8 @@ class Source:
         return len(stems) == len(self.files) > 1 and (len(data) == 1 or data <= {*inputs.names, *self.reading.columns})
 
     def _class_of(self, file: Path) -> Array | None:
+        if isinstance(self.listed_labels, dict):
+            return np.array(self.listed_labels[file])
         folders = file.relative_to(self.path).parts[:-1]
         return np.array(folders[0]) if folders else None
 
@@ -85,10 +93,10 @@ class Source:
             if len(slot.shape) != 4 or slot.shape[slot.channel_axis] not in pictures.MODES:
                 raise DataError(f"{self.path} holds pictures, but the model takes {show_shape(slot.shape)}. Use .npy.")
             channels, size = slot.shape[slot.channel_axis], slot.shape[1:3] if last else slot.shape[2:]
-        real = pictures.normalize(
-            pictures.pixels(file, channels, size, self.reading.resize), self.reading, 1, str(file)
-        )
-        return real.transpose(0, 2, 3, 1) if last else real
+        values = pictures.pixels(file, channels, size, self.reading.resize)
+        if slot is None or slot.dtype != "uint8" or self.given("pictures").keys() - {"resize"}:
+            values = pictures.normalize(values, self.reading, 1, str(file))
+        return values.transpose(0, 2, 3, 1) if last else values
 
     def _tokens(self, inputs: Inputs, slot: Slot | None) -> Iterator[Record]:
         if self._preprocessors is None:

@@ -92,13 +92,17 @@ def _objects(path: Path, text: str) -> tuple[list[str], list[Row]]:
     return names, [(number, [value.get(name) for name in names]) for number, value in objects]
 
 
-def _table(path: Path, text: str, reading: Reading) -> tuple[list[str], list[Row]]:
-    """The names of the columns, which without a header are their numbers, and the rows."""
-    delimiter = reading.delimiter
+def table_rows(path: Path, text: str, delimiter: str | None = None) -> tuple[list[Row], str]:
+    """The rows that are not empty, and what separates their cells."""
     if hint := re.match(r"sep=(.)\n", text):  # Excel's.
         delimiter, text = delimiter or hint[1], text[hint.end() - 1 :]
     delimiter = delimiter or _delimiter(path, text)
-    rows = _rows(path, text, delimiter)
+    return _rows(path, text, delimiter), delimiter
+
+
+def _table(path: Path, text: str, reading: Reading) -> tuple[list[str], list[Row]]:
+    """The names of the columns, which without a header are their numbers, and the rows."""
+    rows, delimiter = table_rows(path, text, reading.delimiter)
     if not rows:
         return [], []
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from flatbuffers import Builder, encode, number_types, packer, table
@@ -87,8 +88,8 @@ class Writer:
             self._builder.PrependUOffsetTRelative(entry)
         return Offset(self._builder.EndVector())
 
-    def table(self, fields: Mapping[int, Offset | int | bool | np.uint8]) -> Offset:
-        """A plain int takes four bytes."""
+    def table(self, fields: Mapping[Any, Offset | int | bool | np.uint8]) -> Offset:
+        """Each key is a field's position. A plain int takes four bytes."""
         builder = self._builder
         builder.StartObject(max(fields, default=-1) + 1)
         for field, value in fields.items():

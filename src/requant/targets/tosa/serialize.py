@@ -103,7 +103,7 @@ class _Block:
         code = int(getattr(ts.Op, kind))
         if (kind, attributes) not in self._attributes:
             self._attributes[kind, attributes] = self._file.table(dict(enumerate(map(self._field, attributes))))
-        fields = {
+        fields: dict[Operator, int | np.uint8] = {
             Operator.OP: code,
             Operator.ATTRIBUTE: self._attributes[kind, attributes],
             Operator.INPUTS: self._names(inputs),
@@ -168,7 +168,7 @@ def _attribute(node: Node, attribute: Attribute) -> Field:
 def _packed(data: Array, dtype: DType) -> Array:
     if dtype is DType.INT4:  # Two to a byte, the low half first.
         halves = np.pad(data.astype(np.uint8).ravel(), (0, data.size % 2)) & 15
-        return halves[::2] | halves[1::2] << 4
+        return np.asarray(halves[::2] | halves[1::2] << 4)
     if dtype is DType.INT48:
         return data.astype("<i8").reshape(-1, 1).view(np.uint8)[:, :6]
     return data.astype(f"<i{dtype.bits // 8}", copy=False)

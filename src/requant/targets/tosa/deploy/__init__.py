@@ -27,12 +27,14 @@ def export(format: str, manifest: Mapping[str, Any], files: Mapping[str, bytes])
         )
     graphs = manifest["graphs"]
     if len(graphs) > 1 or graphs[0]["device"] != "npu":
-        parts = "; ".join(
-            f"{graph['file']} ({graph['device']}) gives {', '.join(repr(port['name']) for port in graph['outputs'])}"
-            for graph in graphs
-        )
+        parts = "; ".join(f"{graph['file']} ({graph['device']}) gives {_results(graph)}" for graph in graphs)
         raise Error(
             f"The format {format!r} holds one graph that runs wholly on the NPU, but here {parts}. "
             "Cut the model at those tensors, and compile each NPU part by itself."
         )
     return _WRITERS[format](Image.of(manifest, files))
+
+
+def _results(graph: Mapping[str, Any]) -> str:
+    sources, names = graph.get("sources", {}), (port["name"] for port in graph["outputs"])
+    return ", ".join(f"{name!r} from {sources[name]}" if name in sources else repr(name) for name in names)
