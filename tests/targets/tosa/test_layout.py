@@ -34,7 +34,13 @@ def tokens():
     )
 
 
-@pytest.mark.parametrize("make", [cnn, channels_last_block, tokens])
+def columns_as_steps():
+    return module(
+        lambda m, x: m.step(m.conv(x).permute(0, 3, 1, 2).flatten(2)), conv=nn.Conv2d(3, 16, 3), step=nn.Linear(96, 5)
+    )
+
+
+@pytest.mark.parametrize("make", [cnn, channels_last_block, tokens, columns_as_steps])
 def test_no_transpose_only_changes_layout(make):
     torch.manual_seed(0)
     (built,) = outcome_of(make(), normal(IMAGE), channels_last=True).built

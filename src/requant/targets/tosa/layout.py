@@ -18,8 +18,11 @@ from requant.ir import Builder, Graph, Input, Node, Role, Shape
 from requant.numerics.encoding import Array
 from requant.ops.normalize import AlongAxis
 from requant.ops.spatial import CHANNELS_LAST
+from requant.targets.tosa.lower.convolution import MAX_KERNEL_HEIGHT
 
 Order = tuple[int, ...]
+
+_SHORTEST_RUN = 16  # With fewer channels, a convolution leaves much of the MAC array idle.
 
 
 def assign_layout(graph: Graph, boundary: Mapping[str, Order]) -> Graph:
@@ -54,10 +57,7 @@ def assign_layout(graph: Graph, boundary: Mapping[str, Order]) -> Graph:
                         orders[node] = order
                         return builder.add(ops.Reshape(_permuted(node.shape, order)), fetch(x, source))
             case ops.Linear() if (columns := _flattened_order(node.inputs[0], orders)) is not None:
-                flat, weight, _ = node.inputs
-                rows = builder.add(ops.Reshape(flat.shape), made[flat.inputs[0]])
-                reordered = builder.constant(weight.data[:, columns], weight.type.encoding)
-                return builder.add(node.op, rows, reordered, operands[2], encoding=node.type.encoding)
+                return _linear_in_place(builder, node, made[node.inputs[0].inputs[0]], columns, operands[2])
         orders[node] = order = _cheapest(node, orders, wishes.get(node))
         count = len(_tensors(node))
         operands[:count] = [fetch(x, order) for x in node.inputs[:count]]
@@ -147,15 +147,36 @@ def _through_reshape(before: Shape, after: Shape, order: Order) -> Order | None:
 
 
 def _flattened_order(flat: Node, orders: Mapping[Node, Order]) -> Array | None:
-    """If `flat` flattens trailing axes that are shuffled in memory: which feature lies at each place of a row."""
+    """If `flat` flattens axes that are shuffled in memory: which feature lies at each place of a row.
+
+    That is [runs, length]. A row is one run, or several with the other rows' runs between them.
+    """
     if not isinstance(flat.op, ops.Reshape):
         return None
-    (x,) = flat.inputs
+    (x,), features = flat.inputs, flat.shape[-1]
     if _through_reshape(x.shape, flat.shape, orders[x]) is not None:
         return None
-    places = np.arange(x.type.size).reshape(x.shape).transpose(orders[x]).reshape(-1, flat.shape[-1])
-    in_rows = np.array_equal(places, places[:1] + flat.shape[-1] * np.arange(len(places))[:, None])
-    return places[0] if in_rows and places[0].max() < flat.shape[-1] else None
+    places, rows = np.arange(x.type.size).reshape(x.shape).transpose(orders[x]).ravel(), x.type.size // features
+    length = int(np.argmax(places >= features)) or features
+    runs = features // length
+    if features % length or (runs > 1 and (length < _SHORTEST_RUN or runs > MAX_KERNEL_HEIGHT)):
+        return None
+    places = places.reshape(runs, rows, length)
+    in_rows = np.array_equal(places, places[:, :1] + features * np.arange(rows)[:, None])
+    return places[:, 0] if in_rows and places[:, 0].max() < features else None
+
+
+def _linear_in_place(builder: Builder, linear: Node, memory: Node, columns: Array, bias: Node) -> Node:
+    """Its weights take the features' order. Over several runs it is a convolution with a kernel as tall as they are."""
+    (flat, weight, _), (runs, length), encoding = linear.inputs, columns.shape, linear.type.encoding
+    if runs == 1:
+        rows = builder.add(ops.Reshape(flat.shape), memory)
+        reordered = builder.constant(weight.data[:, columns[0]], weight.type.encoding)
+        return builder.add(linear.op, rows, reordered, bias, encoding=encoding)
+    image = builder.add(ops.Reshape((1, runs, math.prod(flat.shape[:-1]), length)), memory)
+    kernel = builder.constant(weight.data[:, columns.T, None], weight.type.encoding)
+    result = builder.add(ops.Conv(ops.Window((runs, 1)), channels_last=True), image, kernel, bias, encoding=encoding)
+    return builder.add(ops.Reshape(linear.shape), result)
 
 
 def _equivalent(shape: Shape, first: Order, second: Order) -> bool:

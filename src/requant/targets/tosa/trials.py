@@ -21,6 +21,7 @@ from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.cut_rows import cut_heads, cut_tokens
 from requant.targets.tosa.lower import lower
 from requant.targets.tosa.lower.convolution import FEW_CHANNELS
+from requant.targets.tosa.narrow_heads import merge_narrow_heads
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.staging import stage
 from requant.targets.tosa.tactics import PLAIN, Tactics
@@ -40,7 +41,7 @@ def spell(laid_out: Graph, chip: Chip, tactics: Tactics = PLAIN) -> Graph:
         laid_out = cut_tokens(laid_out, tactics.token_bytes)
     if tactics.head_bytes:
         laid_out = cut_heads(laid_out, tactics.head_bytes)
-    integer = unify_ranks(guard_outputs(lower(laid_out, chip, tactics), chip))
+    integer = unify_ranks(guard_outputs(merge_narrow_heads(lower(laid_out, chip, tactics)), chip))
     return stage(integer, chip, tactics.staging_bytes) if tactics.staging_bytes else integer
 
 
