@@ -28,6 +28,8 @@ def test_text_goes_through_the_models_own_tokenizer(tmp_path):
     ((ids, mask),) = job.calibration
     assert (ids.tolist(), mask.tolist()) == ([[2, 5, 6, 3, 0, 0]], [[1, 1, 1, 1, 0, 0]])
     assert job.model(ids, mask).logits.shape == (1, 2)
+    with pytest.raises(requant.Error, match="takes 4 tokens, not 6"):
+        open_job(str(tmp_path / "model"), calibration=tmp_path / "a.csv", max_length=6, **UNSET | {"shape": [(1, 4)]})
 
 
 def test_pictures_go_through_the_models_own_processor(tmp_path):

@@ -11,7 +11,7 @@ import requant
 from requant.capture import capture
 from requant.data.example import example_for
 from requant.data.samples import Feeder, Source
-from tests.support.small_models import draws, linear, mlp, module
+from tests.support.small_models import draws, linear, mlp, module, seeded
 
 ROWS = torch.cat(draws(10, 1, 6))
 LABELS = torch.arange(10)
@@ -159,3 +159,22 @@ def test_empty_data_is_refused(samples):
 def test_what_is_no_iterable_of_samples_is_refused(samples):
     with pytest.raises(requant.Error, match="iterable of samples"):
         Source(samples, "calibration")
+
+
+def normalized_cnn():
+    return seeded(lambda: torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)))
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.double().numpy(), lambda x: TensorDataset(x, x[:, 0, 0, 0])])
+def test_a_stack_or_a_data_set_gets_the_batch_axis_that_the_model_needs(form):
+    stack = torch.stack(draws(6, 3, 5, 6))
+    clean, given = (
+        requant.compile(normalized_cnn(), data, "tosa", effort="fast") for data in (stack.split(1), form(stack))
+    )
+    assert torch.equal(given(stack), clean(stack))
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 6, 3), (5, 6, 3)])
+def test_samples_with_their_channels_last_are_named(shape):
+    with pytest.raises(requant.Error, match=r"NHWC.*movedim"):
+        requant.compile(normalized_cnn(), draws(2, *shape), "tosa")

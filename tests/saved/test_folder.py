@@ -70,6 +70,23 @@ def test_a_folder_opens_after_git_gave_it_windows_line_ends(compiled, folder):
     assert "model.c is damaged: it has changed since it was saved" in refusal(folder)
 
 
+def test_a_tilde_is_the_home_folder(compiled, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    compiled.save("~/out")
+    assert (tmp_path / "out" / "manifest.json").exists()
+    assert torch.equal(requant.load("~/out")(SAMPLES[0]), compiled(SAMPLES[0]))
+
+
+def test_a_failed_save_leaves_no_new_parent(compiled, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(requant.Error, match="No space left"):
+        compiled.save(tmp_path / "build" / "npu" / "out")
+    assert not list(tmp_path.iterdir())
+
+
 def test_saving_again_drops_stale_files_and_keeps_the_users(other, folder):
     (folder / "notes.txt").write_text("mine")
     other.save(folder)

@@ -23,6 +23,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 # Narrow integers are likely a sensor's values, and wide ones likely ids.
 _PIXELS = torch.uint8, torch.int8, torch.int16, torch.uint16
 _IDS = torch.int32, torch.int64
+_COLOURS = 1, 3, 4
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,10 @@ def example_for(model: nn.Module | ExportedProgram, sample: Any, *, explicit: bo
     forward = inspect.signature(model.forward)
     (args, kwargs), dropped = _arguments(forward, sample)
     call, cast = _in_model_dtypes(model, (args, kwargs), explicit)
+    call, stacked = (call, []) if explicit else _in_model_axes(model, call)
     positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     positions = tuple(name for name, parameter in forward.parameters.items() if parameter.kind in positional)
-    return Example(*call, positions, (*dropped, *cast))
+    return Example(*call, positions, (*dropped, *cast, *stacked))
 
 
 def _arguments(forward: inspect.Signature, sample: Any) -> tuple[Call, list[str]]:
@@ -108,6 +110,27 @@ def _in_model_dtypes(model: nn.Module, call: Call, explicit: bool) -> tuple[Call
                 "The samples hold integers, and the model gives another result for them than for the same values as "
                 "floats. Pass example= in the dtype that the model is meant to take."
             )
+    return call, []
+
+
+def _in_model_axes(model: nn.Module, call: Call) -> tuple[Call, list[str]]:
+    """An item of a data set, or a row of a stack, lacks the batch axis. The model is run only if the shape is odd."""
+    first = next(leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor))
+    unbatched = any(weight.ndim > first.ndim for weight in model.parameters())
+    channels_last = first.ndim in (3, 4) and first.shape[-1] in _COLOURS and first.shape[-3] not in _COLOURS
+    if not (unbatched or channels_last) or _trial(model, call) is not None:
+        return call, []
+    batch = pytree.tree_map_only(Tensor, lambda x: x[None], call)
+    if _trial(model, batch) is not None:
+        return batch, ["The samples were given a batch axis, which the model needs."]
+    turned = pytree.tree_map_only(
+        Tensor, lambda x: x.movedim(-1, 1) if x.ndim == 4 else x, batch if first.ndim == 3 else call
+    )
+    if channels_last and _trial(model, turned) is not None:
+        raise DataError(
+            f"The samples, {list(first.shape)}, have their channels last (NHWC), and the model takes NCHW. "
+            "Pass x.movedim(-1, -3). channels_last=True makes the saved program take NHWC all the same."
+        )
     return call, []
 
 

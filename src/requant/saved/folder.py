@@ -46,7 +46,8 @@ def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -
     contents = {**files, MANIFEST: listing}  # The manifest moves last: until then the folder is known as ours.
     _check_size(folder, {name: len(data) for name, data in contents.items()})
     try:
-        folder = folder.resolve()
+        folder = _expanded(folder).resolve()
+        new_parents = [parent for parent in folder.parents if not parent.exists()]
         exists = folder.exists()
         replaced = _own_files(folder, contents) if exists else []
         staging = (folder if exists else folder.parent) / f"{_STAGING}{secrets.token_hex(8)}"
@@ -63,6 +64,9 @@ def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -
                 staging.rename(folder)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+            for parent in new_parents:
+                with suppress(OSError):
+                    parent.rmdir()  # Only if it stayed empty.
     except OSError as error:
         raise Error(
             f"Cannot save to {folder}: {error.strerror or error}. "
@@ -80,7 +84,7 @@ def check_destination(folder: Path) -> None:
 
 def read_folder(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest and every file that it lists, checked."""
-    manifest = read_manifest(folder)
+    manifest = read_manifest(folder := _expanded(folder))
     for name in (REPORT, *(graph.file for graph in manifest.graphs)):
         if name not in manifest.files:
             raise DataError(f"{folder / MANIFEST} is damaged: it has no checksum for {name}. {_WAY_OUT}")
@@ -108,7 +112,7 @@ def _checked(path: Path, checksum: Checksum) -> bytes:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+    path = (folder := _expanded(folder)) / MANIFEST
     if not os.path.lexists(path):
         cause = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
         cause = "it is a file" if os.path.isfile(folder) else cause
@@ -135,6 +139,11 @@ def parse(model: type[Model], path: Path, data: bytes) -> Model:
         problem = error.errors()[0]
         where = "".join(f"{step}: " for step in problem["loc"][:4])
         raise DataError(f"{path} is damaged: {' '.join((where + problem['msg']).split())}. {_WAY_OUT}") from None
+
+
+def _expanded(folder: Path) -> Path:
+    """`Path.expanduser` raises for a name such as ~old."""
+    return Path(os.path.expanduser(folder))
 
 
 def _checksum(data: bytes) -> Checksum:

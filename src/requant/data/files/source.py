@@ -108,6 +108,8 @@ class Source:
         length = self.reading.max_length or (
             slot.shape[-1] if slot else min(DEFAULT_TOKENS, tokenizer.model_max_length)
         )
+        if slot and length != slot.shape[-1]:
+            raise DataError(f"The model takes {slot.shape[-1]} tokens, not {length}. Leave --max-length out.")
         for file in self.files:
             for passage in texts.passages(file, self.reading):
                 tokens = tokenizer(*passage.texts, padding="max_length", truncation=True, max_length=length)
