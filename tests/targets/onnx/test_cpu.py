@@ -11,7 +11,7 @@ from torch.nn import functional
 import requant
 from tests.support import compiling
 from tests.support.onnx_programs import Program, normal_samples, samples
-from tests.support.small_models import linear, module, seeded
+from tests.support.small_models import linear, module, normal, seeded
 
 
 def kernels(program):
@@ -128,6 +128,19 @@ def test_free_batch_and_sequence_axes(precision):
 
 @pytest.mark.parametrize(("rows", "peak"), [(1, 127), (4, 63)])
 def test_only_a_heavy_linear_layer_gives_up_a_bit(rows, peak):
-    graph = compiling.outcome_of(nn.Linear(512, 512), compiling.normal((rows, 512)), "cpu").quantized
+    graph = compiling.outcome_of(nn.Linear(512, 512), normal((rows, 512)), "cpu").quantized
     (layer,) = (node for node in graph.operations if node.op.kind == "Linear")
     assert layer.inputs[1].data.max() == peak
+
+
+def test_a_residual_sum_stays_out_of_the_slow_fused_norm():
+    model = module(lambda self, x: self.norm(x + self.layer(x)), layer=linear(16, 16), norm=nn.LayerNorm(16))
+    nn.init.constant_(model.norm.bias, 0.5)
+    found = kernels(Program(model, normal_samples((1, 5, 16)), "cpu", "a8w8"))
+    assert found["LayerNormalization"] == 1 and "SkipLayerNormalization" not in found
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.LeakyReLU])
+def test_a_linear_layer_keeps_its_integer_kernel_before_a_float_activation(activation):
+    model = nn.Sequential(linear(16, 16), activation(), linear(16, 4)).eval()
+    assert kernels(Program(model, normal_samples((2, 16)), "cpu", "a8w8", overrides={"2": "float"}))["QGemm"] == 1

@@ -6,7 +6,22 @@ import numpy as np
 
 from requant.ir import DType, Node, Op
 from requant.numerics.encoding import Encoding
-from requant.ops import Add, Cast, Clamp, Compare, Div, FloorDiv, Maximum, Minimum, Mul, Not, Scale, Sub, Where
+from requant.ops import (
+    Add,
+    Cast,
+    Clamp,
+    Compare,
+    Div,
+    FloorDiv,
+    Maximum,
+    Minimum,
+    Mul,
+    Normalize,
+    Not,
+    Scale,
+    Sub,
+    Where,
+)
 from requant.targets.onnx.spell.lookup import look_up, look_up_integers
 from requant.targets.onnx.spell.table import spells
 from requant.targets.onnx.writer import Tensor, Writer, unsigned
@@ -14,9 +29,17 @@ from requant.targets.onnx.writer import Tensor, Writer, unsigned
 _RELATIONS = {"eq": "Equal", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
-@spells(Add, Sub, Mul, Div, Not)
+@spells(Sub, Mul, Div, Not)
 def _same_name(w: Writer, node: Node, op: Op) -> Tensor:
     return w.apply(op.kind, *(w[x] for x in node.inputs), to=node.type.encoding)
+
+
+@spells(Add)
+def _add(w: Writer, node: Node, op: Op) -> Tensor:
+    """onnxruntime fuses a float Add into the norm that reads it, and that kernel takes 8 times as long as the two."""
+    in_float = w.chip is None and node.is_real and node.type.encoding is None
+    normalized = any(isinstance(reader.op, Normalize) for reader in w.graph.readers[node])
+    return w.apply("Sum" if in_float and normalized else "Add", *(w[x] for x in node.inputs), to=node.type.encoding)
 
 
 @spells(Compare)

@@ -9,7 +9,7 @@ import numpy as np
 
 from requant.ir import Convert, DType, Node, Op, Shape
 from requant.numerics.encoding import Array, Codes, Encoding
-from requant.ops import ChannelAffine, Conv, Linear, MatMul
+from requant.ops import ChannelAffine, Clamp, Conv, Linear, MatMul
 from requant.precision import Precision
 from requant.targets.onnx.chips import WIDE_PRODUCTS, Chip
 from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES, two_levels
@@ -107,8 +107,10 @@ def _linear(w: Writer, node: Node, op: Op) -> Tensor:
         y = _blocks_on_htp(w, node, x)
     else:
         y = w.apply("Gemm", *_operands(w, node, x), to=node.type.encoding, transB=1)
-        if x.encoding and not y.encoding and any(isinstance(reader.op, Convert) for reader in w.graph.readers[node]):
-            y = w.emit("Sum", y)  # A copy. onnxruntime gives floats from an integer Gemm only if no Q reads them.
+        # onnxruntime gives floats from an integer Gemm only if no Q reads them, and no ReLU that it would fuse.
+        absorbed = (Convert, Clamp) if node.rank == 2 else (Convert,)
+        if x.encoding and not y.encoding and any(isinstance(reader.op, absorbed) for reader in w.graph.readers[node]):
+            y = w.emit("Sum", y)  # A copy.
     return y if node.rank == 2 else reshape(w, y, node.shape)
 
 
