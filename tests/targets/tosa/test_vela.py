@@ -1,12 +1,16 @@
+import errno
 import io
 import json
 from dataclasses import replace
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from requant.errors import Error, ToolError
+from requant.errors import Error, TooLargeError, ToolError
+from requant.ir import Builder, Stage, Type
+from requant.ops import Linear
 from requant.options import Options
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa import vela
@@ -116,6 +120,28 @@ def test_velas_own_overflow_is_retried_with_a_smaller_arena(monkeypatch):
 
     monkeypatch.setattr(vela, "_compile", overflowing)
     assert run_vela(serialize(small_cnn()), settings(U85)).tools["arena_cache_size"] == 368 * 1024
+    with pytest.raises(TooLargeError):
+        run_vela(serialize(small_cnn()), settings(U85), persist=False)
+
+
+def test_a_full_disk_is_named(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(ToolError, match=r"No space left.*TMPDIR"):
+        vela.vela_tflite(b"", settings())
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "outputs", "buffers"),
+    [(U85, 32, 8192, False), (U85, 33, 8192, True), (U85, 32, 64, True), (U55, 32, 8192, True)],
+)
+def test_large_layers_that_read_their_weights_once_get_no_buffers(target, rows, outputs, buffers):
+    builder = Builder(Stage.FLOAT)
+    weight, bias = (builder.constant(np.zeros(shape, np.float32)) for shape in ((outputs, 4096), outputs))
+    graph = builder.finish({"y": builder.add(Linear(), builder.input("x", Type((rows, 4096))), weight, bias)})
+    assert settings(target).suited_to(graph).disabled == (() if buffers else ("buffering",))
 
 
 def test_a_failure_carries_the_log():
@@ -165,6 +191,9 @@ def test_bad_settings(options, message):
         (BOARD.replace("= Memory_Mode.Base", "= Memory_Mode.Gone"), "which the file lacks"),
         (BOARD.replace("= Memory_Mode.Base", "= Memory_Mode.Small"), "which inherits from it"),
         (BOARD.replace("20000", "20k"), "whole number of bytes"),
+        (BOARD.replace("arena_cache_size", "ARENA_CACHE_SIZE"), "which Vela ignores. Spell it arena_cache_size"),
+        (BOARD.replace("arena_mem_area", "arena_memarea"), "Spell it arena_mem_area"),
+        (BOARD.replace("= Sram", "= SRAM"), "axi0_port=SRAM. Spell it as one of Sram"),
     ],
 )
 def test_bad_configuration_files(tmp_path, text, message):

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,7 @@ def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResul
             break
         # The step doubles each time.
         arena -= max(reached[-1] - limit, limit // MARGIN, 1) << attempt
-    least = min(size for size in reached if size > limit)
+    least = min((size for size in reached if size > limit), default=limit + 1)
     raise TooLargeError(
         f"The program needs {least:,} bytes of SRAM at least, and max_sram or the memory mode {settings.memory_mode} "
         f"allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a memory mode that keeps "
@@ -140,10 +140,20 @@ def _check_boundary(side: str, tensors: Mapping[str, Type], arrays: Mapping[str,
 
 
 @contextmanager
+def _scratch() -> Iterator[Path]:
+    try:
+        with TemporaryDirectory(prefix="requant-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise ToolError(
+            f"Cannot run Vela in {gettempdir()}: {error.strerror}. Set TMPDIR to a folder with more room."
+        ) from error
+
+
+@contextmanager
 def _vela(tosa: bytes, settings: Settings, *flags: str) -> Iterator[Path]:
     """The folder that Vela wrote to."""
-    with TemporaryDirectory(prefix="requant-") as temporary:
-        folder = Path(temporary)
+    with _scratch() as folder:
         (folder / "model.tosa").write_bytes(tosa)
         if settings.config is not None:
             (folder / "own.ini").write_text(settings.config, encoding="utf-8")

@@ -25,6 +25,16 @@ MARGIN = 48
 ROWS_AT_ONCE = 32  # A layer with no more rows than this reads its weights only once.
 _MANY_WEIGHTS = 1 << 24
 
+_MEMORIES = ("Sram", "Dram", "OnChipFlash", "OffChipFlash")
+_TRAITS = ("clock_scale", "ports_used", "burst_length", "read_latency", "write_latency", "max_reads", "max_writes")
+# Each key of Vela's, with the words that it takes if it takes no number.
+_KEYS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("inherit", "core_clock", "arena_cache_size"), ()),
+    **{f"{memory}_{trait}": () for memory in _MEMORIES for trait in _TRAITS},
+    **dict.fromkeys(("axi0_port", "axi1_port"), _MEMORIES),
+    **dict.fromkeys(("const_mem_area", "arena_mem_area", "cache_mem_area"), ("Axi0", "Axi1")),
+}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -99,6 +109,7 @@ class _Ini:
         keys: dict[str, str] = {}
         chain = [f"{kind}.{name}"]
         while True:
+            self._check_spelling(chain[-1])
             keys = {**self._parser[chain[-1]], **keys}
             if (parent := self._parser[chain[-1]].get("inherit")) is None:
                 return keys
@@ -106,6 +117,15 @@ class _Ini:
                 why = "which inherits from it" if parent in chain else "which the file lacks"
                 raise Error(f"In {self.name}, [{chain[-1]}] inherits from [{parent}], {why}. Correct that line.")
             chain.append(parent)
+
+    def _check_spelling(self, section: str) -> None:
+        """Vela passes over a misspelt key without a word. One that is like none of its own is the user's business."""
+        known = {key.lower(): key for key in _KEYS}
+        for key, value in self._parser[section].items():
+            if key not in _KEYS and (near := get_close_matches(key.lower(), known, n=1, cutoff=0.8)):
+                raise Error(f"In {self.name}, [{section}] has {key}, which Vela ignores. Spell it {known[near[0]]}.")
+            if (words := _KEYS.get(key)) and value not in words:
+                raise Error(f"In {self.name}, [{section}] has {key}={value}. Spell it as one of {', '.join(words)}.")
 
     def text(self) -> str:
         """As both of Vela's parsers read it alike: no byte-order mark, comments or spaces."""
