@@ -28,6 +28,7 @@ from requant.llm.layout import DECODE
 from requant.llm.model import LanguageModel
 from requant.llm.quantize import float_graph
 from requant.llm.report import Accuracy
+from requant.llm.rows import as_rows
 from requant.options import Options
 from requant.precision import FLOAT
 from requant.quantize.materialize import materialize
@@ -103,7 +104,7 @@ def float_onnx(subject):
     """The same two graphs with float weights, and none of the rewrites."""
     graph, layout = float_graph(source.open_decoder(subject.model, False), CONTEXT, CHUNK)
     cpu = find_target("cpu")
-    graph = cpu.prepare(graph)
+    graph = cpu.prepare(as_rows(graph))
     graph = materialize(make_plan(graph, dict.fromkeys(graph.nodes, FLOAT), {}, cpu.scheme, RangePolicy()))
     parts = build.build(graph, layout, cpu, Options(target="cpu"))
     files = {name: data for _, built in parts for name, data in built.files.items()}

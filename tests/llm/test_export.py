@@ -9,8 +9,9 @@ from requant.llm.export import check, eager_logits, evaluate
 from requant.llm.quantize import float_graph
 from requant.llm.resize import resized
 from requant.llm.rewrites import rewrite_for_accuracy
+from requant.llm.rows import as_rows
 from requant.llm.source import open_decoder
-from requant.ops import Pointwise, Softmax
+from requant.ops import Pointwise, Scale, Softmax
 from tests.support.decoders import CONTEXT, compiled, decoder, tokenizer, tokens, transformers
 
 ALL = ("residual rotation", "value rotation", "key equalization")
@@ -41,11 +42,12 @@ def test_a_family_equals_its_eager_self_with_its_rewrites(family):
     assert rewritten.applied == rewrites
     assert len(rewritten.notes) == len(ALL) - len(rewrites)
     assert all("is in its way" in note for note in rewritten.notes)
-    check(rewritten.graph, layout, model, tokens())
-    whole = evaluate(resized(rewritten.graph, layout, CONTEXT), layout.first_feed(tokens()))
+    check(as_rows(rewritten.graph), layout, model, tokens())
+    whole = evaluate(resized(as_rows(rewritten.graph), layout, CONTEXT), layout.first_feed(tokens()))
     np.testing.assert_allclose(whole["logits"][0], eager_logits(model, tokens()), atol=3e-5)
     assert all(node.inputs[1].name in layout.masks for node in graph.nodes if isinstance(node.op, Softmax))
     assert not any(isinstance(node.op, Pointwise) and node.op.function in ("sin", "cos") for node in graph.nodes)
+    assert not any(node.op == Scale(-1) for node in graph.nodes)
 
 
 def test_the_rewrites_spread_outliers():
@@ -76,6 +78,8 @@ def test_a_window_that_attention_is_not_told_of_is_refused():
 def test_what_cannot_be_exported_is_refused_by_name():
     with pytest.raises(requant.Error, match="BloomForCausalLM cannot be exported"):
         compiled("cpu", decoder("bloom"))
+    with pytest.raises(requant.Error, match=r"(?s)MixtralForCausalLM has operators that cpu cannot run.*experts"):
+        compiled("cpu", decoder("mixtral", num_hidden_layers=1))
 
 
 def test_long_rope_is_taken_only_up_to_where_it_switches():

@@ -13,7 +13,7 @@ from torch import nn
 
 from requant.errors import AccuracyWarning, Error
 from requant.ir.program import Part
-from requant.llm import source
+from requant.llm import memory, source
 from requant.llm.build import build, describe
 from requant.llm.export import eager_logits
 from requant.llm.layout import DECODE, LAYOUT, PREFILL
@@ -101,6 +101,7 @@ def compile_llm(
         scored, measured_on = fitting, "calibration"
 
     quantized = quantize(decoder, filled(fitting, tokenizer, context), settings)
+    memory.release()
     files = source.tokenizer_files(tokenizer)
     ends = source.stop_tokens(decoder, tokenizer)
     layout = quantized.layout.model_copy(update={"stop_tokens": ends, "tokenizer": tuple(files)})

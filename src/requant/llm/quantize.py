@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from requant.errors import UnsupportedError
 from requant.ir import Graph
 from requant.llm import fit
 from requant.llm.blocks import Blocks
@@ -18,7 +19,7 @@ from requant.llm.settings import Settings
 from requant.llm.texts import Passage
 from requant.llm.widths import pin_cache, precisions_for, scheme_for, spare
 from requant.ops import Linear
-from requant.pipeline.checks import objections, refuse, refuse_uncalibrated
+from requant.pipeline.checks import objections, refuse_uncalibrated
 from requant.progress import step
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan, make_plan
@@ -50,7 +51,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
     with step("Exporting"):
         graph, layout = float_graph(decoder, settings.context, settings.chunk)
         prepared = target.prepare(graph)
-        refuse(objections(prepared, precisions_for(prepared, target, settings.precision, set()), target), target)
+        _refuse_operators(decoder, prepared, settings)
         check(prepared, layout, decoder, passages[0])
     rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, integer_cache=bits is not None)
     graph = prepared = target.prepare(as_rows(rewritten.graph))  # Both names, to free the earlier weights.
@@ -69,7 +70,8 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
     if bits is not None:
         graph, statistics = pin_cache(graph, layout, statistics, scheme, bits)
     exact = plan(graph)
-    final = plan(with_rounded(exact, fit.round_weights(blocks, exact, passages)))
+    fitting = passages if narrow else passages[::-2]  # At 8 bits half will do. The last is the chat.
+    final = plan(with_rounded(exact, fit.round_weights(blocks, exact, fitting)))
     refuse_uncalibrated(final.uncalibrated)
     modules = tuple(node.source.module.removeprefix("model.") for node in graph.operations if node.name in spared)
     notes = [*rewritten.notes, *final.notes]
@@ -81,3 +83,14 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
             f"The first is in {floats[0].source}."
         )
     return Quantized(materialize(final), layout, rewritten.applied, modules, tuple(notes))
+
+
+def _refuse_operators(decoder: Any, graph: Graph, settings: Settings) -> None:
+    target = settings.target
+    found = objections(graph, precisions_for(graph, target, settings.precision, set()), target)
+    if firsts := {node.op.kind: node for node in reversed(list(found))}:
+        lines = "".join(f"  {kind} in {node.source}: {found[node]}\n" for kind, node in firsts.items())
+        raise UnsupportedError(
+            f"{type(decoder).__name__} has operators that {target.name} cannot run:\n{lines}"
+            "Choose another target, or a decoder without them. No target takes a mixture of experts."
+        )
