@@ -25,6 +25,12 @@ HEADING = """\
 """
 
 
+def with_section(page: str, suite: str, table: Path) -> str:
+    sections = dict(section.split("\n\n", 1) for section in page.split("\n## ")[1:])
+    sections[suite] = table.read_text("utf-8")
+    return "\n## ".join([HEADING, *(f"{name}\n\n{sections[name]}" for name in SUITES if name in sections)])
+
+
 @click.command(
     help=f"{__doc__}\n\nFLAGS, such as WORKLOADS and --executorch ENV, go to each suite.",
     context_settings={"ignore_unknown_options": True},
@@ -33,16 +39,16 @@ HEADING = """\
 @click.option("--page", type=click.Path(dir_okay=False, path_type=Path), default=PAGE, help="Where the tables go.")
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
 def main(suites, page, flags):
-    sections, missed = [HEADING], False
+    """Each suite's table replaces its own section of the page as soon as it is done."""
+    missed = False
     for suite in suites:
         with tempfile.TemporaryDirectory() as scratch:
             table = Path(scratch) / "table.md"
             done = subprocess.run([sys.executable, "-m", *SUITES[suite], *flags, "--markdown", table])
             if not table.exists():
-                raise click.ClickException(f"The suite {suite} failed, so {page} is unchanged.")
-            sections.append(f"## {suite}\n\n{table.read_text('utf-8')}")
+                raise click.ClickException(f"The suite {suite} failed, so its section of {page} is unchanged.")
+            page.write_text(with_section(page.read_text("utf-8") if page.exists() else "", suite, table), "utf-8")
         missed |= done.returncode != 0
-    page.write_text("\n".join(sections), "utf-8")
     sys.exit(int(missed))
 
 

@@ -89,6 +89,8 @@ def simulator(subject):
 
 
 def streaming(subject):
+    if subject.name in ("resnet18", "resnet50"):  # Their own memory would hide any growth.
+        return
     few, many = (resources.peak_mib(subject, n, **chips(subject)[0].options, precision="a8w8") for n in (100, 1000))
     yield Figure.against("peak memory, 1,000 streamed samples, MiB", many, few, "100 samples", 1.1)
 

@@ -23,6 +23,7 @@ from benchmarks.chips import Chip
 from requant.cli import options
 
 CALIBRATION_SAMPLES = 32
+EVALUATION_SAMPLES = {"resnet18": 128, "resnet50": 100, "distilbert": 300, "vit": 64}  # The others take all.
 Sample = tuple | dict
 
 
@@ -111,7 +112,8 @@ def from_workloads(folder: Path, names: Iterable[str], count: int | None, peer: 
     workloads = importlib.import_module("workloads")
     for name in names:
         load = workloads.load(name)
-        yield Subject(name, load.model, load.calibration[:CALIBRATION_SAMPLES], load.evaluation[:count], peer)
+        evaluation = load.evaluation[: count or EVALUATION_SAMPLES.get(name)]
+        yield Subject(name, load.model, load.calibration[:CALIBRATION_SAMPLES], evaluation, peer)
 
 
 def from_files(source: str, flags: dict[str, Any], count: int | None, peer: Path | None) -> Subject:
@@ -133,7 +135,11 @@ def benchmark(about: str, models: Sequence[str], measures: Mapping[str, Callable
     @click.argument("workloads", type=folder, required=False)
     @harness.choices("model", models)
     @harness.choices("figure", measures)
-    @click.option("--samples", type=click.IntRange(1), help="Evaluate on the first so many. Default: all.")
+    @click.option(
+        "--samples",
+        type=click.IntRange(1),
+        help="Evaluate on the first so many. Default: all, or 64 to 300 for a large workload.",
+    )
     @click.option("--executorch", type=folder, help="A virtual environment with executorch[ethos-u], to run beside.")
     @harness.outputs
     @click.option("--own", metavar="MODEL", help="Your own model, as `requant compile` takes it.")

@@ -1,5 +1,12 @@
 """What the techniques that cost no cycles gain on Ethos-U55: the default effort beside effort="fast"."""
 
+import copy
+import warnings
+from dataclasses import replace
+
+from torch import nn
+
+import requant
 from benchmarks import measures, resources
 from benchmarks.chips import U55
 from benchmarks.harness import Figure
@@ -49,6 +56,28 @@ def a8w4(subject):
         yield Figure("decisions as in float at a8w4, %", agreement, at_least=LEAST_AGREEMENT[subject.name])
 
 
+def blame(subject):
+    """Spoil the first, a middle and the last layer in turn, and see which the report names first."""
+    names = [name for name, layer in subject.model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    spoiled = names[0], names[len(names) // 2], names[-1]
+
+    def named(model, **options):
+        with warnings.catch_warnings(action="ignore", category=requant.AccuracyWarning):
+            compiled = replace(subject, model=model).compile(target="tosa", effort="normal", **options)
+        return compiled.report.worst_layers[0].module
+
+    def with_outlier(name):
+        model = copy.deepcopy(subject.model)
+        weights = model.get_submodule(name).weight.data
+        weights[(0,) * weights.ndim] = 100 * weights.abs().max()
+        return model
+
+    narrow = sum(named(subject.model, overrides={name: "a8w4"}) == name for name in spoiled)
+    yield Figure("layers at 4 bits that are named first, of 3", narrow, at_least=3)
+    outlying = sum(named(with_outlier(name)) == name for name in spoiled)
+    yield Figure("layers with an outlier that are named first, of 3", outlying, at_least=3)
+
+
 def compile_time(subject):
     resources.warm_up(U55)
     seconds = resources.timed(lambda: subject.compile(**U55.options, precision="a8w8", effort="normal"))
@@ -56,7 +85,7 @@ def compile_time(subject):
     yield Figure.against("compile at a8w8, CPU s", seconds, peer and peer.seconds, "ExecuTorch", ratio)
 
 
-FIGURES = (a8w8, a16w8, a8w6, a8w4, compile_time)
+FIGURES = (a8w8, a16w8, a8w6, a8w4, blame, compile_time)
 main = benchmark(__doc__, list(LEAST_SQNR["a8w8"]), {measure.__name__: measure for measure in FIGURES})
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 from click.testing import CliRunner
 
 from benchmarks import cnns, harness
+from benchmarks.__main__ import with_section
 from benchmarks.harness import Figure
 from benchmarks.oracles import Reference
 from benchmarks.peers.shared import small_model
@@ -23,6 +24,14 @@ def test_a_missed_bound_or_a_crash_is_reported_and_fails_the_run(tmp_path):
         harness.publish([("net", figure) for figure in figures], tmp_path / "a.json", tmp_path / "a.md")
     assert [row["met"] for row in json.loads((tmp_path / "a.json").read_text())] == [True, False, None, False]
     assert "| net | slow | 110 | 100 (peer) | 1.100 | ≤ 100 | NO |" in (tmp_path / "a.md").read_text("utf-8")
+
+
+def test_a_suite_replaces_only_its_own_section(tmp_path):
+    page = ""
+    for suite, table in [("budgets", "| old |\n"), ("cnns", "| kept |\n"), ("budgets", "| new |\n")]:
+        (tmp_path / "table.md").write_text(table)
+        page = with_section(page, suite, tmp_path / "table.md")
+    assert page.endswith("\n## cnns\n\n| kept |\n\n## budgets\n\n| new |\n") and "old" not in page
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

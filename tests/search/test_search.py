@@ -161,6 +161,7 @@ def test_a_metric_is_met_by_the_real_program():
         ({"effort": "hard"}, "effort='hard'"),
         ({"max_flash": 1000}, "no use for max_flash"),
         ({"recipe": "missing.json"}, "missing.json cannot be read"),
+        ({"recipe": {"options": {"effort": "fast"}, "techniques": ["GPTQ"]}}, "technique 'GPTQ'. Use one of"),
         ({"recipe": {"options": {}, "precision": {}}}, "precision: Extra inputs"),
     ],
 )

@@ -52,7 +52,9 @@ def front(graph: Graph, samples: Samples, target: Target, options: Options, trac
     lacking = objections(graph, asked_precisions(graph, options), target)
     if falls_back(target, options):
         lacking = {
-            node: f"{why}; on the host, {also}" for node, why in lacking.items() if (also := host_objection(node))
+            node: why if also == why else f"{why}; on the host, {also}"
+            for node, why in lacking.items()
+            if (also := host_objection(node))
         }
     refuse(lacking, target)
     if samples is None:

@@ -21,7 +21,7 @@ from requant.recover.rounding import fit, with_rounded
 from requant.recover.work import Subset, count, passes
 from requant.reset import Reset
 
-__all__ = ["TECHNIQUES", "Candidate", "Judge", "Score", "balance", "round_weights"]
+__all__ = ["TECHNIQUES", "Candidate", "Judge", "Score", "balance", "known_techniques", "round_weights"]
 
 # The names that `Candidate.applied` can hold. "gptq" includes what "bias" does.
 TECHNIQUES = (*RESCALINGS, *RANGE_METHODS, "gptq", "bias")
@@ -56,7 +56,7 @@ def balance(
         return rescaled(start, name, precision_of, scheme, fitting, eager=roomy or only is not None)
 
     if only is not None or judge is None:
-        for name in _known(only or ()):
+        for name in known_techniques(only or ()):
             if (name in RESCALINGS or name in RANGE_METHODS) and name not in candidate.applied:
                 candidate = apply(candidate, name)
         return candidate
@@ -105,7 +105,7 @@ def round_weights(
         return replace(candidate, graph=with_rounded(plan, fitted), applied=(*candidate.applied, name))
 
     if only is not None:
-        return next((apply(name) for name in _known(only) if name in ("gptq", "bias")), candidate)
+        return next((apply(name) for name in known_techniques(only) if name in ("gptq", "bias")), candidate)
     if (best := apply("gptq")) is candidate or judge is None:
         return best
     nearest = judge.score(candidate, precision_of)
@@ -116,7 +116,7 @@ def round_weights(
     return best if gain > error else candidate
 
 
-def _known(names: Sequence[str]) -> Sequence[str]:
+def known_techniques(names: Sequence[str]) -> Sequence[str]:
     if unknown := [name for name in names if name not in TECHNIQUES]:
         raise Error(f"The recipe names the technique {unknown[0]!r}. Use one of {', '.join(TECHNIQUES)}.")
     return names

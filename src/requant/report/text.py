@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from requant.report.data import EXACT_DB, Facts, Layer, OutputAccuracy
 
+_EDGES = ("Convert", "Pin", "Sensor")  # These only change how a tensor is encoded.
+
 
 def db(sqnr: float | None) -> str:
     return "" if sqnr is None else "exact" if sqnr >= EXACT_DB else f"{sqnr:.1f} dB"
@@ -75,7 +77,7 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
 def program(facts: Facts) -> list[tuple[str, str]]:
     rows = [("Arguments", ", ".join(facts.arguments)), ("Engine", f"{facts.engine}: {facts.engine_description}")]
     if facts.precision == "auto" and (
-        counts := Counter(bits(x) or "float" for x in facts.layers if x.kind != "Convert")
+        counts := Counter(bits(x) or "float" for x in facts.layers if x.kind not in _EDGES)
     ):
         rows.append(("Layers", ", ".join(f"{count} {name}" for name, count in counts.most_common())))
     if facts.techniques:

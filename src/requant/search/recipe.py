@@ -17,6 +17,7 @@ from requant.errors import DataError, Error
 from requant.ir import Graph, Role
 from requant.ops import Conv, Linear, MatMul, Normalize, Pointwise, Softmax
 from requant.precision import Precision
+from requant.recover.improve import known_techniques
 from requant.search.names import EVERYTHING, lineage
 from requant.targets.base import Target
 
@@ -38,6 +39,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
                 f"The recipe is for another architecture ({self.architecture}) than this model's ({found}). "
                 'Compile without recipe=, or delete its "architecture" line to use it all the same.'
             )
+        known_techniques(self.techniques)
         modules = sorted({path for node in graph.nodes for path in lineage(node.source.module)})
         for name, precision in self.precisions.items():
             module = re.sub(r":\w+(#\d+)?$", "", name)
