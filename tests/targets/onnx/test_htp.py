@@ -60,6 +60,15 @@ def test_mixed_widths_stay_in_integers():
 
 
 @needs_qnn
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(lambda: nn.Linear(8, 64), (16, 8)), (lambda: nn.Conv1d(8, 64, 1), (1, 8, 16))]
+)
+def test_tanh_after_a_layer_with_16_positions(layer, shape):
+    program = Program(nn.Sequential(seeded(layer), nn.Tanh()).eval(), normal_samples(shape), HTP, "a16w8")
+    assert program.scores("htp")[0] > 35
+
+
+@needs_qnn
 def test_a_product_of_rank_5_inputs():
     data = normal_samples((2, 2, 3, 4, 8), (2, 1, 3, 8, 4))
     program = Program(module(lambda self, a, b: a @ b), data, HTP, "a8w8", quantized_io=True)

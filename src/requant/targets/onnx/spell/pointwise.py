@@ -121,8 +121,11 @@ def _domain(op: Pointwise) -> tuple[float, float] | None:
 def _on_htp(node: Node, op: Pointwise) -> bool:
     low, high = node.encoding.range
     domain = _domain(op)
+    # After a layer with 16 positions, the 16-bit Tanh puts rows in the wrong places.
+    scrambles = op.function == "tanh" and node.encoding.bits == 16 and node.type.size in (16 * x for x in node.shape)
     return (
         op.function in _ON_HTP.split()
+        and not scrambles
         and not (op.function == "elu" and any(scale != 1 for scale in op.arguments[1:]))
         and (domain is None or node.inputs[0].encoding.range[0] >= domain[0])
         and high - low >= _SMALLEST_NATIVE_SPAN
