@@ -92,6 +92,10 @@ def test_samples_follow_the_distribution():
         (lambda llm: llm.logits([[1], [2]]), r"shape \[1, n\]"),
         (lambda llm: llm.generate("x", top_k=3), "Give a temperature"),
         (lambda llm: llm.generate("x", temperature=-1), "temperature=-1"),
+        (lambda llm: llm.generate("x", 2.5), "max_new_tokens=2.5: it must be a whole number"),
+        (lambda llm: llm.generate(["a", "b"]), "Pass one text, or a list of messages"),
+        (lambda llm: llm.generate("a\udce9"), "not valid Unicode at character 1"),
+        (lambda llm: llm.logits([[1, 2], [3]]), "rows of several lengths"),
     ],
 )
 def test_bad_prompts_are_refused(llm, call, message):

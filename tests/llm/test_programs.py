@@ -11,8 +11,9 @@ import torch
 import requant
 from benchmarks.oracles import Reference
 from requant.llm.layout import DECODE
+from requant.llm.settings import Settings
 from requant.targets.onnx import qnn
-from tests.support.decoders import compiled, decoder, tokens
+from tests.support.decoders import compiled, decoder, texts, tokens
 
 HTP, U85 = "htp-sm8650", "ethos-u85-256"
 program = cache(compiled)
@@ -87,6 +88,17 @@ def test_the_emulator_agrees_and_the_context_is_shared(options):
     assert not llm.report.notes
 
 
+@pytest.mark.skipif(not qnn.installed(), reason="needs Qualcomm's libraries")
+def test_the_htp_takes_keys_with_no_rotary_embedding():
+    llm = compiled(HTP, decoder("gpt2", num_hidden_layers=1), context=32)
+    assert decibels(llm.logits(IDS), llm.logits(IDS, prefill=18, engine="htp")) > 30
+
+
+def test_ethos_u_prefills_fewer_tokens_at_once():
+    chunks = [Settings.checked(target, None, 256, None, None, "cpu").chunk for target in (U85, "tosa", HTP, "cpu")]
+    assert chunks == [32, 32, 64, 64]
+
+
 @pytest.mark.parametrize(("target", "whole"), [(HTP, HTP), ("tosa", U85)])
 def test_shards_change_nothing(target, whole):
     llm = compiled(target, shards=2)
@@ -113,7 +125,9 @@ def test_a_decode_step_on_u85_equals_the_reference_model(tmp_path):
 
 def test_a_context_that_is_no_whole_number_of_chunks_in_half_precision():
     model = decoder("gpt2", num_hidden_layers=1).bfloat16().train()
-    llm = compiled("cpu", model, context=19)
+    llm = compiled("cpu", model, context=19, texts=texts(1))
+    assert llm.report.measured_on == "calibration"
+    assert "other text will do worse" in llm.report.notes[0]
     assert (model.dtype, model.training, model.config._attn_implementation) == (torch.bfloat16, True, "sdpa")
     with torch.no_grad():
         assert decibels(model.float().eval()(IDS[:, :19]).logits, llm.logits(IDS[:, :19])) > 32

@@ -116,6 +116,9 @@ def compile_llm(
         (torch.tensor(passage), torch.from_numpy(eager_logits(decoder, passage)), llm.logits([passage])[0])
         for passage in bar(scored, "Measuring accuracy")
     )
+    notes = [*quantized.notes, *(note for _, built in parts for note in built.notes)]
+    if measured_on == "calibration":
+        notes.append(f"No text could be held out, so other text will do worse. Give {4 * context:,} tokens or more.")
     facts = {
         "model": name,
         "target": settings.target.name,
@@ -130,7 +133,7 @@ def compile_llm(
         "layers_at_8_bits": quantized.spared,
         "cycles_per_token": _cycles(quantized, parts),
         "files": {file: len(data) for file, data in sorted(program.items())},
-        "notes": tuple(dict.fromkeys([*quantized.notes, *(note for _, built in parts for note in built.notes)])),
+        "notes": tuple(dict.fromkeys(notes)),
         "warning": _warning(accuracy),
     }
     llm.report = Report.model_validate(accuracy.model_dump() | facts)

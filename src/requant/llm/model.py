@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from requant.errors import DataError, Error
+from requant.data.files.reading import first_line
+from requant.errors import DataError
 from requant.llm.layout import LAYOUT, LOGITS, Conversation, Layout
 from requant.llm.report import Report
-from requant.llm.sampling import Sampler
+from requant.llm.sampling import Sampler, check_count
 from requant.llm.source import saved_tokenizer
 from requant.llm.texts import encode, encode_chat
 from requant.numerics.encoding import Array
@@ -55,11 +56,13 @@ class LanguageModel:
             prefill: Only so many tokens go through prefill. The rest are decoded one by one.
             engine: What runs the files, such as "htp". The default is the one that the report names.
         """
-        ids = np.asarray(input_ids.cpu() if isinstance(input_ids, Tensor) else input_ids)
+        try:
+            ids = np.asarray(input_ids.cpu() if isinstance(input_ids, Tensor) else input_ids)
+        except ValueError:
+            raise DataError("input_ids has rows of several lengths. Pass integers of the shape [1, n].") from None
         if ids.ndim != 2 or len(ids) != 1 or not ids.size or ids.dtype.kind not in "iu":
             raise DataError(f"input_ids is {ids.dtype}{list(ids.shape)}. Pass integers of the shape [1, n].")
-        if prefill is not None and prefill < 1:
-            raise Error(f"prefill={prefill}: it must be 1 or more.")
+        check_count("prefill", prefill, 1)
         tokens, conversation = self._checked(ids[0].tolist(), 0), self._conversation(engine)
         rows = [conversation.read(tokens[:prefill]), *map(conversation.decode, tokens[prefill or len(tokens) :])]
         return torch.from_numpy(np.concatenate(rows)[None])
@@ -77,7 +80,7 @@ class LanguageModel:
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
-        seed: int = 0,
+        seed: int | None = 0,
         engine: str | None = None,
     ) -> Iterator[str]:
         """The new text, piece by piece, up to a stop token.
@@ -89,12 +92,11 @@ class LanguageModel:
             temperature: 0 takes the likeliest token. Anything higher samples.
             top_k: Sample among so many of the likeliest tokens.
             top_p: Sample among the likeliest tokens that together have this probability.
-            seed: The same seed gives the same samples.
+            seed: The same seed gives the same samples. None gives new ones each time.
             engine: What runs the files, such as "htp".
         """
         choose = Sampler(temperature, top_k, top_p, seed)
-        if max_new_tokens is not None and max_new_tokens < 0:
-            raise Error(f"max_new_tokens={max_new_tokens}: it must be 0 or more.")
+        check_count("max_new_tokens", max_new_tokens, 0)
         if isinstance(prompt, str) and not chat:
             tokens = encode(self.tokenizer, prompt)
             lead = tokens  # Whether a token starts with a space depends on the text before it.
@@ -113,6 +115,12 @@ class LanguageModel:
         return f"<requant.LanguageModel for {self._runner.manifest.target}, context {self._layout.context}>"
 
     def _chat(self, prompt: Prompt) -> list[int]:
+        if not (
+            isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping))
+        ):
+            raise DataError(
+                f"The prompt is {prompt!r:.60}. Pass one text, or a list of messages with role and content."
+            )
         if not self.tokenizer.chat_template:
             raise DataError("The model has no chat template. Pass a text to continue, without chat.")
         try:
@@ -121,7 +129,7 @@ class LanguageModel:
             )
         except Exception as error:  # A template may raise anything.
             raise DataError(
-                f"The chat template cannot take the prompt: {error}. Pass a text, or messages with role and content."
+                f"The chat template cannot take the prompt: {first_line(error)}. Check its roles and contents."
             ) from error
 
     def _checked(self, tokens: list[int], more: int) -> list[int]:

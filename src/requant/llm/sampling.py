@@ -10,16 +10,19 @@ from requant.errors import Error
 from requant.numerics.encoding import Array
 
 
+def check_count(name: str, value: object, least: int) -> None:
+    if value is not None and not (isinstance(value, int | np.integer) and value >= least):
+        raise Error(f"{name}={value!r}: it must be a whole number, {least} or more.")
+
+
 class Sampler:
-    def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int) -> None:
+    def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
         if not 0 <= temperature < math.inf:
             raise Error(f"temperature={temperature}: it must be 0 or more.")
-        if top_k is not None and top_k < 1:
-            raise Error(f"top_k={top_k}: it must be 1 or more.")
+        check_count("top_k", top_k, 1)
         if not 0 < top_p <= 1:
             raise Error(f"top_p={top_p}: it must be above 0, and at most 1.")
-        if seed < 0:
-            raise Error(f"seed={seed}: it must be 0 or more.")
+        check_count("seed", seed, 0)
         if not temperature and (top_k is not None or top_p < 1):
             raise Error("top_k and top_p are for sampling. Give a temperature above 0, or leave them out.")
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from datetime import date
 from itertools import cycle, islice
@@ -15,6 +16,8 @@ _FEWEST_TOKENS = 32
 
 
 def encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
+    if stray := re.search(r"[\ud800-\udfff]", text):  # What Python makes of bytes that it cannot decode.
+        raise DataError(f"The text is not valid Unicode at character {stray.start()}. Give it in UTF-8.")
     return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
 
