@@ -37,8 +37,8 @@ def status_mib(key: str) -> float:
     return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def compile_cost(operators: int, samples: int, target: str) -> tuple[float, float]:
-    """CPU seconds, and the MiB that the peak adds to what one small compile left."""
+def compile_cost(operators: int, samples: int, target: str) -> tuple[float, float, float]:
+    """CPU seconds with and without Vela's, and the MiB that the peak adds to what one small compile left."""
     warnings.simplefilter("ignore", requant.AccuracyWarning)  # The weights are random.
     resources.warm_up(U55)
     importlib.import_module("requant.targets.tosa.simulate.fuse")  # Only a large graph would load it, and numba.
@@ -47,9 +47,9 @@ def compile_cost(operators: int, samples: int, target: str) -> tuple[float, floa
     model = nn.Sequential(*(Block() for _ in range(operators // BLOCK_OPERATORS))).eval()
     stream = ((torch.randn(1, 8, 8, 8),) for _ in range(samples))
     Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far.
-    before = status_mib("VmRSS")
+    before, start = status_mib("VmRSS"), time.process_time()
     seconds = resources.timed(lambda: requant.compile(model, stream, target=target, precision="a8w8", effort="fast"))
-    return seconds, status_mib("VmHWM") - before
+    return seconds, time.process_time() - start, status_mib("VmHWM") - before
 
 
 def growth(name: str, small: tuple, large: tuple):
@@ -57,8 +57,10 @@ def growth(name: str, small: tuple, large: tuple):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(compile_cost, *arguments).result()
 
-    for unit, few, many in zip(("CPU s", "added MiB"), fresh(small), fresh(large), strict=True):
-        yield Figure.against(f"{name}, {unit}", many, few, "a tenth", GROWTH)
+    # The short compile runs before and after the long one, since a machine's speed drifts.
+    runs = fresh(small), fresh(large), fresh(small)
+    for unit, before, many, after in zip(("CPU s", "CPU s without Vela", "added MiB"), *runs, strict=True):
+        yield Figure.against(f"{name}, {unit}", many, (before + after) / 2, "a tenth", GROWTH)
 
 
 def layers(target: str):
