@@ -116,6 +116,15 @@ def test_staging_saves_cycles_where_working_memory_is_dram(precision, tokens):
     assert {layer.node for layer in staged.by_node(graph)} <= {node.name for node in graph.nodes}
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+def test_a_layer_in_shares_stays_fast_before_a_16_bit_one_in_bands(activation):
+    model = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 1536), activation(), nn.Linear(1536, 768))
+    graph = outcome_of(model, normal((1, 197, 768)), overrides={"2": "a16w8", "3": "a16w8"}).quantized
+    trial = fastest(assign_layout(graph, {}), U85.chip, settings(U85), "fast")
+    first = next(layer for layer in trial.by_node(graph) if layer.macs >= 197 * 768 * 1536)
+    assert first.cycles < 1.5 * first.macs / U85.chip.macs
+
+
 @pytest.fixture
 def runs(monkeypatch):
     """What each run of Vela gave."""

@@ -58,7 +58,7 @@ def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
     def visit(node: Node, operands: list[Node]) -> Node:
         if node in cuts:
             grids[node] = _convolutions(emit, node, cuts[node], *operands)
-        elif node.inputs and node.inputs[0] in grids and _follows(graph, node):
+        elif node.inputs and node.inputs[0] in grids and _follows(graph, node, cuts[node.inputs[0]]):
             cuts[node] = cuts[node.inputs[0]]
             grids[node] = [_applied(emit, node, band, operands[1:]) for band in grids[node.inputs[0]]]
         else:
@@ -76,7 +76,8 @@ def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
 def _choose(graph: Graph, node: Node, cache: int, macs: int) -> _Cut | None:
     x, weight, _ = node.inputs
     # Copies that several layers read would live too long to be kept.
-    if x.dtype is not I8 and (x.shape[1] > 1 or x.type.bytes <= _BAND * cache or graph.uses(x) > 1):
+    shared = sum(isinstance(reader.op, tosa.Conv2d) for reader in graph.readers[x]) > 1
+    if x.dtype is not I8 and (x.shape[1] > 1 or x.type.bytes <= _BAND * cache or shared):
         return None
     cut = _fitting(graph, node, cache)
     if cut is None or not (cut.copied or cut.share < node.shape[3]):
@@ -158,12 +159,17 @@ def _is_input(x: Node) -> bool:
     return isinstance((x.inputs[0] if isinstance(x.op, tosa.Reshape) else x).op, Input)
 
 
-def _follows(graph: Graph, node: Node) -> bool:
-    """Not a RESCALE that widens: that belongs to its reader."""
+def _follows(graph: Graph, node: Node, cut: _Cut) -> bool:
+    """Not a RESCALE that widens: that belongs to its reader.
+
+    Nor the activation of int16 tokens in shares. If the next layer takes bands of them, Vela charges each share for
+    writing the whole result, which costs far more than a pass of its own.
+    """
     x = node.inputs[0]
     if isinstance(node.op, tosa.Rescale):
         return x.dtype in (I32, I48)
-    return isinstance(node.op, tosa.Clamp | tosa.Table) and graph.uses(x) == 1
+    apart = x.dtype is not I8 and x.shape[1] == 1 and cut.share < x.shape[3]
+    return isinstance(node.op, tosa.Clamp | tosa.Table) and graph.uses(x) == 1 and not apart
 
 
 def _applied(emit: Emitter, node: Node, shares: list[Node], constants: list[Node]) -> list[Node]:
