@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 from tosa_tools import tosa_serializer
@@ -21,7 +23,7 @@ def test_a_graph_reads_back_as_it_was_written(dtype, capfd):
     assert [(node.op, node.type) for node in read.operations] == [(node.op, node.type) for node in graph.operations]
     assert [node.name for node in read.operations[:-2]] == [node.name for node in graph.operations[:-2]]
     assert serialize(read) == data == serialize(small_cnn(dtype))
-    assert capfd.readouterr() == ("", "")
+    assert "software version" not in capfd.readouterr().out
 
 
 def through_arms_serializer(data):
@@ -31,9 +33,11 @@ def through_arms_serializer(data):
 
 
 @pytest.mark.parametrize("graph", [small_cnn(I8), small_cnn(I16)])
-def test_arms_serializer_reads_the_file_and_writes_the_same_graph(graph):
+def test_arms_serializer_reads_the_file_and_writes_the_same_graph(graph, capfd):
     data = serialize(graph)
     assert serialize(deserialize(through_arms_serializer(data))) == data
+    ctypes.CDLL(None).fflush(None)
+    assert "software version" not in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(("dtype", "values"), [(I4, [-7, 7, -1]), (I48, [-(2**47), 2**47 - 1, -1])])

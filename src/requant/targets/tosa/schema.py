@@ -2,8 +2,9 @@
 
 from enum import IntEnum
 
-File = IntEnum("File", "VERSION REGIONS", start=0)
+File = IntEnum("File", "VERSION REGIONS SOFTWARE_VERSION COMPATIBILITY", start=0)
 Version = IntEnum("Version", "MAJOR MINOR PATCH DRAFT", start=0)
+Compatibility = IntEnum("Compatibility", "MIN_READER_VERSION", start=0)
 Region = IntEnum("Region", "NAME BLOCKS", start=0)
 Block = IntEnum("Block", "NAME OPERATORS TENSORS INPUTS OUTPUTS SHAPES", start=0)
 Operator = IntEnum("Operator", "OP ATTRIBUTE_TYPE ATTRIBUTE INPUTS OUTPUTS", start=0)

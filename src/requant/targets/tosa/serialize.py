@@ -18,11 +18,13 @@ from requant.errors import Error
 from requant.ir import DType, Graph, Input, Node
 from requant.numerics.encoding import Array
 from requant.targets.tosa.flatbuffer import Offset, Writer
-from requant.targets.tosa.schema import Block, File, Operator, Region, Shape, Tensor, Version
+from requant.targets.tosa.schema import Block, Compatibility, File, Operator, Region, Shape, Tensor, Version
 from requant.targets.tosa.spelling import SPELLINGS, Attribute, Operand, file_dtype
 
 # A flatbuffer's offsets have 31 bits.
 MAX_FILE_BYTES = 2**31 - 1
+# Releases of tosa-tools: the one whose files these are like, and the oldest that reads them. Without them it warns.
+_SCHEMA_RELEASE, _OLDEST_READER = (2026, 11, 0), (2026, 8, 0)
 
 Field = int | tuple[int, ...] | bytes  # An entry of an attribute table.
 
@@ -125,7 +127,14 @@ class _Block:
         block = file.table({Block.NAME: main, **lists, **edges})
         region = file.table({Region.NAME: main, Region.BLOCKS: file.vector([block])})
         version = file.table({Version.MAJOR: 1, Version.MINOR: 0, Version.PATCH: 0, Version.DRAFT: False})
-        return file.finish(file.table({File.VERSION: version, File.REGIONS: file.vector([region])}), b"TOSA")
+        release, reader = (file.table(dict(enumerate((*x, file.text(""))))) for x in (_SCHEMA_RELEASE, _OLDEST_READER))
+        root = {
+            File.VERSION: version,
+            File.REGIONS: file.vector([region]),
+            File.SOFTWARE_VERSION: release,
+            File.COMPATIBILITY: file.table({Compatibility.MIN_READER_VERSION: reader}),
+        }
+        return file.finish(file.table(root), b"TOSA")
 
     def _names(self, names: Iterable[str]) -> Offset:
         return self._file.vector(list(map(self._file.text, names)))
