@@ -72,6 +72,12 @@ class Source:
         return f"{module} ({self.line})" if self.line else module
 
 
+def lineage(module: str) -> list[str]:
+    """The paths from a child of the model down to `module`."""
+    names = module.split(".") if module else []
+    return [".".join(names[: depth + 1]) for depth in range(len(names))]
+
+
 @dataclass(frozen=True, eq=False)
 class Origin:
     """A node holds `factor` times the captured value named `value`. The factor broadcasts against it."""

@@ -11,12 +11,13 @@ from fnmatch import fnmatchcase
 from requant import ops
 from requant.errors import Error
 from requant.ir import Graph, Node
+from requant.ir.graph import lineage
 
 
 def check_taps(graph: Graph, globs: Iterable[str]) -> None:
     """Give this the captured graph: later, a module may have been folded into its neighbour."""
     for glob in globs:
-        modules = sorted({path for node in graph.operations for path in _lineage(node.source.module)})
+        modules = sorted({path for node in graph.operations for path in lineage(node.source.module)})
         if not any(fnmatchcase(path, glob) for path in modules):
             nearest = ", ".join(map(repr, get_close_matches(glob, modules, 5, 0.0)))
             hint = f"The nearest paths are {nearest}." if modules else "The model has no submodule that computes."
@@ -62,7 +63,7 @@ def _ending_at(graph: Graph, node: Node) -> list[str]:
 def _owners(node: Node) -> list[str]:
     """A layer that absorbed a batch norm has the source of the one, and holds the value of the other."""
     absorbed = node.origin.value.rpartition(".")[0] if node.origin else ""
-    return sorted(dict.fromkeys([*_lineage(node.source.module), *_lineage(absorbed)]), key=lambda x: -x.count("."))
+    return sorted(dict.fromkeys([*lineage(node.source.module), *lineage(absorbed)]), key=lambda x: -x.count("."))
 
 
 def _as_quantized(graph: Graph, node: Node, made: dict[str, Node]) -> Node | None:
@@ -72,8 +73,3 @@ def _as_quantized(graph: Graph, node: Node, made: dict[str, Node]) -> Node | Non
     while node.name not in made and isinstance(node.op, ops.Clamp | ops.Pin):
         node = node.inputs[0]
     return made.get(node.name)
-
-
-def _lineage(module: str) -> list[str]:
-    names = module.split(".") if module else []
-    return [".".join(names[: depth + 1]) for depth in range(len(names))]

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 from requant.errors import Error
 from requant.ir import Graph, Node, Role
+from requant.ir.graph import lineage
 from requant.ops import Pin, Table
 from requant.precision import Precision
 from requant.quantize.plan import Plan
@@ -17,7 +18,7 @@ from requant.quantize.statistics import passes_through
 
 def check_overrides(graph: Graph, overrides: Mapping[str, str]) -> None:
     """Give this the captured graph: later, a module may have been folded into its neighbour."""
-    modules = sorted({path for node in graph.nodes for path in _lineage(node.source.module)})
+    modules = sorted({path for node in graph.nodes for path in ("", *lineage(node.source.module))})
     for glob in overrides:
         if not any(fnmatchcase(path, glob) for path in modules):
             nearest = ", ".join(map(repr, get_close_matches(glob, modules, 5, 0.0)))
@@ -64,9 +65,4 @@ def assign_precisions(graph: Graph, default: Precision, overrides: Mapping[str, 
 def _matches(node: Node, glob: str) -> bool:
     """A table belongs to the module of each function in it."""
     steps = (node, *node.op.body.operations) if isinstance(node.op, Table) else (node,)
-    return any(fnmatchcase(path, glob) for step in steps for path in _lineage(step.source.module))
-
-
-def _lineage(module: str) -> Iterator[str]:
-    names = module.split(".")
-    return (".".join(names[:depth]) for depth in range(len(names) + 1))
+    return any(fnmatchcase(path, glob) for step in steps for path in ("", *lineage(step.source.module)))

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from requant.ir import Graph, Node
+from requant.ir.graph import lineage
 from requant.precision import Precision
 from requant.recover.candidate import PrecisionOf
 from requant.search.layers import Layers
@@ -53,10 +54,9 @@ def read(layers: Layers, entries: Mapping[str, str]) -> PrecisionOf:
     return precision_of
 
 
-def lineage(module: str) -> list[str]:
+def names_of(module: str) -> list[str]:
     """A module's path and its parents', each with every number as "*" and then as it is."""
-    steps = module.split(".") if module else []
-    return [name for depth in range(len(steps)) for name in _both(".".join(steps[: depth + 1]))]
+    return [name for path in lineage(module) for name in _both(path)]
 
 
 def _both(path: str, suffix: str = "") -> list[str]:
@@ -71,7 +71,7 @@ def _chains(layers: Iterable[Node]) -> dict[Node, list[str]]:
         module, kind = node.source.module, node.op.kind
         seen[module, kind] += 1
         own = [*_both(module, f":{kind}"), *_both(module, f":{kind}#{seen[module, kind]}")]
-        chains[node] = [EVERYTHING, *lineage(module), *own]
+        chains[node] = [EVERYTHING, *names_of(module), *own]
     return chains
 
 

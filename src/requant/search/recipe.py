@@ -18,7 +18,7 @@ from requant.ir import Graph, Role
 from requant.ops import Conv, Linear, MatMul, Normalize, Pointwise, Softmax
 from requant.precision import Precision
 from requant.recover.improve import known_techniques
-from requant.search.names import EVERYTHING, lineage
+from requant.search.names import EVERYTHING, names_of
 from requant.targets.base import Target
 
 _WAY_OUT = "Mend it, or compile without recipe= to get a new one."
@@ -40,7 +40,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
                 'Compile without recipe=, or delete its "architecture" line to use it all the same.'
             )
         known_techniques(self.techniques)
-        modules = sorted({path for node in graph.nodes for path in lineage(node.source.module)})
+        modules = sorted({path for node in graph.nodes for path in names_of(node.source.module)})
         for name, precision in self.precisions.items():
             module = re.sub(r":\w+(#\d+)?$", "", name)
             if module not in ("", EVERYTHING, *modules):
