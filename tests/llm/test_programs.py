@@ -63,6 +63,8 @@ def test_onnx_graphs_share_their_weights(target, tmp_path):
     assert len(places[0]) >= 15
     onnx.checker.check_model(tmp_path / "decode.onnx")
     assert sum(node.op_type == "MatMulNBits" for node in models[1].graph.node) == (15 if target == "cpu" else 0)
+    readers = [node.op_type for node in models[1].graph.node if {"keys_0", "values_0"} & set(node.input)]
+    assert readers == ["MatMul" if target == "cpu" else "DequantizeLinear"] * 2
 
 
 def test_the_htps_attention_reads_the_cache_as_it_comes():

@@ -6,6 +6,7 @@ from requant.data.nesting import Container, Nesting
 from requant.ir import Graph, rewrite
 from requant.ir.program import Part
 from requant.ir.trace import Trace
+from requant.llm.in_place import read_cache_in_place
 from requant.llm.layout import DECODE, PREFILL, Layout
 from requant.llm.resize import resized
 from requant.options import Options
@@ -22,11 +23,13 @@ from requant.targets.onnx.htp import HtpTarget
 def build(prefill: Graph, layout: Layout, target: Target, options: Options) -> list[tuple[Part, Built]]:
     """Shard by shard, prefill before decode. Both are cut at the same places, so that they can share weights."""
     stages = assign_shards(prefill, [("npu", list(prefill.operations))], options.shards)
+    # A node that only decode has is on cpu, where there is one shard.
     shard_of = {node.name: index for index, (_, nodes) in enumerate(stages) for node in nodes}
-    # With one token many reshapes follow each other, and a rewrite with no rules merges them.
+    # The rewrite also merges the reshapes that follow each other once there is one token.
+    decode = rewrite(resized(prefill, layout, 1), read_cache_in_place)
     entries = {
-        entry: partition(graph, {node: shard_of[node.name] for node in graph.operations})
-        for entry, graph in ((PREFILL, prefill), (DECODE, rewrite(resized(prefill, layout, 1))))
+        entry: partition(graph, {node: shard_of.get(node.name, 0) for node in graph.operations})
+        for entry, graph in ((PREFILL, prefill), (DECODE, decode))
     }
     cache = [name for x in layout.cache for name in (x.input, x.output) if prefill.inputs[x.input].type.encoding]
     # With more effort a target would try other spellings, and each try compiles all the weights again.

@@ -19,7 +19,8 @@ from requant.targets.onnx.cpu_scheme import CpuScheme
 from requant.targets.onnx.htp import HtpTarget
 from requant.targets.onnx.schemes import BLOCK, HtpScheme, block_scales, in_blocks
 
-# Of the weights that would have 4 bits, this share keeps 8. A CPU needs less, since its cache is float.
+# Of the weights that would have 4 bits, this share keeps 8. A CPU needs less, since its cache is float, and its speed
+# goes with the bytes that it reads.
 _SPARED, _SPARED_ON_CPU = 0.2, 0.1
 
 
@@ -58,11 +59,11 @@ def precisions_for(graph: Graph, target: Target, asked: Precision, spared: set[s
 
 
 def spare(graph: Graph, sensitivities: Mapping[str, float], target: Target) -> set[str]:
-    """The head, and the layers that gain most from 8 bits for each weight that they hold."""
+    """The layers that gain most from 8 bits for each weight, and on an NPU the head."""
     *layers, head = (node for node in graph.operations if isinstance(node.op, Linear))
     sizes = {node.name: node.inputs[1].data.size for node in layers}
-    share = _SPARED_ON_CPU if isinstance(target, CpuTarget) else _SPARED
-    spared, room = {head.name}, share * sum(sizes.values())
+    spared, share = (set(), _SPARED_ON_CPU) if isinstance(target, CpuTarget) else ({head.name}, _SPARED)
+    room = share * sum(sizes.values())
     for name in sorted(sizes, key=lambda name: -sensitivities.get(name, 0.0) / sizes[name]):
         if sizes[name] <= room:
             spared.add(name)
