@@ -182,6 +182,7 @@ def compile(
         techniques=decisions.techniques,
         precisions=dict(decisions.precisions),
         balanced_wide=decisions.balanced_wide,
+        free_axes=not all(node.type.static for node in captured.graph.inputs.values()),
         architecture=architecture(captured.graph),
     )
     extra = {
@@ -197,8 +198,9 @@ def compile(
         tuned.measured.accuracy,
         captured=captured.graph,
         measured_on="example" if data.judged is None else data.kind,
+        too_few=data.judged is not None and data.trust == "little",
         traced=traced,
-        notes=(*call.notes, *(str(warning.message) for warning in remarks)),
+        notes=(*call.notes, *decisions.notes, *(str(warning.message) for warning in remarks)),
         decisions=decisions,
         metric=tuned.measured.metric,
     )

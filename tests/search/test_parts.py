@@ -73,3 +73,7 @@ def test_a_recipe_names_repeated_blocks_once_and_reads_back(seed):
     mixed = {node: chooser.choice([NARROW, WIDE, Precision(8, 5)]) for node in nodes}
     for precisions in (regular, mixed):
         assert names.read(layers, names.written(nodes, precisions))(graph).items() >= precisions.items()
+
+
+def test_a_star_may_stand_for_the_first_number_alone():
+    assert {"blocks.*.mlp.*", "blocks.*.mlp.0", "blocks.3.mlp.0"} <= set(names.names_of("blocks.3.mlp.0"))

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn
 
 import requant
 from requant.pipeline import tune
+from requant.search import search
 from tests.support.small_models import draws, module, seeded, sqnr
 
 U55 = "ethos-u55-128"
@@ -113,7 +115,9 @@ def test_a_layer_forced_to_4_bits_is_priced_like_any_other():
 
 
 def test_overrides_stand_and_a_missed_budget_names_them():
-    with pytest.raises(requant.Error, match=r"best program found reaches \d+\.\d+ dB.*limit it are first \("):
+    with pytest.raises(
+        requant.Error, match=r"best program found reaches \d+\.\d+ dB on 8 held-out samples.*limit it are first \("
+    ):
         requant.compile(fragile(), SAMPLES, "tosa", min_sqnr=30, overrides={"norm": "a8w8"})
 
 
@@ -230,3 +234,64 @@ def test_a_recipe_takes_edits_and_other_weights_but_no_other_architecture(tmp_pa
         requant.compile(retrained, SAMPLES, recipe=recipe | {"precisions": {"bakc": "a16w8"}})
     with pytest.raises(requant.Error, match="a16w16, which tosa lacks"):
         requant.compile(retrained, SAMPLES, recipe=recipe | {"precisions": {"back": "a16w16"}})
+
+
+def test_a_recipe_entry_that_would_do_nothing_is_named():
+    recipe = recipe_of(requant.compile(bulky(), SAMPLES, "tosa"))
+    edited = recipe | {"precisions": {"*": "a8w8", "2:Linear#7": "a16w8"}}
+    assert "'2:Linear#7' names no layer" in str(requant.compile(bulky(), SAMPLES, recipe=edited).report)
+    assert "leaves out the recipe's" in str(requant.compile(bulky(), SAMPLES, recipe=recipe, effort="fast").report)
+    with pytest.raises(requant.Error, match='need "precision": "auto"'):
+        requant.compile(bulky(), SAMPLES, recipe=recipe | {"options": {"target": "tosa", "precision": "a8w8"}})
+    with pytest.raises(requant.Error, match="names the module 'zzz'"):
+        requant.compile(bulky(), SAMPLES, recipe=recipe | {"balanced_wide": ["zzz"]})
+
+
+def test_a_replay_asks_for_dynamic_shapes_again():
+    free = {"dynamic_shapes": ({0: torch.export.Dim("batch")},)}
+    recipe = recipe_of(requant.compile(bulky(), SAMPLES, "cpu", effort="fast", **free))
+    with pytest.raises(requant.Error, match="made with dynamic_shapes"):
+        requant.compile(bulky(), SAMPLES, recipe=recipe)
+    assert requant.compile(bulky(), SAMPLES, recipe=recipe, **free)(torch.zeros(3, 16)).shape == (3, 8)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_too_few_samples_keep_8_bit_weights_and_leave_a_budget_in_doubt(count):
+    with pytest.warns(requant.AccuracyWarning, match="says little about other inputs"):
+        report = requant.compile(bulky(), SAMPLES[:count], "htp-v73", min_sqnr=5).report
+    assert {layer.weight_bits for layer in report.layers} == {None, 8}
+
+
+def test_a_large_evaluation_needs_no_margin():
+    model, evaluation = fragile(), [x * (1 + 3 * (at % 16 == 0)) for at, x in enumerate(draws(96, 1, 16, seed=3))]
+    rows = draws(32, 1, 16)
+    loose = requant.compile(model, rows, "tosa", min_sqnr=-20, evaluation=evaluation)
+    tight = requant.compile(model, rows, "tosa", min_sqnr=loose.report.sqnr - 0.3, evaluation=evaluation)
+    assert recipe_of(loose)["precisions"] == recipe_of(tight)["precisions"] == {"*": "a8w8"}
+
+
+def test_a_layer_that_is_called_again_keeps_one_copy_of_its_weights():
+    parts = seeded(lambda: {"again": nn.Linear(128, 128), "last": nn.Linear(128, 8)})
+    parts["again"].weight.data[:64] /= 8  # Worth equalizing.
+    model = module(lambda self, x: self.last(self.again(self.again(self.again(x).relu()).relu()).relu()), **parts)
+    rows = draws(32, 1, 128)
+    limit = int(1.05 * requant.compile(model, rows, U55, precision="a16w8", effort="fast").report.flash_bytes)
+    assert requant.compile(model, rows, U55, precision="a8w8").report.flash_bytes <= limit
+    report = requant.compile(model, rows, U55, min_sqnr=40, max_flash=limit).report
+    assert len({layer.weight_bits for layer in report.layers if layer.module == "again"} - {None}) == 1
+
+
+def test_a_budget_is_sought_without_balancing_before_it_is_refused(monkeypatch):
+    def harmful(candidate, *_, **__):
+        statistics = {name: replace(x, highs=tuple(y / 4 for y in x.highs)) for name, x in candidate.statistics.items()}
+        return replace(candidate, statistics=statistics, applied=("equalize",))
+
+    monkeypatch.setattr(search, "balance", harmful)
+    report = requant.compile(bulky(), SAMPLES, "tosa", min_sqnr=40).report
+    assert report.sqnr >= 40 and "equalize" not in report.techniques
+
+
+def test_thorough_meets_a_budget_in_no_more_cycles():
+    model, rows, unseen = bulky(), draws(64, 1, 16), draws(64, 1, 16, seed=2)
+    normal, thorough = (requant.compile(model, rows, U55, min_sqnr=28, effort=x) for x in ("normal", "thorough"))
+    assert thorough.report.cycles <= 1.02 * normal.report.cycles and on_unseen(model, thorough, unseen) > 27

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Generic, Literal, TypeVar
 
 from requant.errors import DataError, Error, TooLargeError
@@ -20,6 +20,7 @@ from requant.quantize.noise import layer_errors
 from requant.quantize.plan import Plan
 from requant.recover.candidate import Effort, PrecisionOf
 from requant.recover.improve import Candidate, Judge, balance, round_weights
+from requant.recover.work import Subset, count
 from requant.reset import Reset
 from requant.search import names
 from requant.search.balancing import while_balancing
@@ -31,7 +32,7 @@ from requant.search.recipe import Recipe
 from requant.search.rounded import Roundings
 from requant.search.search import Search
 from requant.search.sensitivity import limiting, sensitivity
-from requant.search.walk import Job, Point
+from requant.search.walk import Job, Point, Trust
 from requant.simplify import mask_input_candidates, simplify
 from requant.targets.base import Cost, Target
 
@@ -41,6 +42,7 @@ Feeds = Iterable[Feed | Reset]
 # Where none are held out, so many calibration samples are scored: the fewer, the more multiplications each takes.
 _FEWEST_SCORED, _MOST_SCORED, _SCORED_WORK = 4, 32, 1 << 34
 _JUDGED = {"normal": 32, "thorough": 128}
+_FEW_FITTED, _FEW_UNSEEN, _ENOUGH_UNSEEN = 4, 2, 64  # Samples.
 _QUICK_MODEL = 1 << 28  # In multiplications.
 _REFITTED_WEIGHTS = 1 << 22  # Up to this many are rounded again on all the samples, once the judge has spoken.
 
@@ -51,6 +53,16 @@ class Data:
     judged: Samples  # What a search goes by.
     kind: Literal["evaluation", "held-out", "calibration"]
 
+    @cached_property
+    def scored(self) -> int:
+        return count(self.judged or ())
+
+    @property
+    def trust(self) -> Trust:
+        if self.scored < (_FEW_FITTED if self.kind == "calibration" else _FEW_UNSEEN):
+            return "little"
+        return "full" if self.kind == "evaluation" and self.scored >= _ENOUGH_UNSEEN else "some"
+
 
 @dataclass(frozen=True)
 class Decisions:
@@ -58,6 +70,7 @@ class Decisions:
     precisions: Mapping[str, str] = field(default_factory=dict)  # As a recipe spells them.
     balanced_wide: tuple[str, ...] | None = None
     curve: tuple[Point, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,9 @@ class Tuned(Generic[Measured]):
     figures: Figures
     decisions: Decisions
     plan: Plan
+
+    def noting(self, *notes: str) -> Tuned[Measured]:
+        return replace(self, decisions=replace(self.decisions, notes=(*self.decisions.notes, *notes)))
 
 
 def searches(options: Options) -> bool:
@@ -78,8 +94,8 @@ def divide(graph: Graph, samples: Samples, options: Options) -> Data:
     if samples is None:
         return Data(None, None, "calibration")
     if not searches(options) or (shares := hold_out(samples, bool(graph.state))) is None:
-        count = _SCORED_WORK // max(sum(map(multiplications, graph.operations)), 1)
-        return Data(samples, Head(samples, min(max(count, _FEWEST_SCORED), _MOST_SCORED)), "calibration")
+        affordable = _SCORED_WORK // max(sum(map(multiplications, graph.operations)), 1)
+        return Data(samples, Head(samples, min(max(affordable, _FEWEST_SCORED), _MOST_SCORED)), "calibration")
     # Here a refusal can still give the sample's own number.
     try:
         sum(1 for _ in finite(samples))
@@ -107,14 +123,14 @@ class Tuner(Generic[Measured]):
                 else self._start
             )
             tuned, _ = self.confirm(start, start, of, last=True)
+            if recipe and recipe.techniques:
+                tuned = tuned.noting(f'effort="fast" leaves out the recipe\'s {", ".join(recipe.techniques)}.')
         elif not searches(self.options):
             tuned = self._as_given(start, data.fitting, self.options.effort, recipe)
         elif recipe is not None:
             tuned = self._replay(start, data.fitting, self.options.effort, recipe)
         else:
-            tuned = self._search(
-                start, data.fitting, data.judged, self.options.effort, budget, few=data.kind == "held-out"
-            )
+            tuned = self._search(start, data, self.options.effort, budget)
         self._enforce(budget, tuned, data, searched=searches(self.options) and recipe is None)
         return tuned
 
@@ -168,22 +184,34 @@ class Tuner(Generic[Measured]):
             rounded = round_weights(exact, of, scheme, samples, None, only=only, effort=effort)
         return self.confirm(exact, rounded, of, last=True)[0]
 
-    def _search(
-        self, start: Candidate, fitting: Feeds, judged: Feeds, effort: Effort, budget: Budget, *, few: bool
-    ) -> Tuned[Measured]:
-        judge = partial(Judge, start.graph, scheme=self.target.scheme, most=_JUDGED[effort])
+    def _search(self, start: Candidate, data: Data, effort: Effort, budget: Budget) -> Tuned[Measured]:
+        assert data.fitting is not None and data.judged is not None
         quick = effort == "thorough" or sum(map(multiplications, start.graph.operations)) <= _QUICK_MODEL
-        job = Job(self._layers, fitting, judge(judged), budget, effort, judge(fitting) if few and quick else None)
-        search = Search(job, start, self)
-        tuned, curve = search.run()
-        decisions = replace(tuned.decisions, balanced_wide=search.balanced_wide, curve=tuple(curve))
-        return replace(tuned, decisions=decisions)
+        most = _JUDGED["thorough" if quick and data.trust == "full" else effort]
+        judge = partial(Judge, start.graph, scheme=self.target.scheme, most=most)
+        second = judge(data.fitting) if data.kind == "held-out" and quick else None
+        judged = judge(Subset.of(data.judged, most, start.graph))
+        job = Job(self._layers, data.fitting, judged, budget, effort, second, data.trust)
+
+        def run(search: Search[Tuned[Measured]]) -> Tuned[Measured]:
+            tuned, curve = search.run()
+            decisions = replace(tuned.decisions, balanced_wide=search.balanced_wide, curve=tuple(curve))
+            return replace(tuned, decisions=decisions)
+
+        tuned = run(search := Search(job, start, self))
+        if budget.met(tuned.figures) or not search.changed_ranges:
+            return tuned
+        # Channels were balanced for a rough choice of widths, and that can cost the widest choice its last dB.
+        plain = run(Search(job, start, self, balanced=False))
+        return max(tuned, plain, key=lambda x: (budget.met(x.figures), x.figures.sqnr or 0.0))
 
     def _replay(self, start: Candidate, fitting: Feeds, effort: Effort, recipe: Recipe) -> Tuned[Measured]:
         of, rough = self._from(recipe, start.graph), while_balancing(self._layers, recipe.balanced_wide)
         exact = balance(start, rough, self.target.scheme, fitting, None, only=recipe.techniques, effort=effort)
         roundings = Roundings(exact, self._layers, fitting, effort, techniques=recipe.techniques)
         tuned, _ = self.confirm(exact, roundings.under(of), of, last=True)
+        idle = names.idle(self._layers.open(exact.graph), recipe.precisions)
+        tuned = tuned.noting(*(f"The recipe's entry {name!r} names no layer whose precision is open." for name in idle))
         return replace(tuned, decisions=replace(tuned.decisions, balanced_wide=recipe.balanced_wide))
 
     def _enforce(self, budget: Budget, tuned: Tuned[Measured], data: Data, *, searched: bool) -> None:
@@ -199,9 +227,9 @@ class Tuner(Generic[Measured]):
             )
         if not budget.binds_accuracy or budget.accurate(figures):
             return
-        misses = []
+        misses, samples = [], f"{data.scored:,} {data.kind} sample{'s' * (data.scored != 1)}"
         if budget.min_sqnr is not None and figures.sqnr is not None and figures.sqnr < budget.min_sqnr:
-            misses.append(f"reaches {figures.sqnr:.2f} dB, and min_sqnr is {budget.min_sqnr:g}")
+            misses.append(f"reaches {figures.sqnr:.2f} dB on {samples}, and min_sqnr is {budget.min_sqnr:g}")
         if not replace(budget, min_sqnr=None).accurate(replace(figures, sqnr=None)):
             misses.append(f"lowers the metric by {figures.drop:.6g}, and max_drop is {budget.max_drop:g}")
         worst = limiting(graph, sensitivity(graph, tuned.plan, Head(data.judged, 8))) if data.judged else []

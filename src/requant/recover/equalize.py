@@ -27,6 +27,7 @@ from requant.recover.estimate import (
     best_option,
     channel_ends,
     room_to_grow,
+    shares_weights,
 )
 from requant.recover.smooth import smoothable
 from requant.simplify.axes import along, channel_axis
@@ -108,7 +109,12 @@ def _trace(graph: Graph) -> ChannelTrace:
                 return all(map(commutes, body.operations))
         return isinstance(node.op, ops.Add | ops.Sub | ops.Maximum | ops.Minimum)
 
-    return ChannelTrace(graph, commutes)
+    trace = ChannelTrace(graph, commutes)
+    for layer in trace.sources:
+        if shares_weights(graph, layer):
+            for node in (layer, layer.inputs[0]) if layer in trace.sinks else (layer,):
+                trace.fixed[trace.lanes[node].channels] = True
+    return trace
 
 
 def _bounding(graph: Graph, trace: ChannelTrace) -> list[Node]:

@@ -20,6 +20,7 @@ from requant.recover.estimate import (
     best_option,
     channel_ends,
     room_to_grow,
+    shares_weights,
 )
 from requant.simplify.axes import is_view
 from requant.simplify.channels import is_free_layer
@@ -45,7 +46,7 @@ def smooth(
         if (ends := channel_ends(statistics, norm)) is None:
             continue
         layers = [reader for reader in graph.readers[norm] if _is_linear(reader) and (steps is None or reader in steps)]
-        if not layers:
+        if not (layers := [layer for layer in layers if not shares_weights(graph, layer)]):
             continue
         middle, half = (ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 2
         room = np.nan_to_num(room_to_grow(-half, half), posinf=1.0)

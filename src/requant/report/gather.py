@@ -18,6 +18,7 @@ from requant.report.layers import layers_of
 from requant.report.outliers import outliers
 from requant.report.report import Report
 from requant.report.tables import tables_of
+from requant.report.text import basis
 from requant.saved.manifest import Manifest
 from requant.search.budget import AUTO_DB
 from requant.targets.base import Target
@@ -35,6 +36,7 @@ def gather(
     *,
     captured: Graph,
     measured_on: str,
+    too_few: bool,
     traced: Sequence[Feed],
     notes: Sequence[str],
     decisions: Decisions,
@@ -81,7 +83,13 @@ def gather(
     worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in report.worst_layers[:3])
     warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
     advice = (*remedies, *_other_advice(report, manifest, target))
-    return report.model_copy(update={"warning": warning if shortfall else None, "advice": advice})
+    doubt = None
+    if too_few:
+        doubt = f"Accuracy on {basis(report)} says little about other inputs. Give a few dozen samples."
+        advice = (doubt, *advice)
+    # A budget that so few samples meet is not known to be met.
+    unproven = doubt if options.min_sqnr is not None else None
+    return report.model_copy(update={"warning": warning if shortfall else unproven, "advice": advice})
 
 
 def _cost(outcome: Outcome) -> dict[str, Any]:

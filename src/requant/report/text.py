@@ -77,7 +77,7 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
 def program(facts: Facts) -> list[tuple[str, str]]:
     rows = [("Arguments", ", ".join(facts.arguments)), ("Engine", f"{facts.engine}: {facts.engine_description}")]
     if facts.precision == "auto" and (
-        counts := Counter(bits(x) or "float" for x in facts.layers if x.kind not in _EDGES)
+        counts := Counter(bits(x) or "not quantized" for x in facts.layers if x.kind not in _EDGES)
     ):
         rows.append(("Layers", ", ".join(f"{count} {name}" for name, count in counts.most_common())))
     if facts.techniques:

@@ -12,7 +12,6 @@ from requant.recover.judge import Score
 AUTO_DB = 25.0  # What "auto" aims for when the user gave no budget.
 
 _MOST_MARGIN_DB = 5.0
-_LONE_SAMPLE_DB = 2.0
 _DB_PER_NEPER = 10 / math.log(10)
 
 
@@ -46,6 +45,10 @@ class Budget:
         # A metric is often a share, whose last bits must not decide.
         return close and (self.max_drop is None or figures.drop is None or figures.drop <= self.max_drop + 1e-9)
 
+    def met(self, figures: Figures) -> bool:
+        """As far as the user gave one."""
+        return not self.excess_flash(figures) and (not self.binds_accuracy or self.accurate(figures))
+
     def excess_flash(self, figures: Figures) -> int:
         return max((figures.flash or 0) - self.max_flash, 0) if self.max_flash else 0
 
@@ -62,7 +65,7 @@ def margin(score: Score) -> float:
     shares = score.noise[:, signal > 0] / signal[signal > 0]
     noise = shares[:, shares.sum(0).argmax()]
     if (count := len(noise)) == 1:
-        return _LONE_SAMPLE_DB
+        return _MOST_MARGIN_DB
     # Samples with next to no noise say nothing of the other tail.
     logs = np.log(np.maximum(noise / noise.mean(), 0.01))
     variance = logs.var(ddof=1)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from requant.ir import Graph, Node
-from requant.ops import Join
+from requant.ops import Conv, Join, Linear
 from requant.precision import Precision
 from requant.quantize.widths import FLOAT_BITS, activations
 from requant.search.layers import Choice, Layers, follows, returned, sources_of
@@ -139,11 +139,18 @@ class Ladder:
         for source in self._nodes:
             readers = list(dict.fromkeys(reader for reader, _, _ in self._reads[source]))
             groups += [readers, [source, *readers], *([source, reader] for reader in readers[:_MOST_REPRICED])]
+        # Layers that share a weight move together. At two precisions, it would be stored twice.
+        families = defaultdict(list)
+        for node in self._open:
+            families[_weight(node)].append(node)
         allowed = {node for node in self._wide if footprint(node) <= limits.elements}
-        for members in dict.fromkeys(tuple(node for node in group if node in allowed) for group in groups):
+        for group in groups:
+            group[:] = dict.fromkeys(x for node in group for x in families.get(_weight(node), ()) if x in allowed)
+        for members in dict.fromkeys(map(tuple, groups)):
             yield members, partial(self._widen, members)
-        for node in filter(has_free_weights, self._open):
-            yield [node], partial(self._lengthen, node)
+        for family in families.values():
+            if has_free_weights(family[0]):
+                yield family, partial(self._lengthen, family)
 
     def _widen(self, members: Sequence[Node], state: State) -> State:
         return {
@@ -152,12 +159,11 @@ class Ladder:
             if state[node].activations != (wide := self._wide[node]).activations
         }
 
-    def _lengthen(self, node: Node, state: State) -> State:
-        longer = (replace(state[node], weights=bits) for bits in self._widths if bits > (state[node].weights or 32))
-        target, precision = self._layers.target, next(longer, None)
-        return (
-            {node: precision} if precision and target.takes(precision) and not target.objection(node, precision) else {}
-        )
+    def _lengthen(self, family: Sequence[Node], state: State) -> State:
+        bits = next((bits for bits in self._widths if bits > (state[family[0]].weights or 32)), None)
+        target, longer = self._layers.target, {node: replace(state[node], weights=bits) for node in family}
+        able = bits and all(target.takes(x) and not target.objection(node, x) for node, x in longer.items())
+        return longer if able else {}
 
     def _totals(self, state: State, nodes: Iterable[Node]) -> tuple[float, float, float]:
         cost = flash = noise = 0.0
@@ -193,6 +199,11 @@ class Ladder:
         if own == FLOAT_BITS or not activations(node) or all(x.is_constant for _, x in activations(node)):
             return own if own == FLOAT_BITS else wish
         return self._scheme.result_bits(node, own, None if wish == FLOAT_BITS else wish) or FLOAT_BITS
+
+
+def _weight(node: Node) -> Node:
+    """A layer that has none to share stands for itself."""
+    return node.inputs[1] if isinstance(node.op, Conv | Linear) else node
 
 
 def has_free_weights(node: Node) -> bool:

@@ -17,6 +17,7 @@ from requant.recover.candidate import PrecisionOf
 from requant.search.layers import Layers
 
 EVERYTHING = "*"
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 def written(layers: Iterable[Node], precisions: Mapping[Node, Precision]) -> dict[str, str]:
@@ -54,14 +55,20 @@ def read(layers: Layers, entries: Mapping[str, str]) -> PrecisionOf:
     return precision_of
 
 
+def idle(layers: Iterable[Node], entries: Iterable[str]) -> list[str]:
+    """The entries that name none of the layers."""
+    known = {EVERYTHING, *(name for chain in _chains(layers).values() for name in chain)}
+    return [name for name in entries if name not in known]
+
+
 def names_of(module: str) -> list[str]:
-    """A module's path and its parents', each with every number as "*" and then as it is."""
-    return [name for path in lineage(module) for name in _both(path)]
+    """Those of a module and of its parents."""
+    return [name for path in lineage(module) for name in _spellings(path)]
 
 
-def _both(path: str, suffix: str = "") -> list[str]:
-    """A number that stands first stays, since "*" alone is every layer."""
-    return [re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path) + suffix, path + suffix]
+def _spellings(path: str, suffix: str = "") -> list[str]:
+    """With "*" for every number, for the first, and for none. One that starts the path stays: "*" is every layer."""
+    return [_NUMBER.sub("*", path, count) + suffix for count in (0, 1)] + [path + suffix]
 
 
 def _chains(layers: Iterable[Node]) -> dict[Node, list[str]]:
@@ -70,7 +77,7 @@ def _chains(layers: Iterable[Node]) -> dict[Node, list[str]]:
     for node in layers:
         module, kind = node.source.module, node.op.kind
         seen[module, kind] += 1
-        own = [*_both(module, f":{kind}"), *_both(module, f":{kind}#{seen[module, kind]}")]
+        own = [*_spellings(module, f":{kind}"), *_spellings(module, f":{kind}#{seen[module, kind]}")]
         chains[node] = [EVERYTHING, *names_of(module), *own]
     return chains
 

@@ -30,6 +30,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     techniques: tuple[str, ...] = ()
     precisions: dict[str, str] = {}  # What "auto" chose.
     balanced_wide: tuple[str, ...] | None = None  # See balancing.py.
+    free_axes: bool = False  # Whether there were dynamic_shapes, which JSON cannot hold.
     architecture: str | None = None
 
     def check(self, graph: Graph, target: Target) -> None:
@@ -40,8 +41,15 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
                 'Compile without recipe=, or delete its "architecture" line to use it all the same.'
             )
         known_techniques(self.techniques)
+        if self.precisions and self.options.get("precision", "auto") != "auto":
+            raise Error(
+                f'The recipe has "precisions", which need "precision": "auto" among its options, and it has '
+                f'{self.options["precision"]!r}. Change that and add a "*" entry, or use "overrides" among the options.'
+            )
+        if self.free_axes and all(node.type.static for node in graph.inputs.values()):
+            raise Error('The recipe was made with dynamic_shapes. Pass them again, or delete its "free_axes" line.')
         modules = sorted({path for node in graph.nodes for path in names_of(node.source.module)})
-        for name, precision in self.precisions.items():
+        for name in (*self.precisions, *(self.balanced_wide or ())):
             module = re.sub(r":\w+(#\d+)?$", "", name)
             if module not in ("", EVERYTHING, *modules):
                 nearest = ", ".join(map(repr, get_close_matches(module, modules, 3, 0.0)))
@@ -49,6 +57,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
                     f"The recipe names the module {module!r}, which this model does not run: it is mistyped, or for "
                     f"another architecture. The nearest paths are {nearest}. {_WAY_OUT}"
                 )
+        for name, precision in self.precisions.items():
             if precision != "float" and not target.takes(Precision.parse(precision)):
                 raise Error(
                     f"The recipe gives {name!r} the precision {precision}, which {target.name} lacks. {_WAY_OUT}"

@@ -48,21 +48,26 @@ class Workshop(Protocol[Result]):
         """Build, run and measure. What is not the `last` is built quickly."""
 
 
+def _balanced(job: Job, calibrated: Candidate) -> tuple[Candidate, tuple[str, ...] | None]:
+    """With the modules that were wide meanwhile."""
+    scheme = job.layers.target.scheme
+    rough = Emulation(job, calibrated, lambda _: calibrated, lambda: (Prices(scheme), 0.0), (8,))
+    choice = rough.cheapest((job.budget.aim or AUTO_DB) - _RECOVERABLE_DB, rough.base, Limits(), tolerance=0.05)
+    wide = wide_modules(calibrated.graph, choice)
+    exact = balance(calibrated, while_balancing(job.layers, wide), scheme, job.fitting, job.judge, effort=job.effort)
+    return exact, None if exact.graph is calibrated.graph else wide
+
+
 class Search(Generic[Result]):
-    def __init__(self, job: Job, calibrated: Candidate, workshop: Workshop[Result]) -> None:
+    def __init__(self, job: Job, calibrated: Candidate, workshop: Workshop[Result], *, balanced: bool = True) -> None:
         self._job, self._workshop, self._scheme = job, workshop, job.layers.target.scheme
         self._has_vela = "max_flash" in job.layers.target.own_options
         self._columns: dict[Precision, Column] = {}
         self._limits = Limits()
         self._tried: Choice = {}  # The last that was built.
 
-        rough = Emulation(job, calibrated, lambda _: calibrated, lambda: (Prices(self._scheme), 0.0), (8,))
-        choice = rough.cheapest((job.budget.aim or AUTO_DB) - _RECOVERABLE_DB, rough.base, Limits(), tolerance=0.05)
-        self.balanced_wide = wide_modules(calibrated.graph, choice)
-        of = while_balancing(job.layers, self.balanced_wide)
-        self._exact = balance(calibrated, of, self._scheme, job.fitting, job.judge, effort=job.effort)
-        if self._exact.graph is calibrated.graph:
-            self.balanced_wide = None
+        self._exact, self.balanced_wide = _balanced(job, calibrated) if balanced else (calibrated, None)
+        self.changed_ranges = self._exact is not calibrated
         self._open = job.layers.open(self._exact.graph)
         self._roundings = Roundings(self._exact, job.layers, job.fitting, job.effort, judge=job.judge)
         self._widths = self._weight_widths()
@@ -203,7 +208,7 @@ class Search(Generic[Result]):
         return (4, 6, 8) if self._short_of_flash() else (6, 8)
 
     def _narrows(self) -> bool:
-        binding = self._job.budget.binds_accuracy
+        binding = self._job.budget.binds_accuracy and self._job.trust != "little"
         if self._has_vela:
             return binding or self._short_of_flash()
         # Beside floats, 4 bits are slower than 8.

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from requant.ir.evaluate import Feed
 from requant.precision import Precision
@@ -22,6 +23,10 @@ from requant.search.prices import Prices
 from requant.search.sensitivity import sensitivity
 
 _NEAR_DB = 0.5  # Where the aim is out of reach, a program this near the best will do.
+
+
+# How far the judge's samples speak for other data. With "full" they need no margin, and with "little" none is enough.
+Trust = Literal["little", "some", "full"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Job:
     effort: Effort
     # On the fitting samples. They flatter, but may hold a hard input of a kind that the judge's few lack.
     second: Judge | None = None
+    trust: Trust = "some"
 
 
 class Emulation:
@@ -87,7 +93,8 @@ class Emulation:
             with step("Trying precisions"):
                 score = self._job.judge.score(candidate, of)
                 second = math.inf if self._job.second is None else self._job.second.sqnr(candidate, of)
-            self._scores[key] = score.sqnr, min(score.sqnr - margin(score), second)
+            room = 0.0 if self._job.trust == "full" else margin(score)
+            self._scores[key] = score.sqnr, min(score.sqnr - room, second)
         return self._scores[key]
 
     def cheapest(self, aim: float, base: Choice, limits: Limits, tolerance: float | None = None) -> Choice:
