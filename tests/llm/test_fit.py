@@ -61,6 +61,11 @@ def test_passages_fill_the_context_and_one_is_a_chat():
     assert [passage[0] for passage in made] == [0, 20, 40, tokenizer().bos_token_id]
 
 
+def test_text_beyond_calibration_tokens_is_held_out():
+    report = compiled("cpu", decoder(num_hidden_layers=1), calibration_tokens=CONTEXT).report
+    assert (report.calibration_tokens, report.measured_on, report.tokens) == (CONTEXT, "held-out", 2 * CONTEXT)
+
+
 RANK = """
 import os, sys
 from tests.support.decoders import compiled, decoder

@@ -35,9 +35,10 @@ def compile_language_model(model: str, output: Path, flags: Mapping[str, Any]) -
     llm = requant.compile_llm(
         model, calibration or (), evaluation=evaluation, tokenizer=flags["preprocessor"], **settings
     )
-    if ranks.rank() == 0:
-        llm.save(output)
-        click.echo(f"Saved in {output}", err=True)
+    if ranks.rank():  # The first speaks for all.
+        raise click.exceptions.Exit
+    llm.save(output)
+    click.echo(f"Saved in {output}", err=True)
     return Result(llm.report.to_dict(), str(llm.report))
 
 

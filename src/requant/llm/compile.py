@@ -95,7 +95,7 @@ def compile_llm(
     fitting = read(texts, settings.calibration_tokens + _HELD_OUT * context * (evaluation is None), "calibration")
     if evaluation is not None:
         scored, measured_on = read(evaluation, _EVALUATED * context, "evaluation"), "evaluation"
-    elif held := min(len(fitting) // 4, _HELD_OUT):
+    elif held := min(max(len(fitting) // 4, len(fitting) - settings.calibration_tokens // context), _HELD_OUT):
         fitting, scored, measured_on = fitting[:-held], fitting[-held:], "held-out"
     else:
         scored, measured_on = fitting, "calibration"

@@ -41,7 +41,7 @@ def rotation(size: int) -> Array:
 
 def product(left: Array, right: Array) -> Array:
     """`right` is a matrix. This runs on PyTorch's threads, which the user controls."""
-    rows, columns = (torch.from_numpy(np.require(x, requirements="CW")) for x in (left, right.T))
+    rows, columns = (torch.from_numpy(np.require(x, requirements=["C", "W"])) for x in (left, right.T))
     return Linear().evaluate(rows, columns, torch.zeros(len(columns))).numpy()
 
 

@@ -23,8 +23,8 @@ def as_rows(graph: Graph) -> Graph:
         op = node.op
         if op == Permute(CHANNELS_LAST) and node.shape[0] == 1:
             # Keys with no rotary embedding. onnxruntime takes this order for an image's, and moves it out of its Q/DQ.
-            rows = builder.add(Reshape((node.shape[3], node.shape[1] * node.shape[2])), *operands)
-            return builder.add(Permute((1, 0)), rows)
+            keys = builder.add(Reshape((node.shape[3], node.shape[1] * node.shape[2])), *operands)
+            return builder.add(Permute((1, 0)), keys)
         if not (node.rank == 3 and node.shape[0] == 1 and _takes_rows(node)):
             return builder.copy(node, list(map(restored, node.inputs, operands)))
         rows = (builder.add(Reshape(x.shape[1:]), x) if x.rank == 3 else x for x in operands)
