@@ -67,6 +67,16 @@ def test_onnx_graphs_share_their_weights(target, tmp_path):
     assert readers == ["MatMul" if target == "cpu" else "DequantizeLinear"] * 2
 
 
+def test_wide_layers_on_cpu_have_long_blocks_and_a_short_last_one():
+    model = decoder(num_hidden_layers=1, intermediate_size=544)
+    llm = compiled("cpu", model)
+    graph = onnx.load_from_string(llm._runner.files["decode.onnx"]).graph
+    layers = [{x.name: x.i for x in node.attribute} for node in graph.node if node.op_type == "MatMulNBits"]
+    assert {(x["K"], x["block_size"]) for x in layers} == {(96, 32), (544, 128)}
+    with torch.no_grad():
+        assert decibels(model(IDS).logits, llm.logits(IDS, prefill=10)) > 32
+
+
 def test_the_htps_attention_reads_the_cache_as_it_comes():
     graph = onnx.load_from_string(program(HTP)._runner.files["decode.onnx"]).graph
     values = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer if not x.external_data}

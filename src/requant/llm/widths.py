@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from requant.ir import Builder, Graph, Node, Role
 from requant.llm.layout import Layout
 from requant.numerics.encoding import Array, Codes, Encoding
@@ -22,6 +24,7 @@ from requant.targets.onnx.schemes import BLOCK, HtpScheme, block_scales, in_bloc
 # Of the weights that would have 4 bits, this share keeps 8. A CPU needs less, since its cache is float, and its speed
 # goes with the bytes that it reads.
 _SPARED, _SPARED_ON_CPU = 0.2, 0.1
+_LONG_BLOCK = 128  # 8 bits need fewer scales, and the kernel is then a quarter faster. A row's last may be short.
 
 
 class _CpuBlocks(CpuScheme):
@@ -29,7 +32,11 @@ class _CpuBlocks(CpuScheme):
 
     def weight_encoding(self, node: Node, precision: Precision, smallest_scales: Array) -> Encoding:
         codes = Codes.full(precision.weights or 8)
-        return in_blocks(codes, block_scales(node, codes))
+        scales = block_scales(node, codes)
+        if precision.weights == 4 or node.inputs[0].shape[-1] < 4 * _LONG_BLOCK:
+            return in_blocks(codes, scales)
+        starts = np.arange(0, scales.shape[1], _LONG_BLOCK // BLOCK)
+        return replace(in_blocks(codes, np.maximum.reduceat(scales, starts, 1)), block=_LONG_BLOCK)
 
 
 class _HtpByteCache(HtpScheme):
