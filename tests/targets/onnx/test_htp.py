@@ -69,6 +69,23 @@ def test_tanh_after_a_layer_with_16_positions(layer, shape):
 
 
 @needs_qnn
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(260, 260, 1, groups=260), (1, 260, 3, 5)),
+        (lambda: nn.Conv2d(130, 260, 1, stride=2, groups=130), (1, 130, 4, 6)),
+        (lambda: nn.Sequential(nn.Softsign(), nn.BatchNorm1d(260)), (1, 260, 7)),
+    ],
+)
+def test_a_gain_for_each_of_many_16_bit_channels(layer, shape):
+    model = seeded(layer).eval()
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, 0.5, 2, torch.Generator().manual_seed(0))
+    program = Program(model, normal_samples(shape), HTP, "a16w8")
+    assert len(program.nodes("Conv")) == 1 and min(*program.scores("htp"), *program.scores()) > 50
+
+
+@needs_qnn
 def test_a_product_of_rank_5_inputs():
     data = normal_samples((2, 2, 3, 4, 8), (2, 1, 3, 8, 4))
     program = Program(module(lambda self, a, b: a @ b), data, HTP, "a8w8", quantized_io=True)

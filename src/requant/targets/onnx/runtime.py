@@ -57,7 +57,7 @@ class SessionEngine:
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         with _reported(DataError, "onnxruntime cannot run the program on these inputs"):
             results = [self._session.run(self._outputs, feed) for feed in samples(inputs, self._inputs)]
-        return {name: np.stack(column) for name, column in zip(self._outputs, zip(*results, strict=True), strict=True)}
+        return {name: np.array(column) for name, column in zip(self._outputs, zip(*results, strict=True), strict=True)}
 
 
 def samples(inputs: Mapping[str, Array], names: Sequence[str]) -> Iterator[dict[str, Array]]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant.ir import Convert, DType, Node, Op, Shape
+from requant.ir import Convert, DType, Node, Op
 from requant.numerics.encoding import Array, Codes, Encoding
-from requant.ops import ChannelAffine, Clamp, Conv, Linear, MatMul
+from requant.ops import ChannelAffine, Clamp, Conv, Linear, MatMul, Window
 from requant.precision import Precision
 from requant.targets.onnx.chips import WIDE_PRODUCTS, Chip
 from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES, two_levels
@@ -21,6 +21,7 @@ from requant.targets.onnx.spell.table import spells
 from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, unsigned
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level. The others are slower than float.
+_MOST_GAINS = 256  # The channels of a depthwise 1x1 convolution of 16 bits, on the HTP.
 
 
 def _objection(node: Node, precision: Precision, chip: Chip | None) -> str | None:
@@ -50,25 +51,36 @@ def _is_dequantized(x: Tensor) -> bool:
     return producer is not None and producer.op_type == "DequantizeLinear"
 
 
-def _operands(w: Writer, node: Node, x: Tensor, shape: Shape | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The input, weight and bias of a Conv or Gemm."""
+def _operands(w: Writer, node: Node, x: Tensor, codes: Array | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The input, weight and bias of a Conv or Gemm. With an encoded input, `codes` may stand in for the weight's."""
     _, weight, bias = node.inputs
     if x.encoding is None:
         if _is_dequantized(x):
             x = w.emit("Sum", x)  # A copy. onnxruntime would quantize float weights between a DQ and a Q.
-        return x, w.real(weight.values.reshape(shape or weight.shape), None), w.real(bias.values, None)
+        return x, w.real(weight.values, None), w.real(bias.values, None)
 
-    weights, encoding = _weights(w, weight, weight.data.reshape(shape or weight.shape)), weight.encoding
+    weights, encoding = _weights(w, weight, weight.data if codes is None else codes), weight.encoding
     # The HTP takes any other scale for a bias, and then computes with this one.
     scales = encoding.scales.astype(np.float32) * np.float32(x.encoding.scale)
     accumulator = Encoding(BIAS_CODES, scales, np.zeros(scales.shape, np.int64), encoding.axis)
     return x, weights, w.constant(bias.data, accumulator)
 
 
+def _convolve(w: Writer, node: Node, x: Tensor, window: Window, groups: int) -> Tensor:
+    weight = node.inputs[1]
+    codes = weight.data.reshape(weight.shape[0], -1, *window.kernel)
+    if w.chip and x.encoding and x.encoding.bits == 16 and codes.size == len(codes) > _MOST_GAINS and groups > 1:
+        # Qualcomm's compiler crashes on these. It takes them with a second tap, of zeros.
+        zeros = np.broadcast_to(weight.encoding.spread(codes.shape)[1], codes.shape).astype(codes.dtype)
+        rows, (left, right) = window.padding
+        codes, window = np.concatenate([codes, zeros], 3), Window((1, 2), window.stride, (rows, (left, right + 1)))
+    operands = _operands(w, node, x, codes)
+    return w.apply("Conv", *operands, to=node.type.encoding, group=groups, **window_attributes(window))
+
+
 @spells(Conv, objection=_objection)
 def _convolution(w: Writer, node: Node, op: Conv) -> Tensor:
-    operands = _operands(w, node, w[node.inputs[0]])
-    return w.apply("Conv", *operands, to=node.type.encoding, group=op.groups, **window_attributes(op.window))
+    return _convolve(w, node, w[node.inputs[0]], op.window, op.groups)
 
 
 @spells(ChannelAffine, objection=_objection)
@@ -84,7 +96,7 @@ def _channel_affine(w: Writer, node: Node, op: ChannelAffine) -> Tensor:
         return with_constant(w, "Add", scaled, bias.values.reshape(along), None) if bias.values.any() else scaled
 
     def convolve(image: Tensor) -> Tensor:
-        return w.apply("Conv", *_operands(w, node, image, (channels, 1, 1, 1)), to=node.encoding, group=channels)
+        return _convolve(w, node, image, Window((1, 1)), channels)
 
     if (node.rank, op.axis) == (4, 1):
         return convolve(x)
