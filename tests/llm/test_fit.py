@@ -15,7 +15,7 @@ from requant.llm import fit
 from requant.llm.blocks import Blocks
 from requant.llm.quantize import float_graph
 from requant.llm.source import open_decoder
-from requant.llm.texts import filled, passages
+from requant.llm.texts import as_chat, filled, passages
 from requant.llm.widths import spare
 from requant.ops import Linear
 from requant.quantize.statistics import Statistics
@@ -56,7 +56,8 @@ def test_the_layer_whose_error_matters_most_keeps_8_bits():
 
 
 def test_passages_fill_the_context_and_one_is_a_chat():
-    made = filled(passages(list(range(50)), tokenizer(), CONTEXT), tokenizer(), CONTEXT)
+    given = passages(list(range(50)), tokenizer(), CONTEXT)
+    made = filled(given + as_chat(given[0], tokenizer(), CONTEXT), CONTEXT)
     assert [len(passage) for passage in made] == [CONTEXT] * 4
     assert [passage[0] for passage in made] == [0, 20, 40, tokenizer().bos_token_id]
 

@@ -1,6 +1,7 @@
 """Compiled decoders on each kind of target."""
 
 import json
+import threading
 from functools import cache
 
 import numpy as np
@@ -13,7 +14,7 @@ from benchmarks.oracles import Reference
 from requant.llm.layout import DECODE
 from requant.llm.settings import Settings
 from requant.targets.onnx import qnn
-from tests.support.decoders import compiled, decoder, texts, tokens
+from tests.support.decoders import CHAT, compiled, decoder, texts, tokenizer, tokens
 
 HTP, U85 = "htp-sm8650", "ethos-u85-256"
 program = cache(compiled)
@@ -143,6 +144,36 @@ def test_a_context_that_is_no_whole_number_of_chunks_in_half_precision():
     assert (model.dtype, model.training, model.config._attn_implementation) == (torch.bfloat16, True, "sdpa")
     with torch.no_grad():
         assert decibels(model.float().eval()(IDS[:, :19]).logits, llm.logits(IDS[:, :19])) > 32
+
+
+def test_a_model_that_cannot_be_copied_keeps_its_attention():
+    model = decoder(num_hidden_layers=1)
+    model.lock = threading.Lock()
+    llm = compiled("cpu", model)
+    assert model.config._attn_implementation == "sdpa"
+    with torch.no_grad():
+        assert decibels(model(IDS).logits, llm.logits(IDS)) > 32
+
+
+def test_a_negative_stop_token_is_none(tmp_path):
+    model = decoder(num_hidden_layers=1)
+    model.generation_config.eos_token_id = [-1, 3]
+    compiled("cpu", model).save(tmp_path)
+    assert requant.load(tmp_path)._layout.stop_tokens == (3, 257)
+
+
+def test_a_template_that_needs_a_system_message():
+    strict = tokenizer("{% if messages[0].role != 'system' %}{{ raise_exception('System first') }}{% endif %}" + CHAT)
+    llm = compiled("cpu", decoder(num_hidden_layers=1), tokenizer=strict)
+    assert "no chat was calibrated" in llm.report.notes[0]
+    assert llm.generate([{"role": "system", "content": "Hi"}], 4) == llm.generate("<s>s:Hi</s>a:", 4)
+    with pytest.raises(requant.Error, match="System first"):
+        llm.generate("Hi", chat=True)
+
+
+def test_a_few_held_out_tokens_are_noted():
+    report = compiled("cpu", decoder(num_hidden_layers=1), texts=["".join(texts())[:62]]).report
+    assert "Only 2 tokens were held out" in report.notes[0]
 
 
 def test_the_report_measures_the_program():

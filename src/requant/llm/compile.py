@@ -21,7 +21,7 @@ from requant.llm.model import LanguageModel
 from requant.llm.quantize import Quantized, quantize
 from requant.llm.report import Accuracy, Cycles, Report
 from requant.llm.settings import Settings
-from requant.llm.texts import Passage, filled, passages, read_tokens
+from requant.llm.texts import Passage, as_chat, filled, passages, read_tokens
 from requant.ops import Linear
 from requant.progress import bar, step
 from requant.saved.describe import recipe
@@ -100,7 +100,8 @@ def compile_llm(
     else:
         scored, measured_on = fitting, "calibration"
 
-    quantized = quantize(decoder, filled(fitting, tokenizer, context), settings)
+    chat = as_chat(fitting[0], tokenizer, context)
+    quantized = quantize(decoder, filled(fitting + chat, context), settings)
     memory.release()
     files = source.tokenizer_files(tokenizer)
     ends = source.stop_tokens(decoder, tokenizer)
@@ -119,6 +120,10 @@ def compile_llm(
     notes = [*quantized.notes, *(note for _, built in parts for note in built.notes)]
     if measured_on == "calibration":
         notes.append(f"No text could be held out, so other text will do worse. Give {4 * context:,} tokens or more.")
+    if measured_on == "held-out" and accuracy.tokens < context:
+        notes.append(f"Only {accuracy.tokens} tokens were held out, so the figures are rough. Give more text.")
+    if tokenizer.chat_template and not chat:
+        notes.append("The chat template refuses a lone user's message, so no chat was calibrated. Put some in texts.")
     facts = {
         "model": name,
         "target": settings.target.name,

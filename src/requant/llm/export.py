@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from requant.capture import capture
-from requant.capture.stand_in import stand_in
 from requant.data.files import hub
 from requant.data.files.reading import first_line
 from requant.errors import DataError, Error, UnsupportedError
@@ -25,7 +24,7 @@ from requant.ir import Graph
 from requant.ir.evaluate import Interpreter
 from requant.llm.layout import DECODE, LOGITS, PREFILL, Cached, Conversation, Layout
 from requant.llm.resize import resized
-from requant.llm.source import not_a_decoder
+from requant.llm.source import not_a_decoder, with_attention
 from requant.numerics.encoding import Array
 
 _ATTENTION = "requant"
@@ -103,8 +102,7 @@ def export(decoder: Any, context: int, chunk: int) -> tuple[Graph, Layout]:
     if distance(first[:3], second[:3]) > 1e-5:
         raise not_a_decoder(type(decoder).__name__, "its tokens see later ones")
     hub.library().AttentionInterface.register(_ATTENTION, _attend)
-    model: Any = stand_in(decoder, {})
-    model.config._attn_implementation = _ATTENTION
+    model = with_attention(decoder, _ATTENTION, {})
     for module in model.modules():
         # These change only past some length, by a branch that cannot be traced. `check` tells if it is reached.
         if getattr(module, "rope_type", None) in ("dynamic", "longrope"):

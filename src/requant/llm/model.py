@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from requant.data.files.reading import first_line
 from requant.errors import DataError
 from requant.llm.layout import LAYOUT, LOGITS, Conversation, Layout
 from requant.llm.report import Report
@@ -115,22 +114,17 @@ class LanguageModel:
         return f"<requant.LanguageModel for {self._runner.manifest.target}, context {self._layout.context}>"
 
     def _chat(self, prompt: Prompt) -> list[int]:
-        if not (
-            isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping))
-        ):
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not (isinstance(messages, Sequence) and messages and isinstance(messages[0], Mapping)):
             raise DataError(
                 f"The prompt is {prompt!r:.60}. Pass one text, or a list of messages with role and content."
             )
         if not self.tokenizer.chat_template:
             raise DataError("The model has no chat template. Pass a text to continue, without chat.")
-        try:
-            return encode_chat(
-                self.tokenizer, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            )
-        except Exception as error:  # A template may raise anything.
-            raise DataError(
-                f"The chat template cannot take the prompt: {first_line(error)}. Check its roles and contents."
-            ) from error
+        for message in messages:  # A template would print nothing, or "None", in its place.
+            if isinstance(message, Mapping) and message.get("content") is None and "tool_calls" not in message:
+                raise DataError(f"The message {message!r:.60} has no content. Give each a role and content.")
+        return encode_chat(self.tokenizer, messages)
 
     def _checked(self, tokens: list[int], more: int) -> list[int]:
         context, vocabulary = self._layout.context, self._layout.vocabulary

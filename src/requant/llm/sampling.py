@@ -17,11 +17,11 @@ def check_count(name: str, value: object, least: int) -> None:
 
 class Sampler:
     def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
-        if not 0 <= temperature < math.inf:
-            raise Error(f"temperature={temperature}: it must be 0 or more.")
+        if not (isinstance(temperature, int | float | np.number) and 0 <= temperature < math.inf):
+            raise Error(f"temperature={temperature!r}: it must be a number, 0 or more.")
         check_count("top_k", top_k, 1)
-        if not 0 < top_p <= 1:
-            raise Error(f"top_p={top_p}: it must be above 0, and at most 1.")
+        if not (isinstance(top_p, int | float | np.number) and 0 < top_p <= 1):
+            raise Error(f"top_p={top_p!r}: it must be a number above 0, and at most 1.")
         check_count("seed", seed, 0)
         if not temperature and (top_k is not None or top_p < 1):
             raise Error("top_k and top_p are for sampling. Give a temperature above 0, or leave them out.")

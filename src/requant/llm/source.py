@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import tempfile
 from collections.abc import Mapping
@@ -42,9 +43,15 @@ def open_decoder(model: object, trust_remote_code: bool) -> Any:
 
     if any(tensor.is_meta for tensor in model.parameters()):
         raise DataError(f"{name} has weights on the meta device. Load it whole, with no device_map.")
-    decoder: Any = stand_in(model, {id(x): plain(x) for x in (*model.parameters(), *model.buffers())})
-    decoder.config._attn_implementation = "eager"
-    return decoder
+    return with_attention(model, "eager", {id(x): plain(x) for x in (*model.parameters(), *model.buffers())})
+
+
+def with_attention(model: nn.Module, attention: str, replacements: Mapping[int, torch.Tensor]) -> Any:
+    """A stand-in with its own configs. It would share them if the model holds something that cannot be copied."""
+    configs: dict[int, Any] = {id(x.config): x.config for x in model.modules() if hasattr(x, "can_generate")}
+    result: Any = stand_in(model, {**replacements, **copy.deepcopy(configs)})
+    result.config._attn_implementation = attention
+    return result
 
 
 def open_tokenizer(tokenizer: Any, decoder: Any, trust_remote_code: bool) -> Any:
@@ -60,7 +67,8 @@ def open_tokenizer(tokenizer: Any, decoder: Any, trust_remote_code: bool) -> Any
 
 def stop_tokens(decoder: Any, tokenizer: Any) -> tuple[int, ...]:
     ends = getattr(decoder.generation_config, "eos_token_id", None)
-    return tuple(sorted({*(ends if isinstance(ends, list | tuple) else [ends]), tokenizer.eos_token_id} - {None}))
+    tokens = {*(ends if isinstance(ends, list | tuple) else [ends]), tokenizer.eos_token_id}
+    return tuple(sorted(token for token in tokens if token is not None and token >= 0))  # -1 stands for none.
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from datetime import date
 from itertools import cycle, islice
 from typing import Any
 
+from requant.data.files.reading import first_line
 from requant.errors import DataError
 
 Passage = list[int]
@@ -22,7 +23,12 @@ def encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
 
 
 def encode_chat(tokenizer: Any, messages: Any, **variables: Any) -> list[int]:
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
+    except Exception as error:  # A template may raise anything.
+        raise DataError(
+            f"The chat template cannot take the prompt: {first_line(error)}. Check its roles and contents."
+        ) from error
     return encode(tokenizer, text, special=False)
 
 
@@ -54,10 +60,16 @@ def passages(tokens: list[int], tokenizer: Any, context: int) -> list[Passage]:
     return [start + tokens[at : at + length] for at in range(0, len(tokens), length)]
 
 
-def filled(given: list[Passage], tokenizer: Any, context: int) -> list[Passage]:
-    """Passages of `context` tokens. The first tokens of a chat are extreme ones, so one passage starts as chats do."""
-    if tokenizer.chat_template:
-        opening = tokenizer.decode(given[0][: context // 4], skip_special_tokens=True)
-        today = date(2025, 1, 1).strftime  # Some templates print it, and the program must not depend on it.
-        given = [*given, encode_chat(tokenizer, [{"role": "user", "content": opening}], strftime_now=today)]
+def as_chat(passage: Passage, tokenizer: Any, context: int) -> list[Passage]:
+    """Its opening as a user's message, if the template takes that. The first tokens of a chat are extreme ones."""
+    opening = tokenizer.decode(passage[: context // 4], skip_special_tokens=True)
+    today = date(2025, 1, 1).strftime  # Some templates print it, and the program must not depend on it.
+    try:
+        return [encode_chat(tokenizer, [{"role": "user", "content": opening}], strftime_now=today)]
+    except DataError:
+        return []
+
+
+def filled(given: list[Passage], context: int) -> list[Passage]:
+    """Passages of `context` tokens."""
     return [(passage + list(islice(cycle(given[0][1:]), context)))[:context] for passage in given]
