@@ -119,6 +119,7 @@ def test_the_commands(folder, llm):
     for words, message in (
         (("generate", folder, "x" * 30), "outgrow the context"),
         (("run", folder, folder.parent / "text.txt", "-o", folder.parent / "y.npz"), "Use `requant generate`"),
+        (("compare", folder, "--device-output", folder.parent / "text.txt"), "Use `requant generate`"),
         ((*compile_words, "--llm"), "needs --calibration"),
         ((*compile_words, "--llm", "--min-sqnr", 0), "--min-sqnr does not apply"),
         ((*compile_words, "--context", 32), "Add --llm"),

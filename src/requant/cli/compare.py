@@ -13,6 +13,7 @@ import numpy as np
 from requant.cli.output import Result, table
 from requant.data.files import arrays, texts
 from requant.errors import DataError
+from requant.llm.layout import LAYOUT
 from requant.numerics.encoding import Array
 from requant.saved.folder import EXAMPLE, read_folder
 from requant.saved.manifest import Port
@@ -23,6 +24,8 @@ TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".json")
 
 def compare_outputs(folder: Path, device_output: Path, device_input: Path | None, tolerance: int) -> Result:
     manifest, files = read_folder(folder)
+    if LAYOUT in manifest.files:
+        raise DataError(f"{folder} is a language model, whose graphs cannot be compared. Use `requant generate`.")
     inputs = read_tensors(device_input or folder / EXAMPLE, [port for port in manifest.tensors if port.name])
     values = Runner(manifest, files)({name: array[None] for name, array in inputs.items()})
     found = read_tensors(device_output, [*manifest.results, *manifest.taps])
