@@ -86,6 +86,26 @@ def test_a_gain_for_each_of_many_16_bit_channels(layer, shape):
 
 
 @needs_qnn
+def test_an_8_bit_rms_norm_with_rows_along_several_axes():
+    model = module(lambda self, *xs: [self.norm(x) for x in xs], norm=nn.RMSNorm(8))
+    assert min(Program(model, normal_samples((1, 16, 4, 8), (16, 4, 8)), HTP, "a8w8").scores("htp")) > 30
+
+
+@needs_qnn
+def test_a_16_bit_gate_on_a_widened_tensor():
+    gate = module(lambda self, x: x * x.sigmoid())
+    model = module(lambda self, *xs: [self.gate(x + x.flip(1)) for x in xs], gate=gate)
+    data = normal_samples((1, 16, 4, 4), (1, 32, 7, 7), (16, 4, 4), (1, 16, 1, 1))
+    assert min(Program(model, data, HTP, "a8w8", overrides={"gate": "a16w8"}).scores("htp")) > 30
+
+
+@needs_qnn
+def test_a_16_bit_silu_between_a_norm_and_a_pool():
+    model = nn.Sequential(nn.GroupNorm(4, 16), nn.SiLU(), nn.AdaptiveAvgPool2d(1)).eval()
+    assert Program(model, normal_samples((1, 16, 4, 4)), HTP, "a16w8").scores("htp")[0] > 40
+
+
+@needs_qnn
 def test_a_product_of_rank_5_inputs():
     data = normal_samples((2, 2, 3, 4, 8), (2, 1, 3, 8, 4))
     program = Program(module(lambda self, a, b: a @ b), data, HTP, "a8w8", quantized_io=True)

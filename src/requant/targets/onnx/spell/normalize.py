@@ -11,6 +11,7 @@ from requant.ir import DType, Node
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import ChannelAffine, LogSoftmax, Normalize, Softmax
 from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES
+from requant.targets.onnx.sizes import reshape
 from requant.targets.onnx.spell.table import spells
 from requant.targets.onnx.writer import Tensor, Writer, unsigned
 
@@ -61,7 +62,16 @@ def _softmax(w: Writer, node: Node, op: Softmax) -> Tensor:
 @spells(Normalize, htp_rank=4)
 def _normalize(w: Writer, node: Node, op: Normalize) -> Tensor:
     """On the last axis, with the gain and bias that follow where they fit."""
-    x, affine = w[node.inputs[0]], fused_affine(w, node)
+    x = w[node.inputs[0]]
+    if w.chip and not op.centred and x.encoding and x.encoding.bits == 8 and sum(n > 1 for n in node.shape[:-1]) > 1:
+        # The HTP's 8-bit RMS norm gives garbage unless its rows lie along one axis.
+        rows = reshape(w, x, (math.prod(node.shape[:-1]), node.shape[-1]))
+        return reshape(w, _normalize_rows(w, node, op, rows), node.shape)
+    return _normalize_rows(w, node, op, x)
+
+
+def _normalize_rows(w: Writer, node: Node, op: Normalize, x: Tensor) -> Tensor:
+    affine = fused_affine(w, node)
     attributes = {"axis": -1, "epsilon": float(op.epsilon)}
     kind = "LayerNormalization" if op.centred else "RMSNormalization"
     if affine is None:

@@ -9,7 +9,7 @@ import torch
 
 from requant.ir import Node
 from requant.numerics.encoding import Array, Codes, Encoding
-from requant.ops import Add, Mul, Pointwise, Sub
+from requant.ops import Add, Pointwise, Sub
 from requant.precision import DYNAMIC, Precision
 from requant.targets.onnx.chips import Chip
 from requant.targets.onnx.spell.lookup import look_up
@@ -147,7 +147,8 @@ def _pointwise(w: Writer, node: Node, op: Pointwise) -> Tensor:
         y = FORMULAS[op.function](w.apply, x, *op.arguments)
         if w.chip and node.encoding.bits == 16 and op.function in _IMPOSED:
             y = w.quantize(y, _IMPOSED[op.function])
-            if node not in w.graph.results and all(isinstance(x.op, Add | Sub | Mul) for x in w.graph.readers[node]):
+            # Not Mul: with no conversion between them, the HTP fuses x * f(x) into a kernel that can give garbage.
+            if node not in w.graph.results and all(isinstance(x.op, Add | Sub) for x in w.graph.readers[node]):
                 return y  # These take any encoding, which saves the conversion.
         return w.convert(y, node.type.encoding)
 
