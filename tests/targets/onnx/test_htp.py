@@ -106,6 +106,13 @@ def test_a_16_bit_silu_between_a_norm_and_a_pool():
 
 
 @needs_qnn
+def test_a_16_bit_hard_sigmoid_that_meets_a_constant():
+    ramp = torch.linspace(0, 1, 14)
+    model = module(lambda self, x, y: (self.gate(x) * ramp, self.gate(y) + ramp), gate=nn.Hardsigmoid())
+    assert min(Program(model, normal_samples((1, 4, 14, 14), (1, 4, 14, 14)), HTP, "a16w8").scores("htp")) > 40
+
+
+@needs_qnn
 def test_a_product_of_rank_5_inputs():
     data = normal_samples((2, 2, 3, 4, 8), (2, 1, 3, 8, 4))
     program = Program(module(lambda self, a, b: a @ b), data, HTP, "a8w8", quantized_io=True)

@@ -104,7 +104,7 @@ _SMALLEST_NATIVE_SPAN = 1 / 4
 
 # At 16 bits the provider gives these results its own encodings, whatever the file says.
 _IMPOSED = {
-    "sigmoid": Encoding.per_tensor(Codes.full(16, signed=False), 2.0**-16),
+    **dict.fromkeys(("sigmoid", "hardsigmoid"), Encoding.per_tensor(Codes.full(16, signed=False), 2.0**-16)),
     "tanh": Encoding.per_tensor(Codes.full(16, signed=False), 2.0**-15, 1 << 15),
 }
 
