@@ -24,6 +24,7 @@ from requant.pipeline.tune import Data, Tuner, divide
 from requant.progress import bar
 from requant.report.accuracy import Accuracy, independent_rows, measure
 from requant.report.data import MetricResult
+from requant.report.emulator import emulator_warning
 from requant.report.gather import gather
 from requant.report.metric import check_metric, scored_by
 from requant.report.report import Report
@@ -204,6 +205,10 @@ def compile(
         decisions=decisions,
         metric=tuned.measured.metric,
     )
+    if options.effort != "fast" and (
+        fault := emulator_warning(runner, tuned.outcome.float_graph, captured.reference, feeder, scored)
+    ):
+        report = report.model_copy(update={"warning": " ".join(filter(None, [fault, report.warning]))})
     if report.warning is not None:
         warnings.warn(report.warning, AccuracyWarning, stacklevel=2)
     return Compiled(runner, report, captured.signature.output_tree)

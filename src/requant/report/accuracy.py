@@ -82,7 +82,9 @@ class Tally:
         )
 
 
-def measure(runner: Runner, reference: Reference, feeder: Feeder, samples: Iterable[Feed | Reset]) -> Accuracy:
+def measure(
+    runner: Runner, reference: Reference, feeder: Feeder, samples: Iterable[Feed | Reset], engine: str | None = None
+) -> Accuracy:
     """With state, each side feeds back its own outputs, so that drift counts."""
     manifest = runner.manifest
     passed = [state for state in manifest.state if state.kind == "argument"]
@@ -96,7 +98,7 @@ def measure(runner: Runner, reference: Reference, feeder: Feeder, samples: Itera
             model, real_state, file_state = reference() if manifest.buffers else model, {}, {}
             runner.reset()
             continue
-        values = runner(file_inputs(manifest, group) | file_state, len(group))
+        values = runner(file_inputs(manifest, group) | file_state, len(group), engine)
         actual = {name: from_file(port, values[name]) for name, port in ports.items()}
         for index, feed in enumerate(group):
             expected = _float_outputs(model, feeder, {**feed, **real_state}, count)

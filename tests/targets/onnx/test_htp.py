@@ -113,6 +113,16 @@ def test_a_16_bit_hard_sigmoid_that_meets_a_constant():
 
 
 @needs_qnn
+def test_a_compile_warns_where_the_emulator_is_wrong(monkeypatch):
+    model, data = module(lambda self, x: x.sigmoid() * 3 + x), normal_samples((3, 6))
+    assert requant.compile(model, data, HTP, precision="a16w8").report.warning is None
+    real = qnn.HtpEngine.__call__
+    monkeypatch.setattr(qnn.HtpEngine, "__call__", lambda *given: {name: 2 * y for name, y in real(*given).items()})
+    with pytest.warns(requant.AccuracyWarning, match=r"On Qualcomm's emulator, output has an SQNR of -?0\.0 dB"):
+        requant.compile(model, data, HTP, precision="a16w8")
+
+
+@needs_qnn
 def test_a_product_of_rank_5_inputs():
     data = normal_samples((2, 2, 3, 4, 8), (2, 1, 3, 8, 4))
     program = Program(module(lambda self, a, b: a @ b), data, HTP, "a8w8", quantized_io=True)
