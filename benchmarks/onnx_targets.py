@@ -18,6 +18,7 @@ from torch import nn
 from benchmarks import hard_cases, harness, measures, oracles
 from benchmarks.harness import Figure
 from benchmarks.subjects import Program, Subject, arrays, benchmark, call, sqnr
+from requant.targets.onnx.cpu import EXACT_KERNELS, config_here
 from requant.targets.onnx.runtime import onnxruntime
 from requant.targets.tosa.deserialize import deserialize
 
@@ -98,10 +99,10 @@ def peer_files(subject, folder, names):
 
 
 def open_file(path):
-    """Every file runs on one thread, and with the setting that makes 8-bit weights right without VNNI."""
+    """Every file runs on one thread, and with the exact kernels if this processor needs them."""
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry(EXACT_KERNELS, config_here()[EXACT_KERNELS])
     session = onnxruntime().InferenceSession(path, options)
     names = [value.name for value in session.get_inputs()]
     return lambda *inputs: torch.from_numpy(session.run(None, dict(zip(names, arrays(inputs), strict=True)))[0])

@@ -9,6 +9,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 import requant
+from requant.targets.onnx import cpu
 from tests.support import compiling
 from tests.support.onnx_programs import Program, normal_samples, samples
 from tests.support.small_models import linear, module, normal, seeded
@@ -78,6 +79,12 @@ def test_the_largest_products_do_not_saturate(precision):
     program = Program(model, samples(lambda: (torch.rand(1, 16, 2, 16) * 0.2 + 0.8,)), "cpu", precision)
     assert min(program.scores()) > 40
     assert "x64quantprecision" in program.report
+
+
+@pytest.mark.parametrize(("capabilities", "exact"), [({"avx2": True}, "1"), ({"avx_vnni": True}, "0"), ({}, "1")])
+def test_the_exact_kernels_are_asked_for_only_without_vnni(capabilities, exact, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    assert cpu.config_here()["session.x64quantprecision"] == exact
 
 
 def test_a_float_layer_between_integer_ones_stays_float():

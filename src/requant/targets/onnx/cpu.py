@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import onnx_ir as onnx
+import torch
 
 from requant.ir import Graph, Node, rewrite_to_fixed_point
 from requant.ir.program import Part
@@ -23,14 +24,21 @@ from requant.targets.onnx.model import Written, write, write_sharing
 from requant.targets.onnx.prepare import COMMON_RULES
 from requant.targets.onnx.runtime import SessionEngine, open_session
 
+# Without VNNI, x86's unsigned-by-signed kernels add two products in 16 bits and saturate. This avoids them.
+EXACT_KERNELS = "session.x64quantprecision"
 SESSION_CONFIG = {
-    # Without VNNI, x86's unsigned-by-signed kernels add two products in 16 bits and saturate. This avoids them there.
-    "session.x64quantprecision": "1",
+    EXACT_KERNELS: "1",
     # Where onnxruntime itself turns a product into MatMulNBits, it must not cut the activations to 8 bits.
     "session.qdq_matmulnbits_accuracy_level": "1",
     # It would merge the two encodings of a conversion into a third.
     "session.disable_double_qdq_remover": "1",
 }
+
+
+def config_here() -> dict[str, str]:
+    """With VNNI the usual kernels are exact, and twice as fast."""
+    has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
+    return SESSION_CONFIG | {EXACT_KERNELS: str(int(not has_vnni))}
 
 
 class CpuTarget(Target):
@@ -60,8 +68,8 @@ class CpuTarget(Target):
         notes = list(built.notes)
         if written.has_signed_weights:
             notes.append(
-                'If you open the file yourself, set the session option "session.x64quantprecision" to "1". Without '
-                "it, results are wrong on x86 processors that lack VNNI."
+                f'If you open the file yourself on an x86 processor that lacks VNNI, set the option "{EXACT_KERNELS}" '
+                'to "1". Without it, results are wrong there.'
             )
         if unfused:
             notes.append(
@@ -74,7 +82,7 @@ class CpuTarget(Target):
         )
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
-        return SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", SESSION_CONFIG))
+        return SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", config_here()))
 
 
 def _optimized(written: Written) -> tuple[dict[str, int], list[Node]]:
