@@ -1,12 +1,12 @@
 """A Hugging Face decoder at context 256: accuracy, speed, and what its compile costs.
 
 Accuracy is over passages of 128 tokens, through `llm.logits` on the saved folder. HTP results are the emulator's, and
-cycles are Vela's estimates. Each precision is compiled in a fresh process, whose peak memory is reported.
+cycles are Vela's estimates. Each precision is compiled in a fresh process, whose peak memory is reported
+together with that of the vendor's compiler.
 """
 
 import json
 import multiprocessing
-import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -22,7 +22,7 @@ import requant
 from benchmarks import harness, oracles
 from benchmarks.chips import U85
 from benchmarks.harness import Figure
-from benchmarks.resources import timed
+from benchmarks.resources import memory_with_children, own_peak_mib, timed
 from requant.llm import build, source
 from requant.llm.layout import DECODE
 from requant.llm.model import LanguageModel
@@ -61,8 +61,9 @@ class Decoder:
 def _compile(name, calibration, folder, settings):
     decoder = source.open_decoder(name, False)
     lines = calibration.read_text("utf-8").splitlines(keepends=True)
-    seconds = timed(lambda: requant.compile_llm(decoder, lines, context=CONTEXT, **settings).save(folder))
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    with memory_with_children() as held:
+        seconds = timed(lambda: requant.compile_llm(decoder, lines, context=CONTEXT, **settings).save(folder))
+    peak = max(own_peak_mib(), *held)
     return {"seconds": seconds, "peak": peak, "exports": sum(export_seconds(decoder, n) for n in (CHUNK, 1))}
 
 

@@ -7,14 +7,16 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 
+import psutil
 import torch
 from torch.utils._pytree import tree_map
 
@@ -102,5 +104,26 @@ def _compile_streamed(folder: Path, count: int, settings: dict[str, str]) -> flo
     samples = torch.load(folder / "samples.pt")
     stream = (tree_map(torch.clone, sample) for sample in islice(cycle(samples), count))
     requant.compile(folder / "model.pt2", stream, effort="fast", **settings)
-    # Linux only. `ru_maxrss` would start from the parent's peak.
+    return own_peak_mib()
+
+
+def own_peak_mib() -> float:
+    """Linux only. `ru_maxrss` would start from the parent's peak."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+@contextmanager
+def memory_with_children() -> Iterator[list[float]]:
+    """The MiB that this process and its children hold together, four times a second."""
+    me, held, done = psutil.Process(), [], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.25):
+            with suppress(psutil.NoSuchProcess):
+                held.append(sum(x.memory_info().rss for x in (me, *me.children(recursive=True))) / 2**20)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield held
+    finally:
+        done.set()

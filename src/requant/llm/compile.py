@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from requant import memory
 from requant.errors import AccuracyWarning, Error
 from requant.ir.program import Part
-from requant.llm import memory, source
+from requant.llm import source
 from requant.llm.build import build, describe
 from requant.llm.export import eager_logits
 from requant.llm.layout import DECODE, LAYOUT, PREFILL

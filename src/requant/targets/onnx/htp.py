@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 
+from requant import memory
 from requant.ir import Graph, Node, rewrite_to_fixed_point
 from requant.ir.program import Part
 from requant.ir.trace import Trace
@@ -43,7 +44,9 @@ class HtpTarget(Target):
 
     def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
         """Parts that keep their weights once in `data_file`, and once in a context binary."""
-        return self._compiled(write_sharing(parts, self.chip, options.quantized_io, data_file))
+        written = write_sharing(parts, self.chip, options.quantized_io, data_file)
+        memory.release()
+        return self._compiled(written)
 
     def _compiled(self, written: Sequence[Written]) -> list[Built]:
         """The last part carries the context's files, figures and notes."""
