@@ -26,6 +26,13 @@ def test_constant_channels_go_into_the_next_bias(weight, left):
     assert widths(checked(prune_channels, b.graph(b.conv(y, 2, 3)))) == [left, 2]
 
 
+@pytest.mark.parametrize(("multiple", "left"), [(2, 4), (3, 3), (4, 4), (16, 6)])
+def test_a_convolution_keeps_a_multiple_of_channels(multiple, left):
+    b = Sketch()
+    graph = b.graph(b.conv(b(RELU, half_dead(b, b.x(1, 4, 5, 5))), 2, 3))
+    assert widths(checked(lambda graph: prune_channels(graph, multiple), graph)) == [left, 2]
+
+
 def test_padded_reader_keeps_a_channel_that_is_not_zero():
     b = Sketch()
     y = b(RELU, half_dead(b, b.x(1, 4, 5, 5)))

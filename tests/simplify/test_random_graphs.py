@@ -72,7 +72,7 @@ def random_graph(seed):
 @pytest.mark.parametrize("seed", range(120))
 def test_rewrites_keep_the_meaning(seed):
     graph = random_graph(seed)
-    checked(prune_channels, graph)
+    checked(lambda graph: prune_channels(graph, 1 + seed % 3), graph)
     simple = checked(fuse_tables, checked(prune_channels, checked(simplify, graph)))
     statistics = calibrate(simple, [random_feed(simple)], channel_axes(simple) | sliced_axes(simple))
     for rewrite in (equalize, smooth):

@@ -44,7 +44,7 @@ def front(graph: Graph, samples: Samples, target: Target, options: Options, trac
     if options.inputs:
         graph = attach_sensors(graph, options.inputs, _open_ranges(samples, options))
         graph = trace("sensors", fold_into_padded(simplify(graph)))
-    graph = trace("prune", prune_channels(trace("simplify", simplify(graph))))
+    graph = trace("prune", prune_channels(trace("simplify", simplify(graph)), target.channel_multiple))
     masks = mask_input_candidates(graph)
     if masks and samples is not None:
         graph = trace("masks", bound_mask_inputs(graph, mask_ranges(finite(samples, masks), masks)))

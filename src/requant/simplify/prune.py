@@ -23,9 +23,10 @@ from requant.simplify.edit import response
 _NEGLIGIBLE = 1e-9
 
 
-def prune_channels(graph: Graph) -> Graph:
+def prune_channels(graph: Graph, multiple: int = 1) -> Graph:
+    """A convolution that loses channels is left with a `multiple` of them."""
     while True:
-        previous, graph = graph, _prune_once(graph)
+        previous, graph = graph, _prune_once(graph, multiple)
         if graph is previous:
             return graph
 
@@ -36,7 +37,7 @@ def _is_channelwise(node: Node) -> bool:
     return node.is_real and not isinstance(node.op, ops.Where)
 
 
-def _prune_once(graph: Graph) -> Graph:
+def _prune_once(graph: Graph, multiple: int) -> Graph:
     trace = ChannelTrace(graph, _is_channelwise)
     needed = trace.fixed.copy()
     needed[list(trace.guests.values())] = True
@@ -54,8 +55,11 @@ def _prune_once(graph: Graph) -> Graph:
         if node in trace.sources and isinstance(node.op, ops.Conv | ops.ChannelAffine) and _groups(node) > 1:
             needed[lanes.channels] = True
             needed[trace.lanes[x].channels if reads else []] = True
-    for lanes in trace.lanes.values():
+    for node, lanes in trace.lanes.items():
         needed[lanes.channels[0]] |= not needed[lanes.channels].any()
+        if isinstance(node.op, ops.Conv):
+            spare = lanes.channels[~needed[lanes.channels]]
+            needed[spare[: (len(spare) - len(lanes.channels)) % multiple]] = True
     if all(needed[lanes.channels].all() for lanes in trace.lanes.values()):
         return graph
     originals = {node.name: node for node in trace.lanes}

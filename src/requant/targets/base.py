@@ -73,6 +73,7 @@ class Target(ABC):
     scheme: Scheme
     engines: Mapping[str, str]  # Each engine's name and how the report describes it. The first is the default.
     own_options: frozenset[str]  # Which of the target-specific options it takes.
+    channel_multiple = 1  # A convolution is slower if its channels are no multiple of this.
 
     def takes(self, precision: Precision) -> bool:
         return str(precision) in self.precisions

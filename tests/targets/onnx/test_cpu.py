@@ -2,6 +2,7 @@
 
 import json
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -45,6 +46,27 @@ def test_a_cnn_is_integers_from_end_to_end():
     )
     assert found["QuantizeLinear"] == found["DequantizeLinear"] == 1
     assert program.scores()[0] > 30
+
+
+def test_convolutions_get_the_channels_of_the_direct_kernel():
+    model = seeded(lambda: nn.Sequential(nn.Conv2d(3, 48, 3), nn.ReLU(), nn.Conv2d(48, 16, 3)))
+    model[0].weight.data[:17] = 0
+    program = Program(model, normal_samples((1, 3, 9, 9)), "cpu", "a8w8")
+    inferred = onnx.shape_inference.infer_shapes(onnx.load_from_string(program.files["model.onnx"]), data_prop=True)
+    shapes = {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in inferred.graph.value_info}
+    assert [shapes[conv.input[1]][:2] for conv in program.nodes("Conv")] == [[32, 4], [16, 32]]
+    assert kernels(program)["QLinearConv"] == 2
+    assert program.scores()[0] > 30
+
+
+@pytest.mark.parametrize("precision", ["a8w8", "a8w4"])
+def test_padded_weights_do_not_saturate_on_the_exact_kernels(precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    model = module(lambda self, x: (self.a(x), self.b(x.flip(3))), a=nn.Conv2d(3, 16, 3), b=nn.Conv2d(3, 16, 2))
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 1.0)
+    program = Program(model, samples(lambda: (torch.rand(1, 3, 6, 6) * 0.2 + 0.8,)), "cpu", precision)
+    assert program.nodes("Pad") and min(program.scores()) > 40
 
 
 def test_a_transformer_is_float_between_its_linear_layers():

@@ -45,6 +45,7 @@ class CpuTarget(Target):
     name = "cpu"
     precisions = ("a8w8", "a16w8", "a8w4", "a16w4", "dynamic")
     own_options = frozenset({"quantized_io", "dynamic_shapes"})
+    channel_multiple = 16  # Otherwise onnxruntime leaves its direct kernels for ones that take twice as long.
 
     def __init__(self) -> None:
         self.scheme, self.engines = CpuScheme(), {"onnxruntime": "onnxruntime on this CPU"}

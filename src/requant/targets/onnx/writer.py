@@ -162,7 +162,8 @@ class Writer:
         """The scales and zero points."""
         assert x.encoding is not None
         zero_points = x.encoding.zero_points.astype(self.storage(x.encoding.codes))
-        owner = x.value if x.value.const_value else None  # onnxruntime rewrites a weight's zero points in place.
+        # onnxruntime rewrites a weight's zero points in place.
+        owner = x.value if x.value.const_value or x.encoding.axis is not None else None
         return self.constant(x.encoding.scales.astype(np.float32)), self.constant(zero_points, owner=owner)
 
     def _round(self, x: Tensor, encoding: Encoding) -> Tensor:

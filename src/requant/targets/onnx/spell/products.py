@@ -22,6 +22,7 @@ from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, unsigned
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level. The others are slower than float.
 _MOST_GAINS = 256  # The channels of a depthwise 1x1 convolution of 16 bits, on the HTP.
+_DOT_CHANNELS, _FEWEST_DIRECT_OUTPUTS, _MOST_PADDED_TAPS = 4, 16, 49
 
 
 def _objection(node: Node, precision: Precision, chip: Chip | None) -> str | None:
@@ -74,8 +75,24 @@ def _convolve(w: Writer, node: Node, x: Tensor, window: Window, groups: int) -> 
         zeros = np.broadcast_to(weight.encoding.spread(codes.shape)[1], codes.shape).astype(codes.dtype)
         rows, (left, right) = window.padding
         codes, window = np.concatenate([codes, zeros], 3), Window((1, 2), window.stride, (rows, (left, right + 1)))
-    operands = _operands(w, node, x, codes)
-    return w.apply("Conv", *operands, to=node.type.encoding, group=groups, **window_attributes(window))
+    x, weights, bias = _operands(w, node, x, codes)
+    if w.chip is None and groups == 1 and (missing := _missing_channels(x, weights, codes)):
+        amounts = w.integers([0, 0, 0, 0, 0, missing, 0, 0])
+        x = w.select("Pad", x, amounts, w.real(0.0, x.encoding))
+        weights = replace(weights, value=w.emit("Pad", weights, amounts).value)  # Folded as the file is loaded.
+    return w.apply("Conv", x, weights, bias, to=node.type.encoding, group=groups, **window_attributes(window))
+
+
+def _missing_channels(x: Tensor, weights: Tensor, codes: Array) -> int:
+    """The input channels that a convolution lacks for onnxruntime's direct kernel, as a picture's first does.
+
+    That kernel reads four at a time, and has up to twice the speed. With a wide window, the padding costs more.
+    """
+    if not (x.encoding and x.encoding.bits == 8 and weights.encoding and weights.encoding.axis == 0):
+        return 0
+    outputs, inputs, height, width = codes.shape
+    direct = not weights.encoding.zero_points.any() and outputs >= _FEWEST_DIRECT_OUTPUTS and outputs % 8 == 0
+    return int(-inputs % _DOT_CHANNELS) if direct and height * width <= _MOST_PADDED_TAPS else 0
 
 
 @spells(Conv, objection=_objection)
