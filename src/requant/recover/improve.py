@@ -1,4 +1,4 @@
-"""Try the techniques that cost no cycles, and keep each only where it measures better.
+"""Try the techniques that mend accuracy, and keep each only where it measures better.
 
 A few samples cannot tell close candidates apart. So a technique that usually wins is kept unless it loses by more than
 the measurement's own error, and any other must win by more than that. How much is tried follows from the graph's
@@ -16,7 +16,7 @@ from requant.ir.evaluate import Feed
 from requant.quantize.scheme import Scheme
 from requant.recover.candidate import Candidate, Effort, PrecisionOf
 from requant.recover.judge import Judge, Score
-from requant.recover.rescale import RANGE_METHODS, RESCALINGS, rescaled
+from requant.recover.rescale import RANGE_METHODS, RESCALINGS, TOKENS, by_token, rescaled
 from requant.recover.rounding import fit, with_rounded
 from requant.recover.work import Subset, count, passes
 from requant.reset import Reset
@@ -24,11 +24,12 @@ from requant.reset import Reset
 __all__ = ["TECHNIQUES", "Candidate", "Judge", "Score", "balance", "known_techniques", "round_weights"]
 
 # The names that `Candidate.applied` can hold. "gptq" includes what "bias" does.
-TECHNIQUES = (*RESCALINGS, *RANGE_METHODS, "gptq", "bias")
+_BALANCING = (*RESCALINGS, TOKENS, *RANGE_METHODS)
+TECHNIQUES = (*_BALANCING, "gptq", "bias")
 
 # Candidates are compared before their weights are fitted, which leaves about this much of the weights' error.
 _ERROR_AFTER_FITTING = 1 / 3
-_LEAST_GAIN = 0.1  # dB
+_LEAST_GAIN, _LEAST_PAID_GAIN = 0.1, 1.5  # dB. The second is for a technique that costs time.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, {"normal": 256, "thorough": 2048}
 
 
@@ -41,10 +42,12 @@ def balance(
     *,
     only: Sequence[str] | None = None,
     effort: Effort = "normal",
+    thrifty: bool = False,
 ) -> Candidate:
     """The techniques that change ranges. A graph that changes is calibrated again on `fitting`.
 
     With `only`, those that it names are applied and nothing is measured. With no judge either, none is.
+    If `thrifty`, the candidate is accurate enough, and is not worth slowing down.
     """
     roomy = passes(candidate.graph, effort) >= 4 * count(fitting)
 
@@ -53,11 +56,13 @@ def balance(
             # The judge's samples made the ranges, so to it a range with no room to spare would always look best.
             policy = replace(start.policy, method=RANGE_METHODS[name], cautious=True)
             return replace(start, policy=policy, applied=(*start.applied, name))
+        if name == TOKENS:
+            return by_token(start, precision_of, scheme, fitting)
         return rescaled(start, name, precision_of, scheme, fitting, eager=roomy or only is not None)
 
     if only is not None or judge is None:
         for name in known_techniques(only or ()):
-            if (name in RESCALINGS or name in RANGE_METHODS) and name not in candidate.applied:
+            if name in _BALANCING and name not in candidate.applied:
                 candidate = apply(candidate, name)
         return candidate
 
@@ -69,6 +74,8 @@ def balance(
         rounds[0] += ["equalize:0.25", "equalize:0.75"]
         rounds[1] += ["smooth:0.5"]
         rounds[2] = list(RANGE_METHODS)
+    if not thrifty:
+        rounds.insert(1, [TOKENS])
     best, score = candidate, None
     for rivals in rounds:
         start = best
@@ -76,7 +83,8 @@ def balance(
             if (tried := apply(start, name)) is not start:
                 score, new = score or measure(best), measure(tried)
                 gain, error = new.gain_over(score)
-                if gain > _LEAST_GAIN + (0 if best is start and name in RESCALINGS else error):
+                doubt = 0 if best is start and name not in RANGE_METHODS else error
+                if gain > (_LEAST_PAID_GAIN if name == TOKENS else _LEAST_GAIN) + doubt:
                     best, score = tried, new
     return best
 

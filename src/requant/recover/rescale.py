@@ -18,6 +18,7 @@ from requant.recover.candidate import Candidate, PrecisionOf
 from requant.recover.equalize import channel_axes, equalize
 from requant.recover.estimate import Steps
 from requant.recover.smooth import smooth
+from requant.recover.tokens import scale_tokens
 from requant.reset import Reset
 
 # By name: the rewrite, and its strength, or None where each place takes its best.
@@ -26,6 +27,7 @@ RESCALINGS = {
     for rewrite in (equalize, smooth)
     for strength in (None, 0.25, 0.5, 0.75)
 }
+TOKENS = "tokens"
 RANGE_METHODS: dict[str, Literal["minmax", "percentile"]] = {
     "ranges:minmax": "minmax",
     "ranges:percentile": "percentile",
@@ -59,6 +61,18 @@ def rescaled(
         steps = {layer: own for layer, own in steps.items() if layer.name in useful}
     if (not eager and attempt(_CLEAR_GAIN) is plan.graph) or (graph := attempt(_SMALL_GAIN)) is plan.graph:
         return candidate
+    return _recalibrated(candidate, graph, name, samples)
+
+
+def by_token(
+    candidate: Candidate, precision_of: PrecisionOf, scheme: Scheme, samples: Iterable[Feed | Reset]
+) -> Candidate:
+    """Returns `candidate` itself if no layer can have a scale for each token."""
+    graph = scale_tokens(candidate.plan(precision_of, scheme))
+    return candidate if graph is candidate.graph else _recalibrated(candidate, graph, TOKENS, samples)
+
+
+def _recalibrated(candidate: Candidate, graph: Graph, name: str, samples: Iterable[Feed | Reset]) -> Candidate:
     statistics = calibrate(graph, bar(samples, "Balancing channels"), channel_axes(graph))
     return replace(candidate, graph=graph, statistics=statistics, applied=(*candidate.applied, name))
 

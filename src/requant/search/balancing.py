@@ -1,7 +1,8 @@
 """The precisions at which "auto" balances channels, before it knows the final ones.
 
 Scale migration helps only a narrow layer that reads a wide norm. A rough choice widens the very layers that it would
-help most, so those are kept narrow here. The rest is told by one short list, which a recipe keeps.
+help most, so those are kept narrow here. Where there are floats, a scale for each token does the same for every linear
+layer. The rest is told by one short list, which a recipe keeps.
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ from requant.search.ladder import widenable
 from requant.search.layers import NARROW, Choice, Layers, follows
 
 
-def wide_modules(graph: Graph, rough: Choice) -> tuple[str, ...] | None:
+def wide_modules(graph: Graph, layers: Layers, rough: Choice) -> tuple[str, ...] | None:
     """The modules of the convolutions and linear layers to keep wide. None if nothing at all is."""
     wide = [node for node in graph.operations if rough.get(node.name, NARROW) != NARROW]
-    return tuple(dict.fromkeys(node.source.module for node in wide if _may_stay_wide(node))) if wide else None
+    kept = (x for x in wide if _may_stay_wide(x) and not (layers.has_floats and isinstance(x.op, Linear)))
+    return tuple(dict.fromkeys(node.source.module for node in kept)) if wide else None
 
 
 def while_balancing(layers: Layers, modules: Sequence[str] | None) -> PrecisionOf:

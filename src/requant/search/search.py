@@ -33,6 +33,7 @@ from requant.targets.base import Cost
 Result = TypeVar("Result", covariant=True)
 
 _RECOVERABLE_DB = 4.0  # What the techniques are expected to add to the rough choice.
+_LUCK_DB = 5.0  # By how much a few samples can flatter, even after their margin.
 _FLASH_WORTH = 0.02  # All of the flash, as a share of the cycles, unless max_flash is short.
 _MANY_WEIGHTS = 1 << 23  # Beyond this, rounding them once more takes long.
 _CONFIRMATIONS = 3
@@ -52,9 +53,12 @@ def _balanced(job: Job, calibrated: Candidate) -> tuple[Candidate, tuple[str, ..
     """With the modules that were wide meanwhile."""
     scheme = job.layers.target.scheme
     rough = Emulation(job, calibrated, lambda _: calibrated, lambda: (Prices(scheme), 0.0), (8,))
-    choice = rough.cheapest((job.budget.aim or AUTO_DB) - _RECOVERABLE_DB, rough.base, Limits(), tolerance=0.05)
-    wide = wide_modules(calibrated.graph, choice)
-    exact = balance(calibrated, while_balancing(job.layers, wide), scheme, job.fitting, job.judge, effort=job.effort)
+    aim = job.budget.aim or AUTO_DB
+    choice = rough.cheapest(aim - _RECOVERABLE_DB, rough.base, Limits(), tolerance=0.05)
+    wide = wide_modules(calibrated.graph, job.layers, choice)
+    of = while_balancing(job.layers, wide)
+    enough = rough.score(rough.base)[1] >= aim + (0 if job.trust == "full" else _LUCK_DB)
+    exact = balance(calibrated, of, scheme, job.fitting, job.judge, effort=job.effort, thrifty=enough)
     return exact, None if exact.graph is calibrated.graph else wide
 
 

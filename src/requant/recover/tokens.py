@@ -1,0 +1,52 @@
+"""Give each token its own scale: divide it by its peak before a linear layer, and multiply the result by that peak.
+
+A transformer's few huge tokens then no longer set the step of all the others, and no unseen token is clipped. It needs
+floats on both sides of the layer, as a CPU has.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Builder, Graph, Node, Role, rewrite
+from requant.quantize.plan import Plan
+from requant.simplify.axes import along
+from requant.simplify.channels import is_free_layer
+
+_NARROWEST = 256  # In a narrower layer, the extra passes cost much of what integers save.
+_SMALLEST_PEAK = 2.0**-60  # A row of zeros stays zeros.
+
+
+def scale_tokens(plan: Plan) -> Graph:
+    chosen = {node.name for node in plan.graph.operations if _is_between_floats(plan, node)}
+
+    def by_token(builder: Builder, layer: Node) -> Node | None:
+        if layer.name not in chosen:
+            return None
+        (x, weight, bias), axis = layer.inputs, layer.rank - 1
+        highest, lowest = (builder.add(extreme((axis,)), x) for extreme in (ops.Amax, ops.Amin))
+        peak = builder.add(ops.Maximum(), highest, builder.add(ops.Scale(-1.0), lowest))
+        peak = builder.add(ops.Clamp(_SMALLEST_PEAK), peak)
+        unit = builder.add(
+            layer.op, builder.add(ops.Div(), x, peak), weight, builder.constant(np.zeros_like(bias.data))
+        )
+        product = builder.add(ops.Mul(), unit, peak)
+        if not bias.data.any():
+            return product
+        return builder.add(ops.Add(), product, builder.constant(along(bias.data, axis, layer.rank)))
+
+    return rewrite(plan.graph, by_token) if chosen else plan.graph
+
+
+def _is_between_floats(plan: Plan, layer: Node) -> bool:
+    """Whether it is a wide 8-bit linear layer on several rows, whose operand and result are floats but for it."""
+    if not (isinstance(layer.op, ops.Linear) and is_free_layer(layer)):
+        return False
+    x, weight, _ = layer.inputs
+    if min(weight.data.shape) < _NARROWEST or x.type.size == x.shape[-1]:
+        return False
+    while x.op.role is Role.SELECTS and not x.inputs[0].is_constant and x.inputs[0].is_real:
+        x = x.inputs[0]
+    rounded = plan.operands[layer, 0]
+    return rounded is not None and rounded.bits == 8 and plan.results[layer] is None and plan.results.get(x) is None
