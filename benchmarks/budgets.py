@@ -69,7 +69,7 @@ def compile_time(subject):
         chip, budget, ratio = cases[subject.name]
         resources.warm_up(chip)
         seconds = resources.timed(lambda: subject.compile(**chip.options, **budget, effort="normal"))
-        peer = resources.executorch(subject, chip, 1.15 * seconds / ratio)
+        peer = resources.executorch(subject, chip, max(1.15 * seconds / ratio, 90))
         name = f"compile, auto, {chip.name}, CPU s"
         yield Figure.against(name, seconds, peer and peer.seconds, peer.name if peer else "", ratio)
 

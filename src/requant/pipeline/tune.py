@@ -94,7 +94,8 @@ def divide(graph: Graph, samples: Samples, options: Options) -> Data:
     if samples is None:
         return Data(None, None, "calibration")
     if not searches(options) or (shares := hold_out(samples, bool(graph.state))) is None:
-        affordable = _SCORED_WORK // max(sum(map(multiplications, graph.operations)), 1)
+        work = _SCORED_WORK // 2 if options.effort == "fast" else _SCORED_WORK
+        affordable = work // max(sum(map(multiplications, graph.operations)), 1)
         return Data(samples, Head(samples, min(max(affordable, _FEWEST_SCORED), _MOST_SCORED)), "calibration")
     # Here a refusal can still give the sample's own number.
     try:
