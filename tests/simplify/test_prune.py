@@ -33,6 +33,17 @@ def test_a_convolution_keeps_a_multiple_of_channels(multiple, left):
     assert widths(checked(lambda graph: prune_channels(graph, multiple), graph)) == [left, 2]
 
 
+@pytest.mark.parametrize("multiple", [4, 16])
+def test_spare_channels_widen_no_range(multiple):
+    b = Sketch()
+    x = b.x(1, 4, 5, 5)
+    graph = b.graph(b.conv(b(ops.Pointwise("gelu"), half_dead(b, x, biases=(90.0, 80.0, 70.0))), 2, 3))
+    pruned = checked(lambda graph: prune_channels(graph, multiple), graph)
+    first, second = (node for node in pruned.operations if isinstance(node.op, ops.Conv))
+    assert first.inputs[2].data.max() == pytest.approx(0.3)
+    assert second.inputs[1].data.any(axis=(0, 2, 3)).sum() == 3
+
+
 def test_padded_reader_keeps_a_channel_that_is_not_zero():
     b = Sketch()
     y = b(RELU, half_dead(b, b.x(1, 4, 5, 5)))

@@ -15,7 +15,7 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, Role, rewrite
 from requant.ir.types import with_size
 from requant.numerics.encoding import Array
-from requant.simplify.axes import channel_axis
+from requant.simplify.axes import along, channel_axis
 from requant.simplify.channels import ChannelTrace
 from requant.simplify.edit import response
 
@@ -24,7 +24,10 @@ _NEGLIGIBLE = 1e-9
 
 
 def prune_channels(graph: Graph, multiple: int = 1) -> Graph:
-    """A convolution that loses channels is left with a `multiple` of them."""
+    """A convolution that loses channels is left with a `multiple` of them.
+
+    The spare ones repeat a live channel, and no layer weighs them. So they widen no range. Zeros could meet a pole.
+    """
     while True:
         previous, graph = graph, _prune_once(graph, multiple)
         if graph is previous:
@@ -55,22 +58,25 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
         if node in trace.sources and isinstance(node.op, ops.Conv | ops.ChannelAffine) and _groups(node) > 1:
             needed[lanes.channels] = True
             needed[trace.lanes[x].channels if reads else []] = True
-    for node, lanes in trace.lanes.items():
+    for lanes in trace.lanes.values():
         needed[lanes.channels[0]] |= not needed[lanes.channels].any()
-        if isinstance(node.op, ops.Conv):
-            spare = lanes.channels[~needed[lanes.channels]]
-            needed[spare[: (len(spare) - len(lanes.channels)) % multiple]] = True
     if all(needed[lanes.channels].all() for lanes in trace.lanes.values()):
         return graph
+    kept = needed.copy()
+    for node, lanes in trace.lanes.items():
+        if isinstance(node.op, ops.Conv):
+            spare = lanes.channels[~kept[lanes.channels]]
+            kept[spare[: (len(spare) - len(lanes.channels)) % multiple]] = True
     originals = {node.name: node for node in trace.lanes}
 
     def narrow(builder: Builder, current: Node) -> Node | None:
         if (node := originals.get(current.name)) is None:
             return None
         x, axis = node.inputs[0], trace.lanes[node].axis
-        rows = needed[trace.lanes[node].channels]
-        columns = needed[trace.lanes[x].channels] if x in trace.lanes else np.ones(1, bool)
-        if rows.all() and columns.all():
+        rows = kept[trace.lanes[node].channels]
+        columns = kept[trace.lanes[x].channels] if x in trace.lanes else np.ones(1, bool)
+        whole = rows.all() and columns.all()
+        if whole and node.op.role is not Role.WEIGHTED:
             return None
         op, inputs = node.op, list(current.inputs)
         if isinstance(op, ops.Reshape):
@@ -79,15 +85,24 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
             op = ops.Slice(axis, int(columns[: op.start].sum()), int(columns[: op.stop].sum()))
         elif op.role is Role.WEIGHTED:
             weight, bias = (operand.data for operand in node.inputs[1:])
-            if node in trace.sinks and not columns.all():
-                bias = bias + response(node, np.where(columns, 0, np.nan_to_num(constants[x])))
-                weight = weight[:, columns]
+            if node in trace.sinks and not (read := needed[trace.lanes[x].channels]).all():
+                bias = bias + response(node, np.where(read, 0, np.nan_to_num(constants[x])))
+                weight = np.where(along(read, 1, weight.ndim), weight, 0)[:, columns]
             elif isinstance(op, ops.Conv) and node not in trace.sources:
                 op = replace(op, groups=int(columns.sum()))
-            inputs[1:] = builder.constant(np.ascontiguousarray(weight[rows])), builder.constant(bias[rows])
+            live = needed[trace.lanes[node].channels]
+            picks = np.where(live, np.arange(len(live)), live.argmax())[rows]
+            weight, bias = np.ascontiguousarray(weight[picks]), bias[picks]
+            if whole and _holds(node.inputs[1], weight) and _holds(node.inputs[2], bias):
+                return None
+            inputs[1:] = builder.constant(weight), builder.constant(bias)
         return builder.add(op, *inputs)
 
     return rewrite(graph, narrow)
+
+
+def _holds(constant: Node, values: Array) -> bool:
+    return np.array_equal(constant.data, values.astype(constant.data.dtype), equal_nan=True)
 
 
 def _groups(layer: Node) -> int:
