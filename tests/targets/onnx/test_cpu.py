@@ -155,6 +155,12 @@ def test_free_batch_and_sequence_axes(precision):
         assert min(program.scores(data=[seeded(lambda shape=shape: draw(*shape))])) > 22
 
 
+def test_one_of_two_free_axes_may_be_empty():
+    free = ({0: Dim.AUTO, 1: Dim.AUTO},)
+    compiled = requant.compile(linear(8, 4), normal_samples((2, 5, 8)), "cpu", precision="a8w8", dynamic_shapes=free)
+    assert compiled(torch.zeros(2, 0, 8)).shape == (2, 0, 4)
+
+
 @pytest.mark.parametrize(("rows", "peak"), [(1, 127), (4, 63)])
 def test_only_a_heavy_linear_layer_gives_up_a_bit(rows, peak):
     graph = compiling.outcome_of(nn.Linear(512, 512), normal((rows, 512)), "cpu").quantized

@@ -22,9 +22,9 @@ def sizes(w: Writer, dims: Sequence[Dim]) -> Tensor:
 
 
 def reshape(w: Writer, x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    if sum(not isinstance(dim, int) for dim in shape) == 1:
-        shape = [dim if isinstance(dim, int) else -1 for dim in shape]
-    return w.select("Reshape", x, sizes(w, shape))
+    if sum(not isinstance(dim, int) for dim in shape) > 1:
+        return w.select("Reshape", x, sizes(w, shape), allowzero=1)  # Otherwise a size of 0 copies the operand's.
+    return w.select("Reshape", x, sizes(w, [dim if isinstance(dim, int) else -1 for dim in shape]))
 
 
 def _size(w: Writer, size: sympy.Expr) -> Tensor:
