@@ -1,4 +1,4 @@
-"""One compile at any effort: the techniques that cost no cycles, the search or a recipe's replay, and the budget."""
+"""One compile at any effort: the techniques that mend accuracy, the search or a recipe's replay, and the budget."""
 
 from __future__ import annotations
 

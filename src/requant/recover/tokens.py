@@ -40,13 +40,27 @@ def scale_tokens(plan: Plan) -> Graph:
 
 
 def _is_between_floats(plan: Plan, layer: Node) -> bool:
-    """Whether it is a wide 8-bit linear layer on several rows, whose operand and result are floats but for it."""
-    if not (isinstance(layer.op, ops.Linear) and is_free_layer(layer)):
+    """Whether it is a wide 8-bit linear layer on several rows, whose operand and result can be floats."""
+    if not (_can_give_floats(plan, layer) and is_free_layer(layer)):
         return False
     x, weight, _ = layer.inputs
     if min(weight.data.shape) < _NARROWEST or x.type.size == x.shape[-1]:
         return False
-    while x.op.role is Role.SELECTS and not x.inputs[0].is_constant and x.inputs[0].is_real:
-        x = x.inputs[0]
     rounded = plan.operands[layer, 0]
-    return rounded is not None and rounded.bits == 8 and plan.results[layer] is None and plan.results.get(x) is None
+    return rounded is not None and rounded.bits == 8 and _can_be_float(plan, x)
+
+
+def _can_give_floats(plan: Plan, node: Node) -> bool:
+    return isinstance(node.op, ops.Linear) and plan.scheme.result_bits(node, 8, None) is None
+
+
+def _can_be_float(plan: Plan, x: Node) -> bool:
+    pending = {x}
+    while pending:
+        node = pending.pop()
+        operands = {part for part in node.inputs if part.is_real and not part.is_constant}
+        if node.op.role is Role.SELECTS and operands:
+            pending |= operands
+        elif plan.results.get(node) is not None and not _can_give_floats(plan, node):
+            return False
+    return True

@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx_ir as onnx
 import torch
 
-from requant.ir import Graph, Node, rewrite_to_fixed_point
+from requant.ir import Graph, Node, rewrite, rewrite_to_fixed_point
 from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.options import Options
@@ -21,7 +21,7 @@ from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.onnx import spell
 from requant.targets.onnx.cpu_scheme import CpuScheme
 from requant.targets.onnx.model import Written, write, write_sharing
-from requant.targets.onnx.prepare import COMMON_RULES
+from requant.targets.onnx.prepare import COMMON_RULES, cancel_row_scales
 from requant.targets.onnx.runtime import SessionEngine, open_session
 
 # Without VNNI, x86's unsigned-by-signed kernels add two products in 16 bits and saturate. This avoids them.
@@ -57,6 +57,7 @@ class CpuTarget(Target):
         return spell.objection(node, precision, None)
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
+        part = replace(part, graph=rewrite(part.graph, cancel_row_scales))
         return self._checked(write(part, None, options.quantized_io))
 
     def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:

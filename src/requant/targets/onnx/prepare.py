@@ -1,4 +1,4 @@
-"""Float rewrites into what onnxruntime has kernels for. They run before calibration."""
+"""Float rewrites into what onnxruntime has kernels for. The common ones run before calibration."""
 
 from __future__ import annotations
 
@@ -13,13 +13,17 @@ from requant.ops import (
     Argmax,
     AvgPool,
     Cast,
+    Clamp,
     CumSum,
+    Div,
     Elementwise,
     Gather,
     GatherElements,
+    Linear,
     Maximum,
     MaxPool,
     Minimum,
+    Mul,
     Normalize,
     Not,
     Pad,
@@ -79,6 +83,21 @@ def pad_before_pool(builder: Builder, node: Node) -> Node | None:
     padding = Pad(((0, 0), (0, 0), *op.window.padding), -math.inf if isinstance(op, MaxPool) else 0.0)
     window = replace(op.window, padding=((0, 0), (0, 0)))
     return builder.add(replace(op, window=window), builder.add(padding, *node.inputs))
+
+
+def cancel_row_scales(builder: Builder, node: Node) -> Node | None:
+    """`linear(x / s) * s` is `linear(x)`, for a positive `s` in each row of a layer that stayed float.
+
+    A search gives tokens their scales before it chooses the precisions, so this runs on the quantized graph.
+    """
+    match node:
+        case Node(Mul(), (Node(Linear(), (Node(Div(), (x, divisor)) as unit, weight, bias)) as layer, scale)):
+            positive = isinstance(scale.op, Clamp) and scale.op.low > 0
+            by_row = scale is divisor and scale.shape[-1] == 1 and x.shape == unit.shape
+            rounded = any(value.type.encoding for value in (unit, weight, layer, node))
+            if positive and by_row and not rounded and not bias.values.any():
+                return builder.add(layer.op, x, weight, bias)
+    return None
 
 
 COMMON_RULES: tuple[Rule, ...] = widen_integers, normalize_last_axis, gather_uneven_resize, pad_before_pool
