@@ -9,7 +9,7 @@ from requant.quantize.statistics import calibrate
 from requant.recover.equalize import channel_axes, equalize
 from requant.recover.parts import sliced_axes, split_outputs, split_uneven
 from requant.recover.smooth import smooth
-from requant.simplify import fuse_tables, prune_channels, simplify
+from requant.simplify import drop_unread_rows, fuse_tables, prune_channels, simplify
 from tests.support.rewrites import Sketch, assert_same, checked, random_feed
 
 
@@ -79,3 +79,16 @@ def test_rewrites_keep_the_meaning(seed):
         assert_same(graph, rewrite(simple, statistics, threshold=-100, strength=1))
     for rewrite in (split_outputs, split_uneven):
         assert_same(graph, rewrite(simple, statistics))
+
+
+def test_unread_rows_are_dropped_without_changing_the_rest():
+    changed = 0
+    for seed in range(300):
+        b, graph = Sketch(), random_graph(seed)
+        last, *others = b.inline(graph, b.x(2, 4, 4, 4))
+        product = b.linear(last, 4) if seed % 3 else last
+        axis = seed % 4
+        start = product.shape[axis] // 2
+        graph = b.graph(b(ops.Slice(axis, start, start + 1), product), *others[: seed % 2])
+        changed += checked(drop_unread_rows, graph) is not graph
+    assert changed > 100

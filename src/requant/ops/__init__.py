@@ -30,13 +30,14 @@ from requant.ops.movement import (
     Reshape,
     Slice,
 )
-from requant.ops.normalize import LogSoftmax, Normalize, Softmax
+from requant.ops.normalize import AlongAxis, LogSoftmax, Normalize, Softmax
 from requant.ops.pointwise import Pointwise, Table
 from requant.ops.reduce import Amax, Amin, Argmax, CumSum, L2Norm, Mean, Reduce, Sum
 from requant.ops.spatial import AvgPool, MaxPool, Resize, Spatial, Window
 
 __all__ = [
     "Add",
+    "AlongAxis",
     "Amax",
     "Amin",
     "Argmax",

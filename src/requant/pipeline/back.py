@@ -26,6 +26,7 @@ from requant.quantize.plan import Plan
 from requant.quantize.precisions import idle_overrides
 from requant.quantize.statistics import Statistics
 from requant.quantize.weights import WeightCache
+from requant.simplify import drop_unread_rows
 from requant.targets.base import Built, Target
 
 
@@ -50,6 +51,7 @@ def back(plan: Plan, target: Target, options: Options, trace: Trace, cache: Weig
     flat, joins = take_apart(quantized)
     flat, sensors = take_sensors(flat)
     tapped, taps = add_taps(flat, plan.graph, options.tap)
+    tapped = drop_unread_rows(tapped)
     stages: Stages = [("npu", list(tapped.operations))]
     causes: dict[str, str] = {}
     if falls_back(target, options):

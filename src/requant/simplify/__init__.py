@@ -10,8 +10,16 @@ from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, spl
 from requant.simplify.padding import fold_padding, merge_pads
 from requant.simplify.prune import prune_channels
 from requant.simplify.tables import fuse_tables
+from requant.simplify.unread import drop_unread_rows
 
-__all__ = ["bound_mask_inputs", "fuse_tables", "mask_input_candidates", "prune_channels", "simplify"]
+__all__ = [
+    "bound_mask_inputs",
+    "drop_unread_rows",
+    "fuse_tables",
+    "mask_input_candidates",
+    "prune_channels",
+    "simplify",
+]
 
 _SPELLING = (*arithmetic.RULES, *broadcast.RULES, *logic.RULES, *seams.RULES, *norms.RULES, merge_pads, fold_padding)
 
