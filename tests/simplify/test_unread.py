@@ -61,7 +61,7 @@ def test_a_layer_stays_whole(read):
 
 
 @pytest.mark.parametrize(
-    ("target", "precision"), [("ethos-u55-128", "a8w8"), ("ethos-u85-256", "a16w8"), ("cpu", "a8w8")]
+    ("target", "precision"), [("ethos-u55-128", "a8w8"), ("ethos-u55-128", "a16w8"), ("cpu", "a8w8")]
 )
 def test_the_program_gives_what_the_whole_one_does(target, precision, monkeypatch):
     def compiled():
@@ -73,6 +73,7 @@ def test_the_program_gives_what_the_whole_one_does(target, precision, monkeypatc
     assert torch.equal(short(*sample), whole(*sample))
     if target != "cpu":
         assert short.report.cycles < 0.7 * whole.report.cycles
+        assert sum(layer.cycles or 0 for layer in short.report.layers) == pytest.approx(short.report.cycles, 0.01)
 
 
 @pytest.mark.parametrize("token", [0, -1])

@@ -51,7 +51,8 @@ def back(plan: Plan, target: Target, options: Options, trace: Trace, cache: Weig
     flat, joins = take_apart(quantized)
     flat, sensors = take_sensors(flat)
     tapped, taps = add_taps(flat, plan.graph, options.tap)
-    tapped = drop_unread_rows(tapped)
+    if target.drops_unread_rows(options):
+        tapped = drop_unread_rows(tapped)
     stages: Stages = [("npu", list(tapped.operations))]
     causes: dict[str, str] = {}
     if falls_back(target, options):

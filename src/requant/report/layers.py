@@ -11,6 +11,7 @@ from torch import Tensor
 
 from requant.ir import Graph, Node, Role
 from requant.ir.evaluate import Feed, Interpreter, round_to
+from requant.ir.graph import lineage
 from requant.numerics.encoding import Encoding
 from requant.ops import Clamp
 from requant.pipeline import Outcome
@@ -31,11 +32,14 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed], outliers: Mapping[str, fl
     expected, actual = _excerpts(outcome.float_graph, feeds), _excerpts(graph, feeds)
     fused = _fused_clamps(outcome.float_graph)
     cycles, macs, capacity = Counter[str](), Counter[str](), Counter[str]()
+    known = {node.name for node in graph.nodes}
     for built in outcome.built:
         for cost in built.cost.layers:
-            cycles[cost.node] += cost.cycles
-            macs[cost.node] += cost.macs
-            capacity[cost.node] += cost.cycles * (built.cost.macs_per_cycle or 0)
+            # A node that was added since is named after the one that it serves.
+            name = max(known.intersection(lineage(cost.node)), key=len, default=cost.node)
+            cycles[name] += cost.cycles
+            macs[name] += cost.macs
+            capacity[name] += cost.cycles * (built.cost.macs_per_cycle or 0)
 
     layers = []
     for node in graph.nodes:

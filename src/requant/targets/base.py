@@ -81,6 +81,9 @@ class Target(ABC):
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse bad settings, before any long work."""
 
+    def drops_unread_rows(self, options: Options) -> bool:
+        return True
+
     @abstractmethod
     def prepare(self, graph: Graph) -> Graph:
         """Rewrite a float graph into what the chip takes. It runs before calibration, and is idempotent."""

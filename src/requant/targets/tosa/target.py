@@ -73,6 +73,10 @@ class EthosU(Tosa):
     def check(self, options: Options) -> None:
         Settings.of(self.device, options)
 
+    def drops_unread_rows(self, options: Options) -> bool:
+        """Not where the SRAM is a cache: beside one-row layers, Vela's allocator can search for minutes and fail."""
+        return not Settings.of(self.device, options).cached
+
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
         laid_out = trace("layout", assign_layout(part.graph, _boundary(part.graph, options)))
         with step("Compiling with Vela"):
