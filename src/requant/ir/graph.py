@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -76,6 +76,13 @@ def lineage(module: str) -> list[str]:
     """The paths from a child of the model down to `module`."""
     names = module.split(".") if module else []
     return [".".join(names[: depth + 1]) for depth in range(len(names))]
+
+
+def owner(name: str, known: Container[str]) -> str:
+    """Of the `known` nodes, the one that a later node serves: a builder names it with suffixes."""
+    while name not in known and "." in name:
+        name = name.rpartition(".")[0]
+    return name
 
 
 @dataclass(frozen=True, eq=False)

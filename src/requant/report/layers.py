@@ -11,7 +11,7 @@ from torch import Tensor
 
 from requant.ir import Graph, Node, Role
 from requant.ir.evaluate import Feed, Interpreter, round_to
-from requant.ir.graph import lineage
+from requant.ir.graph import owner
 from requant.numerics.encoding import Encoding
 from requant.ops import Clamp
 from requant.pipeline import Outcome
@@ -35,8 +35,7 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed], outliers: Mapping[str, fl
     known = {node.name for node in graph.nodes}
     for built in outcome.built:
         for cost in built.cost.layers:
-            # A node that was added since is named after the one that it serves.
-            name = max(known.intersection(lineage(cost.node)), key=len, default=cost.node)
+            name = owner(cost.node, known)
             cycles[name] += cost.cycles
             macs[name] += cost.macs
             capacity[name] += cost.cycles * (built.cost.macs_per_cycle or 0)

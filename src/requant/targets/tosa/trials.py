@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from requant import ops
 from requant.errors import TooLargeError, ToolError
 from requant.ir import Graph
+from requant.ir.graph import owner
 from requant.targets.base import LayerCost
 from requant.targets.tosa.abridge import abridge
 from requant.targets.tosa.chip import Chip
@@ -65,8 +66,7 @@ class Trial:
                 while node.op.kind in ("CLAMP", "RESHAPE") and node.inputs[0].inputs:
                     node = node.inputs[0]
                 name = node.name
-            while name not in known and "." in name:
-                name = name.rpartition(".")[0]
+            name = owner(name, known)
             cycles[name] += layer.cycles
             macs[name] += layer.macs
         return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles)
