@@ -73,10 +73,11 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
         if (node := originals.get(current.name)) is None:
             return None
         x, axis = node.inputs[0], trace.lanes[node].axis
-        rows = kept[trace.lanes[node].channels]
-        columns = kept[trace.lanes[x].channels] if x in trace.lanes else np.ones(1, bool)
+        made = trace.lanes[node].channels
+        given = trace.lanes[x].channels if x in trace.lanes else np.zeros(0, np.intp)
+        rows, columns, live, read = kept[made], kept[given], needed[made], needed[given]
         whole = rows.all() and columns.all()
-        if whole and node.op.role is not Role.WEIGHTED:
+        if (live.all() and read.all()) or (whole and node.op.role is not Role.WEIGHTED):
             return None
         op, inputs = node.op, list(current.inputs)
         if isinstance(op, ops.Reshape):
@@ -85,12 +86,11 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
             op = ops.Slice(axis, int(columns[: op.start].sum()), int(columns[: op.stop].sum()))
         elif op.role is Role.WEIGHTED:
             weight, bias = (operand.data for operand in node.inputs[1:])
-            if node in trace.sinks and not (read := needed[trace.lanes[x].channels]).all():
+            if node in trace.sinks and not read.all():
                 bias = bias + response(node, np.where(read, 0, np.nan_to_num(constants[x])))
                 weight = np.where(along(read, 1, weight.ndim), weight, 0)[:, columns]
             elif isinstance(op, ops.Conv) and node not in trace.sources:
                 op = replace(op, groups=int(columns.sum()))
-            live = needed[trace.lanes[node].channels]
             picks = np.where(live, np.arange(len(live)), live.argmax())[rows]
             weight, bias = np.ascontiguousarray(weight[picks]), bias[picks]
             if whole and _holds(node.inputs[1], weight) and _holds(node.inputs[2], bias):
