@@ -9,8 +9,9 @@ from __future__ import annotations
 import numpy as np
 
 from requant import ops
-from requant.ir import Builder, Graph, Node, Role, rewrite
+from requant.ir import Builder, Graph, Node, rewrite
 from requant.quantize.plan import Plan
+from requant.quantize.sources import sources_of
 from requant.simplify.axes import along
 from requant.simplify.channels import is_free_layer
 
@@ -19,7 +20,8 @@ _SMALLEST_PEAK = 2.0**-60  # A row of zeros stays zeros.
 
 
 def scale_tokens(plan: Plan) -> Graph:
-    chosen = {node.name for node in plan.graph.operations if _is_between_floats(plan, node)}
+    sources = sources_of(plan.graph)
+    chosen = {node.name for node in plan.graph.operations if _is_between_floats(plan, node, sources)}
 
     def by_token(builder: Builder, layer: Node) -> Node | None:
         if layer.name not in chosen:
@@ -39,7 +41,7 @@ def scale_tokens(plan: Plan) -> Graph:
     return rewrite(plan.graph, by_token) if chosen else plan.graph
 
 
-def _is_between_floats(plan: Plan, layer: Node) -> bool:
+def _is_between_floats(plan: Plan, layer: Node, sources: dict[Node, tuple[Node, ...]]) -> bool:
     """Whether it is a wide 8-bit linear layer on several rows, whose operand and result can be floats."""
     if not (_can_give_floats(plan, layer) and is_free_layer(layer)):
         return False
@@ -47,20 +49,9 @@ def _is_between_floats(plan: Plan, layer: Node) -> bool:
     if min(weight.data.shape) < _NARROWEST or x.type.size == x.shape[-1]:
         return False
     rounded = plan.operands[layer, 0]
-    return rounded is not None and rounded.bits == 8 and _can_be_float(plan, x)
+    floats = all(plan.results.get(source) is None or _can_give_floats(plan, source) for source in sources[x])
+    return rounded is not None and rounded.bits == 8 and floats
 
 
 def _can_give_floats(plan: Plan, node: Node) -> bool:
     return isinstance(node.op, ops.Linear) and plan.scheme.result_bits(node, 8, None) is None
-
-
-def _can_be_float(plan: Plan, x: Node) -> bool:
-    pending = {x}
-    while pending:
-        node = pending.pop()
-        operands = {part for part in node.inputs if part.is_real and not part.is_constant}
-        if node.op.role is Role.SELECTS and operands:
-            pending |= operands
-        elif plan.results.get(node) is not None and not _can_give_floats(plan, node):
-            return False
-    return True

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from requant.ir import Graph, Node
 from requant.ops import ChannelAffine, Conv, Linear, Normalize
 from requant.precision import Precision
+from requant.quantize.sources import follows
 from requant.recover.candidate import PrecisionOf
 from requant.search.ladder import widenable
-from requant.search.layers import NARROW, Choice, Layers, follows
+from requant.search.layers import NARROW, Choice, Layers
 
 
 def wide_modules(graph: Graph, layers: Layers, rough: Choice) -> tuple[str, ...] | None:

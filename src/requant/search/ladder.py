@@ -17,8 +17,9 @@ from functools import partial
 from requant.ir import Graph, Node
 from requant.ops import Conv, Join, Linear
 from requant.precision import Precision
+from requant.quantize.sources import follows, sources_of
 from requant.quantize.widths import FLOAT_BITS, activations
-from requant.search.layers import Choice, Layers, follows, returned, sources_of
+from requant.search.layers import Choice, Layers, returned
 from requant.search.prices import Prices, elements, weight_count
 from requant.search.sensitivity import RETURNED, Sensitivity
 

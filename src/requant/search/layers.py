@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from requant.ir import Graph, Node, Role
+from requant.ir import Graph, Node
 from requant.ops import Join, Pin
 from requant.options import Options, chosen
 from requant.precision import DYNAMIC, FLOAT, Precision
 from requant.quantize.precisions import assign_precisions, overridden
+from requant.quantize.sources import follows, sources_of
 from requant.quantize.widths import activations
 from requant.recover.candidate import PrecisionOf
 from requant.targets.base import Target
@@ -18,11 +19,6 @@ NARROW, WIDE = Precision(8, 8), Precision(16, 8)
 
 # A precision for each open layer, by node name.
 Choice = Mapping[str, Precision]
-
-
-def follows(node: Node) -> bool:
-    """Whether it only hands on its operands' codes, at whatever width its readers want."""
-    return node.op.role is Role.SELECTS and any(not operand.is_constant for _, operand in activations(node))
 
 
 @dataclass(frozen=True)
@@ -88,17 +84,6 @@ class Layers:
             return precisions
 
         return precision_of
-
-
-def sources_of(graph: Graph) -> dict[Node, tuple[Node, ...]]:
-    """For each value, the layers and inputs that made its elements."""
-    sources: dict[Node, tuple[Node, ...]] = {}
-    for node in graph.nodes:
-        if follows(node):
-            sources[node] = tuple(dict.fromkeys(x for _, operand in activations(node) for x in sources[operand]))
-        else:
-            sources[node] = () if node.is_constant else (node,)
-    return sources
 
 
 def returned(graph: Graph) -> list[Node]:

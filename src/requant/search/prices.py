@@ -16,8 +16,9 @@ from requant.ir import Dim, Graph, Node, Role
 from requant.ops import MatMul
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
+from requant.quantize.sources import follows
 from requant.quantize.widths import FLOAT_BITS
-from requant.search.layers import NARROW, follows
+from requant.search.layers import NARROW
 from requant.targets.base import Cost
 
 _MACS_PER_BYTE = 64

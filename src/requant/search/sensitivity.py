@@ -20,10 +20,11 @@ from requant.numerics.encoding import Encoding
 from requant.ops import ChannelAffine, Conv, Gather, Opaque, Pin
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan
+from requant.quantize.sources import follows
 from requant.quantize.statistics import HUGE
 from requant.quantize.widths import activations
 from requant.reset import Reset
-from requant.search.layers import follows, returned
+from requant.search.layers import returned
 
 RETURNED = -1  # In place of an operand's position: the node's own result, as the caller gets it.
 
