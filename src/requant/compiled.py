@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,16 @@ from torch.utils import _pytree as pytree
 
 from requant.data.arguments import as_tensor, batched, check_fixed, converted, is_array, misfit, rows_of
 from requant.data.nesting import fill
-from requant.errors import DataError
+from requant.errors import AccuracyWarning, DataError
 from requant.numerics.encoding import Array
 from requant.report.html import page
 from requant.report.report import Report
 from requant.saved import manifest as saved
 from requant.saved.convert import array_of, exactly, from_file, to_file
 from requant.saved.folder import PAGE, REPORT, json_bytes, write_folder
+from requant.saved.formats import with_formats
 from requant.saved.runner import Runner
-from requant.targets.tosa.deploy import export
+from requant.saved.saturation import Range, far_message
 
 
 class Compiled:
@@ -33,6 +35,13 @@ class Compiled:
         self._runner = runner
         self._manifest = runner.manifest
         self._result_tree = result_tree  # The model's own containers, which a folder does not keep.
+        self._ranges = {entry: span for entry in self._manifest.tensors if (span := Range.of(entry))}
+        self._saturation = {entry.label: (0, 0) for entry in self._ranges}
+
+    @property
+    def saturation(self) -> dict[str, tuple[int, int]]:
+        """For each input of real numbers, over all calls: (values outside the calibrated range, values seen)."""
+        return dict(self._saturation)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the program on the model's arguments, and return the model's result."""
@@ -52,18 +61,19 @@ class Compiled:
         """Restore the buffers that the model mutates to their starting values."""
         self._runner.reset()
 
-    def save(self, folder: str | os.PathLike[str], formats: Iterable[str] = ()) -> None:
+    def save(
+        self, folder: str | os.PathLike[str], formats: Iterable[str] | None = None, name: str | None = None
+    ) -> None:
         """Write the program, its manifest and its report, all or nothing.
 
         The folder must be new, empty or from an earlier save. Other files in it stay as they are.
 
         Args:
             formats: Ethos-U. Also write the program for ExecuTorch ("pte"), TensorFlow Lite Micro ("tflite")
-                or bare metal ("c").
+                or bare metal ("c"). The default is the formats that the folder has.
+            name: Of the C files, and the prefix of their names. The default is the one in the folder, or "model".
         """
-        files = dict(self._runner.files)
-        for format in [formats] if isinstance(formats, str) else formats:
-            files |= export(format, self._manifest.model_dump(mode="json"), self._runner.files)
+        files = with_formats(self._manifest, self._runner.files, Path(folder), formats, name)
         files[REPORT] = json_bytes(self.report.to_dict())
         files[PAGE] = page(self.report).encode()
         write_folder(Path(folder), self._manifest, files)
@@ -86,10 +96,20 @@ class Compiled:
             if entry.name is not None
         }
         values = self._runner(inputs, max(map(len, samples.values()), default=1), engine)
+        self._count_saturation(tensors, samples, raw)
         leaves = [_result(entry, values, rows, raw) for entry in self._manifest.outputs]
         if raw or self._result_tree is None:
             return fill(self._manifest.nesting.result, leaves)
         return pytree.tree_unflatten(leaves, self._result_tree)
+
+    def _count_saturation(self, tensors: Mapping[str, Tensor], samples: Mapping[str, Array], raw: bool) -> None:
+        for entry, span in self._ranges.items():
+            values = array_of(tensors[entry.label])  # Without the rows that fill the last sample.
+            outside = 0 if raw and entry.scale is not None else int(span.outside(values).sum())
+            before, seen = self._saturation[entry.label]
+            self._saturation[entry.label] = before + outside, seen + values.size
+            if outside and span.is_far_from(samples[entry.label]):
+                warnings.warn(far_message(entry, span), AccuracyWarning, stacklevel=4)
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any], raw: bool) -> dict[int, Any]:
         """The arguments' leaves, by their index in the manifest."""

@@ -22,4 +22,4 @@ class TooLargeError(Error):
 
 
 class AccuracyWarning(UserWarning):
-    """The integer program is far from the float model."""
+    """The integer program is far from the float model, or its data cannot give right results."""

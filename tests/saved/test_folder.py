@@ -60,6 +60,32 @@ def test_formats_are_written_from_a_loaded_program_and_a_bad_one_changes_nothing
     assert set(contents(folder)) - set(before) == {"model.c", "model.h", "model_vela.tflite"}
 
 
+def test_saving_without_formats_writes_the_folders_own_again_under_their_name(compiled, other, folder, tmp_path):
+    second = requant.compile(linear(), SAMPLES, target="ethos-u55-128", effort="fast")
+    compiled.save(folder, formats=["c", "tflite"], name="wake")
+    second.save(folder)
+    second.save(tmp_path / "named", formats=["c", "tflite"], name="wake")
+    assert contents(folder) == contents(tmp_path / "named") and b"WAKE_ARENA_SIZE" in contents(folder)["wake.h"]
+    with pytest.raises(requant.Error, match=r"holds the format 'c'.*formats=\[\]"):
+        other.save(folder)
+    requant.load(folder).save(folder, name="word")
+    assert {"word.c", "word.h", "model_vela.tflite"} <= contents(folder).keys() and "wake.c" not in contents(folder)
+    second.save(folder, formats=[])
+    assert not {"word.c", "word.h", "model_vela.tflite"} & contents(folder).keys()
+
+
+@pytest.mark.parametrize("name", ["", "2nd", "wake-word", "../up", "größe", "_x", "x\n", "string", "ethosu", 3])
+def test_a_name_that_c_cannot_take_is_refused(compiled, tmp_path, name):
+    with pytest.raises(requant.Error, match="name="):
+        compiled.save(tmp_path, formats=["c"], name=name)
+    assert not contents(tmp_path)
+
+
+def test_a_name_needs_the_c_format(compiled, tmp_path):
+    with pytest.raises(requant.Error, match="names the C files"):
+        compiled.save(tmp_path, name="wake")
+
+
 def test_a_folder_opens_after_git_gave_it_windows_line_ends(compiled, folder):
     compiled.save(folder, formats=["c"])
     for name in ("manifest.json", "report.json", "report.html", "recipe.json", "model.c", "model.h"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +11,6 @@ from requant.errors import DataError
 from requant.ir.evaluate import Feed
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.saved.manifest import Manifest, Port, Tensor
-
-_MOSTLY = 0.5
 
 
 def array_of(tensor: torch.Tensor) -> Array:
@@ -25,13 +22,6 @@ def to_file(port: Port, values: Array) -> Array:
     if isinstance(port, Tensor) and port.mean is not None:
         along = (-1,) + (1,) * (len(port.shape) - 1 - (port.channel_axis or 0))
         values = values * np.reshape(port.std or 1.0, along) + np.reshape(port.mean, along)
-        limits = np.iinfo(port.dtype)
-        if np.mean((values < limits.min - 1) | (values > limits.max + 1)) > _MOSTLY:
-            warnings.warn(
-                f"Most values of {port.label} do not fit the sensor's {port.dtype} after its mean and std are undone. "
-                "Give normalized values, as the model takes them, or run the sensor's own with raw=True (--raw).",
-                stacklevel=1,
-            )
     if port.scale is not None:
         values = _encoding(port).quantize(values)
     if port.permutation is not None:

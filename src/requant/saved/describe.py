@@ -18,6 +18,7 @@ from requant.ir.evaluate import Feed
 from requant.ir.program import Leaf, Part, Signature
 from requant.options import Options
 from requant.pipeline import Outcome
+from requant.saved.calibrated import calibrated
 from requant.saved.convert import array_of, file_inputs, to_file
 from requant.saved.manifest import FORMAT_VERSION, Fixed, GraphFile, Joined, Manifest, Port, Shape, State, Tap, Tensor
 from requant.targets.base import Built
@@ -42,6 +43,7 @@ def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: 
         port = dict(read[leaf.name]) if leaf.name in read else unread
         if sensor := raw.get(leaf.name):
             port |= {"mean": sensor.mean, "std": sensor.std, "channel_axis": sensor.axis}
+        port["calibrated"] = calibrated(outcome.float_graph, outcome.statistics, leaf.name, example[leaf.name])
         return Tensor.model_validate({**port, "label": leaf.name, "model_dtype": leaf.dtype})
 
     def result(leaf: Leaf) -> Tensor | Joined | Fixed:

@@ -82,6 +82,14 @@ def check_destination(folder: Path) -> None:
         raise Error(f"{parent} is a file. Save to a new or empty folder.")
 
 
+def listed_files(folder: Path) -> list[str]:
+    """The files of an earlier save there, if there is one."""
+    try:
+        return list(read_manifest(folder).files)
+    except DataError:
+        return []
+
+
 def read_folder(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest and every file that it lists, checked."""
     manifest = read_manifest(folder := _expanded(folder))

@@ -58,6 +58,15 @@ class Port(BaseModel, frozen=True):
         return self.shape if self.permutation is None else tuple(self.shape[axis] for axis in self.permutation)
 
 
+class Calibrated(BaseModel, frozen=True):
+    """An input's values over all the calibration data, in the model's units."""
+
+    low: FiniteFloat | None  # None where the model itself clamps what lies further out, as it does a mask.
+    high: FiniteFloat | None
+    mean: FiniteFloat
+    std: Annotated[FiniteFloat, Field(ge=0)]
+
+
 class Tensor(Port, frozen=True):
     """A leaf of the model's arguments or result."""
 
@@ -67,6 +76,7 @@ class Tensor(Port, frozen=True):
     mean: tuple[FiniteFloat, ...] | None = None
     std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] | None = None
     channel_axis: NonNegativeInt | None = None  # Of `shape`, where those hold several numbers.
+    calibrated: Calibrated | None = None
 
     @model_validator(mode="after")
     def _channels_fit(self) -> Self:

@@ -97,6 +97,20 @@ def test_it_builds_for_a_cortex_m_without_warnings(folder, flags):
     subprocess.run([*command, "-c", folder / "model.c", "-o", folder / "model.o"], check=True)
 
 
+def test_programs_of_two_names_link_into_one_firmware(saved, folder, tmp_path):
+    for name in ("wake", "test"):
+        for file, data in export("c", saved.manifest, saved.files, name).items():
+            assert b"model_" not in data and b"MODEL_" not in data
+            (tmp_path / file).write_bytes(data)
+    (tmp_path / "main.c").write_text(
+        '#include "wake.h"\n#include "test.h"\n#include "model.h"\n'
+        "int main(void) { return wake_reset(0) != WAKE_BAD_MEMORY || test_reset(0) != TEST_BAD_MEMORY; }\n"
+    )
+    sources = [*tmp_path.glob("*.c"), folder / "model.c", HERE / "driver_double.c"]
+    subprocess.run([tool("gcc"), *STRICT, "-O0", f"-I{folder}", *sources, "-lm", "-o", tmp_path / "main"], check=True)
+    subprocess.run([tmp_path / "main"], check=True)
+
+
 def test_the_tables_hold_the_manifests_tensors(saved, board):
     for table, ports in ((board.inputs, saved.inputs), (board.outputs, saved.outputs)):
         assert table[-1].name is None

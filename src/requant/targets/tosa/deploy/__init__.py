@@ -2,37 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from requant.errors import Error
 from requant.targets.tosa.deploy import c, pte, tflite
+from requant.targets.tosa.deploy.c import DEFAULT_NAME, check_name
 from requant.targets.tosa.deploy.image import Image
 from requant.targets.tosa.devices import DEVICES
 
-__all__ = ["FORMATS", "export"]
+__all__ = ["DEFAULT_NAME", "FORMATS", "c_name", "check_name", "export", "format_of", "refusal"]
 
-_WRITERS: dict[str, Callable[[Image], dict[str, bytes]]] = {"pte": pte.write, "tflite": tflite.write, "c": c.write}
-FORMATS = tuple(_WRITERS)
+FORMATS = ("pte", "tflite", "c")
+_SUFFIXES = {".pte": "pte", ".tflite": "tflite", ".c": "c", ".h": "c"}
 
 
-def export(format: str, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, bytes]:
+def export(
+    format: str, manifest: Mapping[str, Any], files: Mapping[str, bytes], name: str = DEFAULT_NAME
+) -> dict[str, bytes]:
     """The format's files by name, from a saved folder's manifest, as JSON data, and its files."""
-    if format not in _WRITERS:
+    if format not in FORMATS:
         raise Error(f"There is no format {format!r}. The formats are {', '.join(FORMATS)}.")
+    if why := refusal(format, manifest):
+        raise Error(why)
+    image = Image.of(manifest, files)
+    if format == "c":
+        return c.write(image, name)
+    return pte.write(image) if format == "pte" else tflite.write(image)
+
+
+def refusal(format: str, manifest: Mapping[str, Any]) -> str | None:
+    """Why no format can hold this program, if none can."""
     if manifest["target"] not in DEVICES:
-        raise Error(
+        return (
             f"The format {format!r} holds an Ethos-U command stream, and this program is for {manifest['target']}. "
             "Compile it for an Ethos-U target, or save it with no formats."
         )
     graphs = manifest["graphs"]
     if len(graphs) > 1 or graphs[0]["device"] != "npu":
         parts = "; ".join(f"{graph['file']} ({graph['device']}) gives {_results(graph)}" for graph in graphs)
-        raise Error(
+        return (
             f"The format {format!r} holds one graph that runs wholly on the NPU, but here {parts}. "
             "Cut the model at those tensors, and compile each NPU part by itself."
         )
-    return _WRITERS[format](Image.of(manifest, files))
+    return None
+
+
+def format_of(file: str) -> str | None:
+    """The format that a saved folder's file belongs to, if any."""
+    return _SUFFIXES.get(PurePath(file).suffix)
+
+
+def c_name(files: Iterable[str]) -> str | None:
+    """The name under which a saved folder has the C format, if it does."""
+    return next((PurePath(file).stem for file in files if format_of(file) == "c"), None)
 
 
 def _results(graph: Mapping[str, Any]) -> str:

@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+import re
 import string
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from requant.errors import Error
 from requant.targets.tosa.deploy.image import Image
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.simulate import Simulator
 
+DEFAULT_NAME = "model"
+
+# Headers that the C files include, which one of the same name would hide, and the driver's own prefix.
+_TAKEN = ("math", "stddef", "stdint", "stdbool", "string", "ethosu", "ethosu_driver", "ethosu_types")
 _PLAIN = frozenset((string.ascii_letters + string.digits + "_.-[] ").encode())
 _BYTES_PER_LINE = 24
 
 
-def write(image: Image) -> dict[str, bytes]:
+def check_name(name: str) -> None:
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name)):
+        raise Error(
+            f"name={name!r} cannot begin a C identifier. "
+            "Give up to 64 ASCII letters, digits and underscores, with a letter first."
+        )
+    if name.lower() in _TAKEN:
+        raise Error(f"name={name!r} would clash with the C library or the Ethos-U driver. Choose another.")
+
+
+def write(image: Image, name: str) -> dict[str, bytes]:
+    check_name(name)
     sample = {**image.example, **{each.input.name: each.initial for each in image.buffers}}
-    expected = Simulator(deserialize(image.tosa))({name: array[None] for name, array in sample.items()})
+    expected = Simulator(deserialize(image.tosa))({key: array[None] for key, array in sample.items()})
     hidden_inputs, hidden_outputs = {each.input for each in image.buffers}, {each.output for each in image.buffers}
     inputs = [tensor for tensor in image.inputs if tensor not in hidden_inputs]
     outputs = [tensor for tensor in image.outputs if tensor not in hidden_outputs]
     values = {
+        "name": name,
+        "NAME": name.upper(),
         "image": image,
         "sides": {"input": inputs, "output": outputs},
         "initial_state": b"".join(each.initial.tobytes() for each in image.buffers),
@@ -37,7 +56,7 @@ def write(image: Image) -> dict[str, bytes]:
         keep_trailing_newline=True,
     )
     templates.filters |= {"c_bytes": _bytes, "c_string": _string, "c_scale": _scale}
-    return {name: templates.get_template(f"{name}.jinja").render(values).encode() for name in ("model.h", "model.c")}
+    return {f"{name}.{end}": templates.get_template(f"model.{end}.jinja").render(values).encode() for end in "hc"}
 
 
 def _bytes(data: bytes) -> str:
