@@ -72,6 +72,7 @@ def compile(
     vela_config: str | os.PathLike[str] | None = None,
     max_sram: int | None = None,
     max_flash: int | None = None,
+    vtcm_mb: int | None = None,
     shards: int | None = None,
     inputs: Mapping[str, Input] | None = None,
     fallback: Literal["host"] | None = None,
@@ -105,6 +106,7 @@ def compile(
         vela_config: Ethos-U. The path of a Vela `.ini` file that defines those two.
         max_sram: Ethos-U. The most SRAM that the program may use, in bytes.
         max_flash: Ethos-U. The most flash that its weights and commands may take, in bytes.
+        vtcm_mb: HTP. The MB of VTCM to compile for. The default is the chip's own, or a generation's smallest.
         shards: Cut the program into this many graphs.
         inputs: By name, the inputs whose encoding is pinned, or that take a sensor's raw values.
         fallback: "host" runs what the chip lacks on the host. The default refuses it.

@@ -12,7 +12,7 @@ from requant.sensor import Input
 
 # A target refuses those of these that are not in its `own_options`.
 TARGET_SPECIFIC = (
-    *("quantized_io", "shards"),
+    *("quantized_io", "shards", "vtcm_mb"),
     *("system_config", "memory_mode", "vela_config", "max_sram", "max_flash"),
 )
 
@@ -34,6 +34,7 @@ class Options(BaseModel):
     vela_config: Path | None = None
     max_sram: PositiveInt | None = None
     max_flash: PositiveInt | None = None
+    vtcm_mb: PositiveInt | None = None
     shards: PositiveInt = 1
     inputs: dict[str, Input] = {}
     fallback: Literal["host"] | None = None

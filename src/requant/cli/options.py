@@ -144,6 +144,7 @@ COMPILE = {
     "vela_config": flag("--vela-config", PATH, "FILE", "Vela's .ini file."),
     "max_sram": flag("--max-sram", size, "BYTES", "Ethos-U: the most SRAM to use. K is 1,024 and M is 1,024 K."),
     "max_flash": flag("--max-flash", size, "BYTES", "Ethos-U: the most flash to use, for weights and commands."),
+    "vtcm_mb": flag("--vtcm-mb", int, "MB", "HTP: the VTCM to compile for, where the chip has more than the default."),
     "shards": flag("--shards", int, "N", "Cut the program into this many."),
     "inputs": flag(
         "--inputs",
