@@ -14,6 +14,7 @@ from PIL import Image
 
 import requant
 from requant.cli import main, options, run
+from requant.cli.job import open_job
 
 CODE = """
 import torch
@@ -27,6 +28,23 @@ def cnn():
 class Leaky(nn.Module):
     def forward(self, x, h):
         return x * 2, h * 0.5 + x
+
+class Memory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("h", torch.zeros(1, 2))
+
+    def forward(self, x):
+        self.h.copy_(self.h * 0.5 + x)
+        return self.h * 2
+
+class Masked(nn.Module):
+    def forward(self, x, mask=None):
+        return x * 2 if mask is None else x * mask
+
+class Named(nn.Module):
+    def forward(self, größe, X):
+        return größe - X * 2
 """
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 6, 8), dtype=np.uint8)
 X = PIXELS / np.float32(255)
@@ -43,7 +61,7 @@ def command(line, status=0):
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     with chdir(folder):
-        (folder / "user_nets.py").write_text(CODE)
+        (folder / "user_nets.py").write_text(CODE, "utf-8")
         np.save("x.npy", X)
         command(f"compile user_nets.py:cnn --calibration x.npy {CHIP} --channels-last -o out --json")
     return folder
@@ -143,7 +161,8 @@ def test_compare_takes_a_boards_dump_in_any_form_and_finds_a_difference(project)
     (project / "board.txt").write_text(
         "{" + ", ".join(f"0x{code & 255:02x}" for code in integers[0].tolist()) + "}\r\n"
     )
-    for file in ("board.npy", "board.bin", "board.txt"):
+    (project / "board.log").write_text((project / "board.txt").read_text(), "utf-16")
+    for file in ("board.npy", "board.bin", "board.txt", "board.log", "board.log --encoding utf-16"):
         assert command(f"compare out --device-output {file} --json")["match"]
 
     integers[0, 2] ^= 1
@@ -177,6 +196,9 @@ def test_inspect_report_and_targets_describe():
         ("compile absent.py:cnn --calibration x.npy --target tosa -o x.npy/no", "x.npy is a file"),
         ("compile user_nets.py:cnn --calibration x.npy --target tosa -o no --debug no/passes", "--debug would write"),
         ("compile user_nets.py:cnn --calibration x.npy --target tosa --state h=last -o no", "not a whole number"),
+        (f"compile user_nets.py:cnn --calibration x.npy {CHIP} --name kws -o no", "Add --format c"),
+        (f"compile absent.py:cnn --calibration x.npy {CHIP} --format c --name 'k s' -o no", "'k s'"),
+        (f"compile user_nets.py:cnn --calibration x.npy {CHIP} --tap 1 --no-tap -o no", "contradict"),
         ("inspect out/model.tosa", "it is a file"),
         ("run out x.npy -o x.npy", "would replace the data"),
         ("run out x.npy -o no.csv", "must end in"),
@@ -241,3 +263,116 @@ def test_a_cameras_program_takes_pictures_raw_and_warns_of_pixels_in_the_models_
 
 def test_sizes_may_have_a_unit():
     assert list(map(options.size, ["1.5M", "384 KiB", "200_000"])) == [1572864, 393216, 200000]
+
+
+def samples_of(model, data, **flags):
+    unset = {"weights": None, "evaluation": None, "example": None, "shape": (), "preprocessor": None}
+    return open_job(model, calibration=data, **unset | flags)
+
+
+@pytest.mark.parametrize("calibration", [X, PIXELS], ids=["float", "uint8"])
+def test_normalizing_flags_given_with_arrays_are_kept(project, tmp_path, calibration):
+    np.save(tmp_path / "c.npy", calibration)
+    np.save(tmp_path / "ready.npy", (X - 0.5) / 0.25)
+    (tmp_path / "photos").mkdir()
+    for index, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(tmp_path / "photos" / f"{index}.png")
+    flags = "--mean 0.5 --std 0.25 --target tosa --effort fast"
+    command(f"compile user_nets.py:cnn --calibration {tmp_path}/c.npy {flags} -o {tmp_path}/out")
+    expected = requant.load(tmp_path / "out")(np.load(tmp_path / "ready.npy"))
+    for data in "photos", "c.npy", "ready.npy" + " --mean 0 --std 1" * (calibration is X):
+        command(f"run {tmp_path}/out {tmp_path}/{data} -o {tmp_path}/y.npy")
+        np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected)
+
+
+@pytest.mark.parametrize(("model", "flags"), [("Memory", ""), ("Leaky", "--state h=1 --example {}/example.npz")])
+def test_state_starts_anew_with_each_recording(tmp_path, model, flags):
+    (data := tmp_path / "data").mkdir()
+    for name in "ab":
+        np.save(data / f"{name}.npy", np.ones((3, 2)))
+    np.savez(tmp_path / "example.npz", x=np.ones((1, 2)), h=np.zeros((1, 2)))
+    flags = f"{flags.format(tmp_path)} --target tosa --effort fast"
+    command(f"compile user_nets.py:{model} --calibration {data} {flags} -o {tmp_path}/out")
+    command(f"run {tmp_path}/out {data} -o {tmp_path}/y.npz")
+    *_, state = np.load(tmp_path / "y.npz").values()
+    np.testing.assert_allclose(state[:, 0] / state[0, 0], [1, 1.5, 1.75] * 2, atol=0.04)
+    assert command(f"eval {tmp_path}/out {data} --model user_nets.py:{model} --json")["sqnr"] > 30
+
+
+def test_calibration_restarts_a_model_that_changes_its_buffers(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name in "ab":
+        np.save(data / f"{name}.npy", np.zeros((2, 2)))
+    samples_of("user_nets.py:Memory", data)
+    torch.export.save(torch.export.export(sys.modules["user_nets"].Memory(), (torch.ones(1, 2),)), tmp_path / "m.pt2")
+    for model in "user_nets.py:Memory", str(tmp_path / "m.pt2"):
+        assert [x is requant.RESET for x in samples_of(model, data).calibration] == [False, False, True, False, False]
+    assert requant.RESET not in list(samples_of("user_nets.py:Masked", data).calibration)
+
+
+def test_unnamed_labels_are_not_fed_as_a_mask(tmp_path):
+    x, file = X[:, 0, 0], tmp_path / "a.npz"
+    np.savez(file, x, np.arange(12) % 3)
+    assert {len(sample) for sample in samples_of("user_nets.py:Masked", file).calibration} == {1}
+    np.savez(file, x, x > 0.5)
+    assert {len(sample) for sample in samples_of("user_nets.py:Masked", file).calibration} == {2}
+    np.savez(file, x, np.arange(12) % 2)
+    with pytest.raises(requant.Error, match="--columns arr_0 leaves it out"):
+        samples_of("user_nets.py:Masked", file)
+    assert {len(sample) for sample in samples_of("user_nets.py:Masked", file, columns=("arr_0",)).calibration} == {1}
+    assert len(samples_of("user_nets.py:Masked", file, columns=("arr_0", "arr_1")).example) == 2
+
+
+def test_arrays_are_named_after_the_parameters_of_forward(tmp_path):
+    first, second = X[:, 0, 0], X[:, 1, 0]
+    np.savez(data := tmp_path / "a.npz", X=second, größe=first)
+    model = samples_of("user_nets.py:Named", data).model
+    torch.export.save(torch.export.export(model, (torch.ones(1, 8), torch.ones(1, 8))), tmp_path / "m.pt2")
+    for source in "user_nets.py:Named", tmp_path / "m.pt2":
+        command(f"compile {source} --calibration {data} --target tosa --effort fast -o {tmp_path}/out")
+        command(f"run {tmp_path}/out {data} -o {tmp_path}/y.npy")
+        np.testing.assert_allclose(np.load(tmp_path / "y.npy"), first - second * 2, atol=0.03)
+
+
+def test_run_replaces_none_of_its_inputs_and_limits_from_the_start(tmp_path, expected):
+    (data := tmp_path / "data").mkdir()
+    np.save(data / "0.npy", X)
+    (tmp_path / "link").symlink_to(data)
+    for output in data / "0.npy", tmp_path / "link" / "0.npy":
+        assert "would replace the data" in command(f"run out {data} -o {output}", 2).stderr
+    np.testing.assert_array_equal(np.load(data / "0.npy"), X)
+    command(f"run out {data} --limit 3 -o {tmp_path}/y.npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected[:3])
+
+
+@pytest.mark.parametrize("line", ["run out {} -o saturated.npy", "eval out {} --model user_nets.py:cnn"])
+def test_saturated_values_are_counted_in_one_line(line):
+    np.save("unscaled.npy", PIXELS.astype(np.float32))
+    counts = {"saturated": int((PIXELS > 1).sum()), "values": PIXELS.size}
+    assert command(line.format("unscaled.npy") + " --json")["saturation"] == {"input": counts}
+    result = command(line.format("unscaled.npy"))
+    assert (result.stdout.count("Saturated values"), result.stderr.count("Warning")) == (1, 1)
+    assert command(line.format("x.npy") + " --json")["saturation"]["input"]["saturated"] == 0
+
+
+def test_a_folder_keeps_its_formats_and_their_name(tmp_path):
+    line = f"compile user_nets.py:cnn --calibration x.npy --effort fast -o {tmp_path} --target"
+    for flags in "--format c --name kws", "":
+        command(f"{line} ethos-u55-128 {flags}")
+        assert sorted(file.name for file in tmp_path.glob("*.[ch]")) == ["kws.c", "kws.h"]
+    assert "--format none" in command(f"{line} tosa", 2).stderr
+    command(f"{line} tosa --format none")
+    assert not list(tmp_path.glob("*.[ch]"))
+
+
+def test_only_flags_that_were_given_override_a_recipe(monkeypatch):
+    passed = []
+
+    def record(model, calibration, example, evaluation, recipe, **settings):
+        passed.append(settings)
+        raise requant.Error("Recorded.")
+
+    monkeypatch.setattr(requant, "compile", record)
+    for flags in "", "--no-channels-last --no-tap --min-sqnr 0":
+        command(f"compile user_nets.py:cnn --calibration x.npy --recipe out/recipe.json {flags} -o no", 2)
+    assert passed == [{}, {"channels_last": False, "tap": (), "min_sqnr": 0}]

@@ -4,12 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 
 import requant
 from requant.cli.job import open_job
 from requant.cli.models import load_model
+from requant.llm.source import open_decoder
 
 transformers = pytest.importorskip("transformers")
 UNSET = {"weights": None, "evaluation": None, "example": None, "shape": (), "preprocessor": None}
@@ -53,3 +55,70 @@ def test_a_repositorys_own_code_is_not_run(tmp_path):
     with pytest.raises(requant.Error, match="never runs"):
         load_model(str(tmp_path), None)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation_internal"])
+@pytest.mark.parametrize("load", [lambda path: load_model(path, None)[0], lambda path: open_decoder(path, False)])
+def test_a_kernel_that_a_config_names_is_not_fetched(tmp_path, monkeypatch, key, load):
+    fetched = []
+
+    def fetch(name, *_, **__):
+        fetched.append(name)
+        raise OSError("a mock")
+
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", fetch)
+    monkeypatch.setattr("transformers.modeling_utils.lazy_import_flash_attention", fetch)
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", fetch, raising=False)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes)).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {key: "someone/kernel"}))
+    assert load(str(tmp_path)).config._attn_implementation in ("eager", "sdpa")
+    assert not fetched
+
+
+def sentence_folder(path, pooling, after=(), inner=""):
+    config = transformers.BertConfig(
+        vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8
+    )
+    (bert := transformers.BertModel(config, add_pooling_layer=False).eval()).save_pretrained(path / inner)
+    words = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "film"])}
+    transformers.BertTokenizer(words, do_lower_case=False).save_pretrained(path / inner)
+    (path / inner / "sentence_bert_config.json").write_text('{"max_seq_length": 6, "do_lower_case": true}')
+    (path / "Pooling").mkdir()
+    (path / "Pooling" / "config.json").write_text(json.dumps(pooling))
+    places = {"Transformer": inner} | {kind: kind for kind in ("Pooling", *after)}
+    modules = [{"path": place, "type": f"sentence_transformers.models.{kind}"} for kind, place in places.items()]
+    (path / "modules.json").write_text(json.dumps(modules))
+    (path / "a.txt").write_text("Good film\n")
+    return bert(torch.tensor([[2, 5, 6, 3]]))[0][0]
+
+
+def embedding(path):
+    job = open_job(str(path), calibration=path / "a.txt", **UNSET)
+    (sample,) = job.calibration
+    assert sample[0].shape == (1, 6)
+    return job.model(*sample)[0]
+
+
+def test_a_sentence_model_pools_over_the_text_without_its_padding(tmp_path):
+    modes = ["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
+    x = sentence_folder(tmp_path, {"pooling_mode": modes})
+    expected = [x[-1], x[0], x.amax(0), x.mean(0), x.sum(0) / 2, torch.tensor([0.1, 0.2, 0.3, 0.4]) @ x]
+    torch.testing.assert_close(embedding(tmp_path), torch.cat(expected))
+
+
+def test_a_sentence_model_has_the_modules_that_it_lists(tmp_path):
+    x = sentence_folder(tmp_path, {"pooling_mode_mean_tokens": True}, ("Dense", "Normalize"), "0_Transformer")
+    (tmp_path / "Dense").mkdir()
+    (tmp_path / "Dense" / "config.json").write_text('{"in_features": 8, "out_features": 3}')
+    linear = torch.nn.Linear(8, 3)
+    safetensors.torch.save_file(linear.state_dict(prefix="linear."), tmp_path / "Dense" / "model.safetensors")
+    expected = linear(x.mean(0)).tanh()
+    torch.testing.assert_close(embedding(tmp_path), expected / expected.norm())
+
+
+def test_a_sentence_model_with_another_module_is_refused(tmp_path):
+    sentence_folder(tmp_path, {}, ("LSTM",))
+    with pytest.raises(requant.Error, match=r"LSTM.*file\.py:name"):
+        load_model(str(tmp_path), None)

@@ -31,9 +31,13 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("source", ["zoo/nets.py:Net", "zoo/nets.py:made", "zoo.nets:make"])
-def test_code_gives_a_model_in_eval_mode(source):
+def test_code_gives_a_model_in_eval_mode_and_a_notice_without_weights(source, tmp_path, capsys):
     model, _ = load_model(source, None)
     assert (model.out_features, model.training) == (3, False)
+    assert "--weights loads trained ones" in capsys.readouterr().err
+    torch.save(model.state_dict(), tmp_path / "w.pt")
+    load_model(source, tmp_path / "w.pt")
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

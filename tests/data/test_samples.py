@@ -93,15 +93,41 @@ def test_a_stream_is_read_lazily_and_not_held_in_memory(single):
     ("forward", "count"),
     [
         (lambda self, x: x, 1),
-        (lambda self, x, mask=None: x, 2),
+        (lambda self, x, mask=None: x, 1),
+        (lambda self, x, y: x, 2),
         (lambda self, *x: x, 2),
         (lambda self, x, *, k=1: x, 1),
     ],
 )
-def test_a_label_is_dropped_only_where_forward_cannot_take_it(forward, count):
+def test_a_label_is_dropped_unless_forward_needs_it(forward, count):
     call = example_for(module(forward), (ROWS, LABELS), explicit=False)
     assert len(call.args) == count
     assert bool(call.notes) == (count == 1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "last", "count"),
+    [
+        (lambda self, x, mask=None: x, ROWS > 0, 2),
+        (lambda self, x, mask=None: x, torch.zeros(10, 6).masked_fill(ROWS > 0, -torch.inf), 2),
+        (lambda self, x, h=None: x, ROWS[:, :4], 2),
+        (lambda self, x, k=1: x, 3, 2),
+        (lambda self, x, mask=None: x, 3, 1),
+        (lambda self, x, mask=None: x if mask is None else x * mask, LABELS % 2, 1),  # It cannot run with them.
+        (lambda self, x, mask=None: x, LABELS % 2, None),
+        (lambda self, x, mask=None: x, ROWS[:, :3], None),
+        (lambda self, x, mask=None: x, torch.eye(4)[LABELS % 4], None),
+        (lambda self, x, lengths=None: x, LABELS, None),
+        (lambda self, x, gain=None: x, ROWS[:, :1].numpy(), None),
+    ],
+)
+def test_an_optional_parameter_gets_nothing_that_could_be_a_label(forward, last, count):
+    if count is None:
+        with pytest.raises(requant.Error, match=r"could be a label.*example="):
+            example_for(module(forward), (ROWS, last), explicit=False)
+    else:
+        assert len(example_for(module(forward), (ROWS, last), explicit=False).args) == count
+    assert len(example_for(module(forward), (ROWS, last), explicit=True).args) == 2
 
 
 def test_an_example_keeps_a_label_out_of_an_optional_parameter():

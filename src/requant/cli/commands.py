@@ -14,11 +14,13 @@ from requant.cli.output import Result, Streamed, prints
 
 DATA_HELP = """DATA is .npy, .npz, .pt or .safetensors; a picture; text as .txt, .csv, .tsv or .jsonl; or a folder of
 any of those."""
-FORMAT_HELP = "Ethos-U: also write pte, tflite or c. Repeatable."
+FORMAT_HELP = "Ethos-U: also write pte, tflite or c, or none. Repeatable. Default: those that OUT has."
 
 folder_argument = click.argument("folder", metavar="OUT", type=PATH)
 data_argument = click.argument("data", type=PATH)
-engine_option = flag("--engine", str, "NAME", "What runs the program, such as htp. Default: the one in its report.")
+engine_option = flag(
+    "--engine", str, "NAME", "What runs the program, such as htp or stream. Default: the one in its report."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -34,7 +36,9 @@ main.command_class = Command
 @click.argument("model")
 @click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The folder to save in.")
 @click.option("--format", "formats", type=options.formats, metavar="NAME", multiple=True, help=FORMAT_HELP)
+@flag("--name", str, "NAME", "Of the C files, and the prefix of their names. Default: the one in OUT, or model.")
 @options.together(*options.COMPILE.values())
+@options.negations
 @click.option("--llm", is_flag=True, help="MODEL is a Hugging Face decoder, and DATA is text. See `requant generate`.")
 @options.together(*options.LANGUAGE.values())
 @options.model_and_data
@@ -104,6 +108,7 @@ def report(folder: Path) -> Result:
 @flag("--device-output", FILE, "FILE", "The board's integers: .npy or .npz, raw bytes, or text.", required=True)
 @flag("--device-input", FILE, "FILE", "Those that it was given, in the same forms. Default: example.safetensors.")
 @flag("--tolerance", click.IntRange(0), "STEPS", "The largest difference that passes.", default=0)
+@options.encoding
 @prints
 def compare(**arguments: Any) -> Result:
     """Check a board's output against the simulator. Exits with 1 if they differ."""

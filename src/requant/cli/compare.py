@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from requant.cli.output import Result, table
-from requant.data.files import arrays, texts
+from requant.data.files import arrays, tables
 from requant.errors import DataError
 from requant.llm.layout import LAYOUT
 from requant.numerics.encoding import Array
@@ -22,13 +22,15 @@ from requant.saved.runner import Runner
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".json")
 
 
-def compare_outputs(folder: Path, device_output: Path, device_input: Path | None, tolerance: int) -> Result:
+def compare_outputs(
+    folder: Path, device_output: Path, device_input: Path | None, tolerance: int, encoding: str | None = None
+) -> Result:
     manifest, files = read_folder(folder)
     if LAYOUT in manifest.files:
         raise DataError(f"{folder} is a language model, whose graphs cannot be compared. Use `requant generate`.")
-    inputs = read_tensors(device_input or folder / EXAMPLE, [port for port in manifest.tensors if port.name])
+    inputs = read_tensors(device_input or folder / EXAMPLE, [port for port in manifest.tensors if port.name], encoding)
     values = Runner(manifest, files)({name: array[None] for name, array in inputs.items()})
-    found = read_tensors(device_output, [*manifest.results, *manifest.taps])
+    found = read_tensors(device_output, [*manifest.results, *manifest.taps], encoding)
 
     outputs: list[dict[str, Any]] = []
     for name, actual in found.items():
@@ -67,7 +69,7 @@ def compare_outputs(folder: Path, device_output: Path, device_input: Path | None
     )
 
 
-def read_tensors(path: Path, ports: Sequence[Port]) -> dict[str, Array]:
+def read_tensors(path: Path, ports: Sequence[Port], encoding: str | None = None) -> dict[str, Array]:
     """The program file's own tensors: arrays by name or in order, or all their elements as text or raw bytes."""
     if any(isinstance(size, str) for port in ports for size in port.shape):
         raise DataError("This program has free axes. Run it with `requant run --raw`, and compare the arrays.")
@@ -85,7 +87,7 @@ def read_tensors(path: Path, ports: Sequence[Port]) -> dict[str, Array]:
         pieces = [held.get(str(port.name), held.get(index)) for index, port in enumerate(ports)]
         pieces = list(held.values()) if len(held) == len(ports) == 1 else pieces
     elif path.suffix.lower() in TEXT_SUFFIXES:
-        pieces = list(map(_from_words, cut(_words(path), sizes, "numbers"), ports))
+        pieces = list(map(_from_words, cut(_words(path, encoding), sizes, "numbers"), ports))
     else:
         dtypes = [np.dtype(port.dtype).newbyteorder("<") for port in ports]
         chunks = cut(path.read_bytes(), [n * dtype.itemsize for n, dtype in zip(sizes, dtypes, strict=True)], "bytes")
@@ -106,8 +108,8 @@ def read_tensors(path: Path, ports: Sequence[Port]) -> dict[str, Array]:
     return tensors
 
 
-def _words(path: Path) -> list[str]:
-    lines = texts.lines(texts.read_text(path, None))
+def _words(path: Path, encoding: str | None) -> list[str]:
+    lines = tables.lines(tables.read_text(path, encoding))
     words = [(number, word) for number, line in lines for word in re.findall(r"""[^\s,;{}\[\]"']+""", line)]
     for number, word in words:
         if not re.fullmatch(r"0[xX][\da-fA-F]{1,16}|[-+]?\d{1,18}(\.\d*)?([eE][-+]?\d+)?", word):

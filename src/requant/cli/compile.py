@@ -16,22 +16,20 @@ from requant.cli.language import compile_language_model
 from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
 from requant.errors import Error
-from requant.saved.folder import MANIFEST, check_destination
+from requant.saved.folder import MANIFEST, check_destination, listed_files
 from requant.search.recipe import read_recipe
 from requant.targets.registry import find_target
+from requant.targets.tosa.deploy import check_name, format_of
 from requant.targets.tosa.devices import DEVICES
 
 
-def compile_and_save(model: str, output: Path, formats: Sequence[Sequence[str]], llm: bool, **flags: Any) -> Result:
-    chosen = list(dict.fromkeys(name for names in formats for name in names))
+def compile_and_save(
+    model: str, output: Path, formats: Sequence[Sequence[str]], name: str | None, llm: bool, **flags: Any
+) -> Result:
+    chosen = list(dict.fromkeys(format for names in formats for format in names)) if formats else None
     if flags["target"] is None and flags["recipe"] is None:
         raise Error("No target was given. Give --target, such as ethos-u55-128; `requant targets` lists them.")
-    # `save` would refuse these too, but only after the long work.
-    target = flags["target"] or read_recipe(flags["recipe"]).options.get("target")
-    if isinstance(target, str) and find_target(target).name not in DEVICES and chosen:
-        raise Error(f"--format is for Ethos-U targets. Leave it out for {target}.")
-    if "pte" in chosen and not find_spec("executorch"):
-        raise Error('--format pte needs ExecuTorch. In requant\'s checkout, run: pip install ".[executorch]"')
+    stored = read_recipe(flags["recipe"]).options if flags["recipe"] and not llm else {}
     check_destination(output)
     if (
         flags["debug"]
@@ -40,15 +38,38 @@ def compile_and_save(model: str, output: Path, formats: Sequence[Sequence[str]],
     ):
         raise Error(f"--debug would write into {output}, which must stay empty until it is saved. Give another folder.")
     if llm:
-        return compile_language_model(model, output, {**flags, "format": formats})
-    if stray := [name for name in options.LANGUAGE if flags.pop(name) is not None]:
+        return compile_language_model(model, output, {**flags, "format": formats, "name": name})
+    _check_formats(output, chosen, name, flags["target"] or stored.get("target"))
+    if stray := [key for key in options.LANGUAGE if flags.pop(key) is not None]:
         raise Error(f"--{stray[0].replace('_', '-')} is for language models. Add --llm, or leave it out.")
 
-    settings = {name: value for name in options.COMPILE if (value := flags.pop(name)) is not None}
-    job = open_job(model, state=settings["state"], **flags)
+    # Only what was passed, since that overrides a recipe. click gives an empty collection for a repeatable flag.
+    settings = {key: value for key in options.COMPILE if (value := flags.pop(key)) not in (None, (), {})}
+    for key, off in options.OFF.items():
+        if flags.pop(f"no_{key}") and settings.setdefault(key, off) != off:
+            raise Error(f"--{key.replace('_', '-')} and --no-{key.replace('_', '-')} contradict each other. Give one.")
+    job = open_job(model, state=(stored | settings).get("state") or (), **flags)
     compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
     runner = compiled._runner
-    runner.files = {**runner.files, **steps_file(job.calibration.dataset.source if job.calibration else None)}
-    compiled.save(output, chosen)
+    runner.files = {**runner.files, **steps_file(job)}
+    compiled.save(output, chosen, name=name)
     click.echo(f"Saved in {output}", err=True)
     return Result(compiled.report.to_dict(), str(compiled.report))
+
+
+def _check_formats(output: Path, chosen: Sequence[str] | None, name: str | None, target: object) -> None:
+    """`save` would refuse these too, but only after the long work."""
+    written = {format for file in listed_files(output) if (format := format_of(file))} if chosen is None else {*chosen}
+    if written and isinstance(target, str) and find_target(target).name not in DEVICES:
+        raise Error(
+            f"--format is for Ethos-U targets. Leave it out for {target}."
+            if chosen
+            else f"{output} holds the format {min(written)}, which is for Ethos-U targets. "
+            "Save in another folder, or give --format none to delete its files."
+        )
+    if "pte" in written and not find_spec("executorch"):
+        raise Error('The format pte needs ExecuTorch. In requant\'s checkout, run: pip install ".[executorch]"')
+    if name is not None:
+        if "c" not in written:
+            raise Error("--name names the C files, and none are written. Add --format c, or leave it out.")
+        check_name(name)

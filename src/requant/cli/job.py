@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from requant.data.files.shapes import first_arrays, settle, slot_dtype
 from requant.data.files.source import Source
 from requant.errors import DataError
 from requant.numerics.encoding import Array
+from requant.reset import RESET, Reset
 
 Sample = tuple[Any, ...] | dict[str, Any]
 Arrange = Callable[[Mapping[str, Array]], Sample]
@@ -36,8 +38,11 @@ class Samples:
     dataset: Dataset
     arrange: Arrange
 
-    def __iter__(self) -> Iterator[Sample]:
-        return (self.arrange(batch.arrays) for batch in self.dataset)
+    def __iter__(self) -> Iterator[Sample | Reset]:
+        for batch in self.dataset:
+            if batch.restarts:
+                yield RESET
+            yield self.arrange(batch.arrays)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Job:
     example: Sample | None
     calibration: Samples | None
     evaluation: Samples | None
+    sources: Sequence[Source]  # Of those three.
 
 
 def open_sources(
@@ -99,21 +105,49 @@ def open_job(
                 return complete(start | dict(arrays))
 
     def trial(arrays: Mapping[str, Array]) -> None:
-        assert isinstance(model, nn.Module)
-        # Only the weights are shared: a model may change its buffers.
-        call(copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}), arrange(arrays))
+        call(_twin(model), arrange(arrays))
 
     if inputs.slots:  # State starts from the example's, so the data need not hold it.
         inputs = replace(inputs, required=tuple(name for name in inputs.slots if name not in state))
     samples: list[Samples | None] = []
+    stateful, needed = True if state else None, max(len(inputs.required), 1)
     for source in sources:
         settled = source and settle(source, inputs, trial, shape)
         if settled and not inputs.slots:
             inputs = replace(settled, required=tuple(settled.slots))
             found = ", ".join(f"{name} {slot.dtype}{show_shape(slot.shape)}" for name, slot in inputs.slots.items())
             click.echo(f"Inputs: {found}." + ("" if shape else " --shape sets others."), err=True)
-        samples.append(Samples(Dataset(source, settled), arrange) if source and settled else None)
-    return Job(model, fixed, *samples)
+        if not source or not settled:
+            samples.append(None)
+            continue
+        dataset = Dataset(source, settled, from_start=True)
+        if stateful is None and (source.reading.limit or len(source.files) > 1):
+            stateful = _changes_buffers(model, arrange(next(iter(dataset)).arrays))
+        if fixed is None and source is sources[0] and len(settled.slots) > needed:
+            fixed = arrange(next(iter(dataset)).arrays)  # So that an optional input is not taken for a label.
+        samples.append(Samples(Dataset(source, settled, stateful=bool(stateful)), arrange))
+    return Job(model, fixed, samples[0], samples[1], [source for source in (*sources, example_source) if source])
+
+
+def _twin(model: nn.Module | ExportedProgram) -> nn.Module:
+    """Only the weights are shared: a model may change its buffers."""
+    module = model.module() if isinstance(model, ExportedProgram) else model
+    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+
+
+def _changes_buffers(model: nn.Module | ExportedProgram, sample: Sample) -> bool:
+    """Whether a call writes to a buffer, even the values that it held."""
+    if next(model.buffers(), None) is None:
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, as it copies a graph.
+            twin = _twin(model)
+        before = {name: (buffer, buffer._version) for name, buffer in twin.named_buffers()}
+        call(twin, sample)
+    except Exception:  # `requant.compile` says what is wrong with the model.
+        return False
+    after = dict(twin.named_buffers())
+    return any(after.get(name) is not old or old._version != version for name, (old, version) in before.items())
 
 
 def call(function: Callable[..., Any], sample: Sample) -> Any:
@@ -166,7 +200,9 @@ def _exported_inputs(program: ExportedProgram) -> tuple[Inputs, Arrange]:
         return dict(zip(parameters, args, strict=False)) | kwargs if kwargs else tuple(args)
 
     slots = {name: slot_of(tensor.shape, str(tensor.dtype)) for name, tensor in tensors.items()}
-    return Inputs(tuple(slots), tuple(slots), slots), arrange
+    args, kwargs = pytree.tree_unflatten(names, tree)
+    own = {key: name for key, name in (*zip(parameters, args, strict=False), *kwargs.items()) if isinstance(name, str)}
+    return Inputs(tuple(slots), tuple(slots), slots, own), arrange
 
 
 def _from_example(source: Source, inputs: Inputs) -> tuple[Inputs, dict[str, Array]]:

@@ -11,7 +11,7 @@ import click
 import requant
 from requant.cli import options
 from requant.cli.output import Result, Streamed
-from requant.data.files import texts
+from requant.data.files import tables, texts
 from requant.data.files.listing import data_files
 from requant.data.files.reading import Reading
 from requant.errors import DataError, Error
@@ -49,7 +49,7 @@ def _texts(path: Path, reading: Reading) -> Iterator[str]:
 
     def read(file: Path) -> list[str]:
         if file.suffix.lower() == ".txt":  # Its line ends are part of the text.
-            return texts.read_text(file, reading.encoding).splitlines(keepends=True)
+            return tables.read_text(file, reading.encoding).splitlines(keepends=True)
         return [f"{text}\n" for passage in texts.passages(file, reading) for text in passage.texts]
 
     return (text for file in files for text in read(file))

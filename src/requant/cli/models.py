@@ -60,7 +60,7 @@ def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedP
     is_id = suffix != ".pt2" and not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
     if is_id and not importlib.util.find_spec("transformers"):
         raise DataError(f'{source} does not exist. {FORMS} An id needs the extra: pip install ".[transformers]".')
-    if is_id or (path / "config.json").is_file():
+    if is_id or any((path / name).is_file() for name in ("config.json", "modules.json")):
         return hub.load_model(source), True
     raise DataError(f"{source} {'is not a model' if path.exists() else 'does not exist'}. {FORMS}")
 
@@ -73,14 +73,18 @@ def _from_code(location: str, name: str, *, trained: bool) -> nn.Module | Export
         if not hasattr(found, attribute):
             raise DataError(f"{location} has no {name}. Name a model, or a class or function that makes one.")
         found = getattr(found, attribute)
-    if isinstance(found, type) and not trained:
-        click.echo(f"{name} has the weights that it starts with. --weights loads trained ones.", err=True)
     if callable(found) and not isinstance(found, nn.Module | ExportedProgram):
         way_out = " If it needs some, name a function that makes the model, or the model itself."
         with _users_code(f"Calling {name}() with no arguments", way_out):
             found = found()
     if not isinstance(found, nn.Module | ExportedProgram):
         raise DataError(f"{location}:{name} gives a {type(found).__name__}. It must give a torch.nn.Module.")
+    if not trained and isinstance(found, nn.Module) and next(found.parameters(), None) is not None:
+        click.echo(
+            f"{name} has the weights that it starts with, which are random unless its code loads some. "
+            "--weights loads trained ones.",
+            err=True,
+        )
     return found
 
 

@@ -56,6 +56,8 @@ def names(text: str) -> tuple[str, ...]:
 
 
 def formats(text: str) -> tuple[str, ...]:
+    if text.lower() == "none":
+        return ()
     if unknown := set(names(text.lower())) - {"pte", "tflite", "c"}:
         raise ValueError(f"There is no format {min(unknown)!r}. Choose among pte, tflite and c.")
     return names(text.lower())
@@ -159,6 +161,15 @@ COMPILE = {
     "debug": flag("--debug", PATH, "DIR", "Write the graph after every pass here."),
 }
 
+# What `--no-NAME` passes, to override a recipe.
+OFF: dict[str, Any] = {"channels_last": False, "quantized_io": False, "tap": ()}
+negations = together(
+    *(
+        click.option(f"--no-{name}", is_flag=True, default=None, help=f"With --recipe: leave its --{name} out.")
+        for name in (key.replace("_", "-") for key in OFF)
+    )
+)
+
 # Passed to `requant.compile_llm` where given.
 LANGUAGE = {
     "context": flag("--context", int, "N", "--llm: the most tokens in a prompt and its answer. Default: 256."),
@@ -171,23 +182,27 @@ LANGUAGE = {
 }
 
 weights = flag("--weights", FILE, "FILE", "A state dict or .safetensors, for a model given as code.")
+encoding = flag("--encoding", str, "NAME", "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")
 
 data = together(
-    flag("--limit", click.IntRange(1), "N", "Read only the first N samples."),
+    flag(
+        "--limit",
+        click.IntRange(1),
+        "N",
+        "Only N samples, from all over the data. With state, and in `run`, the first.",
+    ),
     flag("--columns", names, "NAMES", "The arrays or text columns that are the model's inputs, in order."),
     flag("--labels", str, "NAME|FILE", "The array, column or file that holds the labels."),
     flag("--layout", click.Choice(["nchw", "nhwc"], case_sensitive=False), None, "The order of an array's axes."),
     flag("--resize", numbers(int, positive=True, most=2), "N|H,W", "Scale pictures, then cut out the middle."),
-    flag(
-        "--pixel-range", click.FloatRange(0, min_open=True), "N", "What a pixel of 255 becomes. Pictures' default: 1."
-    ),
+    flag("--pixel-range", click.FloatRange(0, min_open=True), "N", "What a white pixel becomes. Pictures' default: 1."),
     flag("--mean", numbers(float), "NUMBERS", "Subtract this, for each channel or for all."),
     flag("--std", numbers(float, positive=True), "NUMBERS", "Then divide by this."),
     flag("--preprocessor", str, "ID|DIR", "Use this Hugging Face model's tokenizer or image processor."),
     flag("--max-length", click.IntRange(1), "N", "Pad or cut text to N tokens. Default: the model's input, or 128."),
     click.option("--header/--no-header", default=None, help="Whether a table's first row names its columns."),
     flag("--delimiter", delimiter, "CHARACTER", "What stands between a table's cells."),
-    flag("--encoding", str, "NAME", "Of text files. Default: UTF-8."),
+    encoding,
 )
 
 model_and_data = together(

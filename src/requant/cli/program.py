@@ -29,9 +29,13 @@ class Stepper:
 
     manifest: Manifest
     function: Callable[[dict[str, Any]], Any]  # Takes the arguments by name.
+    reset: Callable[[], None]  # Restores the buffers.
     raw: bool = False
 
     def __post_init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
         self._state = {
             state.input: state.start() if self.raw else from_file(state, state.start()[None])[0]
             for state in self.manifest.state
@@ -41,6 +45,9 @@ class Stepper:
     def __call__(self, batch: Batch) -> dict[str, Array]:
         """Each output tensor by its label; raw ones by their names in the file. Filling rows are left out."""
         manifest = self.manifest
+        if batch.restarts:
+            self.reset()
+            self._start()
 
         def leaf(entry: Tensor | Fixed) -> Any:
             if isinstance(entry, Fixed):
@@ -71,15 +78,26 @@ class Program:
         compiled = requant.load(folder)
         if not isinstance(compiled, requant.Compiled):
             raise DataError(f"{folder} is a language model, which takes a prompt. Use `requant generate`.")
-        self.folder, self.raw = folder, raw
+        self.folder, self.raw, self._compiled = folder, raw, compiled
         self.manifest, self._files = compiled._manifest, compiled._runner.files
         self.engine = engine or compiled.report.engine
-        self.step = Stepper(self.manifest, lambda named: compiled.run(**named, raw=raw, engine=engine), raw)
+        self.step = Stepper(
+            self.manifest, lambda named: compiled.run(**named, raw=raw, engine=engine), compiled.reset, raw
+        )
 
-    def dataset(self, data: Path, preprocessor: str | None, flags: Mapping[str, Any]) -> Dataset:
-        (source,) = open_sources([data], preprocessor, flags)
+    def saturation(self) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+        """How many of each input's values lay outside its calibrated range so far: as data, and as one row."""
+        counts = self._compiled.saturation
+        facts = {"saturation": {label: {"saturated": out, "values": seen} for label, (out, seen) in counts.items()}}
+        shown = [f"{label}: {out:,} of {seen:,} ({out / seen:.2%})" for label, (out, seen) in counts.items() if seen]
+        return facts, [("Saturated values", "; ".join(shown))] if shown else []
+
+    def dataset(
+        self, data: Path, preprocessor: str | None, flags: Mapping[str, Any], hub_model: str | None = None
+    ) -> Dataset:
+        """`hub_model` has the preprocessors, if neither the flags nor the folder say how to prepare the data."""
+        (source,) = open_sources([data], preprocessor or hub_model, flags)
         assert source is not None
-        source = with_saved_steps(source, self.folder, self._files, raw=self.raw)
         tensors = self.manifest.tensors
         if self.raw and source.kind == "pictures" and any(entry.scale and not entry.mean for entry in tensors):
             raise DataError(f"{self.folder} does not take a camera's raw pixels. Leave out --raw for pictures.")
@@ -97,8 +115,17 @@ class Program:
                 if any(size != given for size, given in pairs if isinstance(size, int)):
                     raise DataError(f"the program takes {name} as {list(shapes[name])}")
 
-        inputs = settle(source, Inputs(tuple(shapes), required, slots), trial)
-        return Dataset(source, inputs, independent_rows=self.manifest.batch is not None)
+        leaves = {
+            key: self.manifest.inputs[n] for key, n in self.manifest.nesting.arguments.items() if isinstance(n, int)
+        }
+        parameters = {key: leaf.label for key, leaf in leaves.items() if isinstance(leaf, Tensor)}
+        inputs = Inputs(tuple(shapes), required, slots, parameters)
+        source = with_saved_steps(
+            source, inputs, self.folder, self._files, raw=self.raw, named_processor=bool(preprocessor)
+        )
+        return Dataset(
+            source, settle(source, inputs, trial), self.manifest.batch is not None, bool(self.manifest.state)
+        )
 
 
 def part_edges(entry: Tensor | Joined) -> tuple[list[int], int]:

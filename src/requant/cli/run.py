@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import secrets
+import warnings
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +17,7 @@ import torch
 from requant.cli.output import Result, table
 from requant.cli.program import Program
 from requant.data.files.reading import first_line
+from requant.data.files.source import Source
 from requant.errors import Error
 from requant.numerics.encoding import Array
 from requant.progress import bar
@@ -44,12 +47,11 @@ def run_program(
     suffix = output.suffix.lower()
     if suffix not in WRITERS:
         raise Error(f"The result's name, {output}, must end in one of {', '.join(WRITERS)}.")
-    if output.resolve() == data.resolve():
-        raise Error(f"Writing to {output} would replace the data. Choose another name.")
     program = Program(folder, engine, raw)
     if output.resolve() in {(folder / name).resolve() for name in program.manifest.files}:
         raise Error(f"{output} is part of the saved program. Choose another name.")
-    dataset = program.dataset(data, preprocessor, flags)
+    dataset = replace(program.dataset(data, preprocessor, flags), from_start=True)
+    _check_apart(output, dataset.source)
 
     results, samples, lead = [], 0, next(iter(dataset.inputs.slots.values())).rows
     for batch in bar(dataset, "Running"):
@@ -65,10 +67,22 @@ def run_program(
     outputs = {name: joined([result[name] for result in results]) for name in results[0]}
     _write(output, outputs)
     described = [{"name": name, "shape": list(a.shape), "dtype": a.dtype.name} for name, a in outputs.items()]
-    return Result(
-        {"file": str(output), "samples": samples, "engine": program.engine, "outputs": described},
-        f"Wrote {output}: {samples} sample(s) on the {program.engine}\n{table(('', *d.values()) for d in described)}",
-    )
+    saturation, rows = program.saturation()
+    lines = [
+        f"Wrote {output}: {samples} sample(s) on the {program.engine}",
+        table(("", *entry.values()) for entry in described),
+        *map("  ".join, rows),
+    ]
+    facts = {"file": str(output), "samples": samples, "engine": program.engine, "outputs": described}
+    return Result(facts | saturation, "\n".join(lines))
+
+
+def _check_apart(output: Path, source: Source) -> None:
+    """Also through links, and where the file system ignores case."""
+    if output.exists() and any(file and file.samefile(output) for file in (*source.files, source.labels_file)):
+        raise Error(f"Writing to {output} would replace the data. Choose another name, outside {source.path}.")
+    if source.kind == "arrays" and output.resolve().is_relative_to(source.path.resolve()):
+        warnings.warn(f"{output} lies in {source.path}, whose next reader will take it for samples.", stacklevel=1)
 
 
 def _write(path: Path, outputs: Outputs) -> None:

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from requant.cli.models import load_model
 from requant.cli.output import Result, table
 from requant.cli.program import Program, Stepper, part_edges
-from requant.data.files.labels import class_indices
+from requant.data.files.classes import class_indices
 from requant.data.files.reading import first_line
 from requant.errors import DataError
 from requant.numerics.encoding import Array
@@ -35,12 +35,12 @@ def score_program(
     **flags: Any,
 ) -> Result:
     program = Program(folder, engine)
-    manifest, reference = program.manifest, None
+    manifest, reference, hub_model = program.manifest, None, None
     if model:
         loaded, from_hub = load_model(model, weights)
         reference = _float_model(loaded, manifest)
         if from_hub:
-            preprocessor, classes = preprocessor or model, classes or _class_names(loaded)
+            hub_model, classes = model, classes or _class_names(loaded)
     elif weights:
         raise DataError("--weights is for the float model. Give --model too.")
 
@@ -48,7 +48,8 @@ def score_program(
     tallies: dict[tuple[str, int | None], Tally] = defaultdict(Tally)
     scores: dict[str, list[Array]] = defaultdict(list)
     labels: list[Any] = []
-    for batch in bar(program.dataset(data, preprocessor, flags), "Scoring"):
+    dataset = program.dataset(data, preprocessor, flags, hub_model)
+    for batch in bar(dataset, "Scoring"):
         labels += batch.labels
         if labels[0] is None and (reference is None or flags["labels"]):
             raise DataError(
@@ -70,13 +71,14 @@ def score_program(
             for index, (truth, part) in enumerate(parts):
                 tallies[entry.label, index if edges else None].add(truth, part, decides=not edges)
 
-    facts: dict[str, Any] = {"samples": len(labels), "engine": program.engine}
-    rows: list[tuple[str, object]] = [("Samples", len(labels)), ("Engine", program.engine)]
+    saturation, saturated = program.saturation()
+    facts: dict[str, Any] = {"samples": len(labels), "engine": program.engine, **saturation}
+    rows: list[tuple[str, object]] = [("Samples", len(labels)), ("Engine", program.engine), *saturated]
     if scores:
         if any(label is None for label in labels):
             raise DataError(f"Some samples in {data} have no label. Give each one, or leave those out.")
         for key, title in zip(scores, ("Top-1 accuracy", "Top-1 accuracy in float"), strict=False):
-            facts[key], order = _accuracy(scores[key], labels, classes or ())
+            facts[key], order = _accuracy(scores[key], labels, classes or (), dataset.source.class_folders)
             rows.append((title, f"{facts[key]:.2%}"))
         if order and not classes:
             facts["classes"] = list(order)
@@ -92,7 +94,9 @@ def score_program(
     return Result(facts, table(rows))
 
 
-def _accuracy(outputs: list[Array], labels: Sequence[Any], classes: Sequence[str]) -> tuple[float, Sequence[str]]:
+def _accuracy(
+    outputs: list[Array], labels: Sequence[Any], classes: Sequence[str], folders: set[str]
+) -> tuple[float, Sequence[str]]:
     """The first output is a score for each class, or the class itself."""
     scores = np.concatenate([np.atleast_1d(output) for output in outputs])
     width = scores.size // len(labels)
@@ -102,10 +106,10 @@ def _accuracy(outputs: list[Array], labels: Sequence[Any], classes: Sequence[str
         decisions = scores.reshape(-1, width).argmax(1)
     else:
         raise DataError(
-            f"The first output, {list(outputs[0].shape)}, is not a score for each class, so labels cannot judge it. "
+            f"The first output, {list(outputs[0].shape)}, is not a score for each class, so labels cannot score it. "
             "Give --model and data without labels, or write the outputs with `requant run`."
         )
-    indices, order = class_indices(labels, width, classes)
+    indices, order = class_indices(labels, width, classes, folders)
     return float(np.mean(decisions == indices)), order
 
 
@@ -129,4 +133,11 @@ def _float_model(model: nn.Module | ExportedProgram, manifest: Manifest) -> Step
                 f"The float model fails on the program's inputs: {first_line(error)}. Check --model."
             ) from error
 
-    return Stepper(manifest, call)
+    start = {name: buffer.clone() for name, buffer in module.named_buffers()} if manifest.buffers else {}
+
+    def reset() -> None:
+        for name, value in start.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, value.clone())
+
+    return Stepper(manifest, call, reset)

@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from requant.data.arguments import as_tensor, converted, is_array
+from requant.data.optional import role
 from requant.errors import DataError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -43,6 +44,8 @@ def example_for(model: nn.Module | ExportedProgram, sample: Any, *, explicit: bo
         return Example(*(_like(model, exported, sample) if follows else exported))
     forward = inspect.signature(model.forward)
     (args, kwargs), dropped = _arguments(forward, sample)
+    if not explicit and not dropped:
+        args, dropped = _without_label(model, forward, args)
     call, cast = _in_model_dtypes(model, (args, kwargs), explicit)
     call, stacked = (call, []) if explicit else _in_model_axes(model, call)
     positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -82,6 +85,34 @@ def _arguments(forward: inspect.Signature, sample: Any) -> tuple[Call, list[str]
             "Pass the tensors or NumPy arrays that the model takes, after any decoding or tokenizing."
         )
     return (args, kwargs), notes
+
+
+def _without_label(
+    model: nn.Module, forward: inspect.Signature, args: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], list[str]]:
+    """An optional parameter would take a data set's label without a word."""
+    parameter = next(iter([*forward.parameters.values()][max(len(args) - 1, 1) : len(args)]), None)
+    first = next(filter(is_array, pytree.tree_leaves(args[:-1])), None)
+    if parameter is None or parameter.default is parameter.empty or first is None:
+        return args, []
+    # A plain number becomes a constant of the program, unless it stands where a mask belongs.
+    item = args[-1]
+    if not is_array(item) and not (isinstance(item, int | np.integer) and "mask" in parameter.name.casefold()):
+        return args, []
+    if isinstance(item, Tensor):
+        item = (item.float() if item.is_floating_point() else item).to_dense().numpy(force=True)
+    if isinstance(item, bool) or (found := role(parameter.name, np.asarray(item), tuple(first.shape))) == "argument":
+        return args, []
+
+    def runs(given: tuple[Any, ...]) -> bool:
+        return _trial(model, _in_model_dtypes(model, (given, {}), explicit=True)[0]) is not None
+
+    if found == "label" or (not runs(args) and runs(args[:-1])):
+        return args[:-1], [f"The last item of each sample was dropped as a label: it cannot be {parameter.name}."]
+    raise DataError(
+        f"The last item of each sample, {list(np.shape(item))}, could be a label or forward's {parameter.name}. "
+        "Say which with example=: a sample without that item leaves it out, and a whole sample passes it."
+    )
 
 
 def _in_model_dtypes(model: nn.Module, call: Call, explicit: bool) -> tuple[Call, list[str]]:

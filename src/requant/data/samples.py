@@ -92,7 +92,7 @@ class Feeder:
                 feed = self._feed(sample)
             except DataError as error:
                 raise DataError(
-                    f"{source.role.capitalize()} sample {index} cannot be used: {error}. Mend it or leave it out."
+                    f"{source.role.capitalize()} sample {index} cannot be used: {error}. Correct it or leave it out."
                 ) from None
             if not source.repeatable:  # A generator may write its next sample over this one.
                 feed = {name: tensor.clone() for name, tensor in feed.items()}

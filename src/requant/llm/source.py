@@ -94,4 +94,4 @@ def _load(source: str, trust_remote_code: bool) -> Any:
         kind = getattr(library, (config.architectures or [""])[0], None)
         if config.is_encoder_decoder or (kind is not None and not kind.can_generate()):
             raise not_a_decoder(source, f"it is a {kind.__name__ if kind else config.model_type}")
-        return hub.whole_model(library.AutoModelForCausalLM, source, trust_remote_code=trust_remote_code)
+        return hub.whole_model(library.AutoModelForCausalLM, source, config, trust_remote_code=trust_remote_code)

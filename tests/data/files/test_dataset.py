@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 import requant
+from requant.data.files.classes import class_indices
 from requant.data.files.dataset import Dataset
 from requant.data.files.fitting import Inputs, Slot
-from requant.data.files.labels import class_indices
 from requant.data.files.reading import Reading
 from requant.data.files.source import Source
 
@@ -194,6 +194,11 @@ def rows(form, order=(5, 3, 11, 0, 1, 2, 4, 10, 9, 8, 7, 6)):
         ("y.csv", ",file,label\n" + "".join(f"{11 - i},{i}.png,{Y[i]}\n" for i in range(12))),
         ("y.tsv", rows("{index}.png\t{label}")),
         ("y.txt", rows("val/{index}.png {label}")),
+        ("y.csv", "file,label\n" + rows("{index}.jpg,{label}")),
+        ("y.txt", rows("C:\\my data\\{index}.JPEG {label}")),
+        ("y.txt", "file label\n" + rows("{index}.png, {label}")),
+        ("y.txt", rows("{index} {label}")),
+        ("y.jsonl", rows('{{"file_name": "{index}.png", "label": {label}}}')),
         ("y.csv", "label\n" + rows("{label}", range(12))),
         ("y.csv", rows('"{label}",', range(12))),
     ],
@@ -209,6 +214,8 @@ def test_a_table_of_labels_is_joined_to_the_files_that_it_names(tmp_path, name, 
     [
         (rows("{index}.png,{label}", [*range(11), 3]), "3.png exactly once"),
         (rows("other{index}.png,{label}"), "0.png exactly once"),
+        ("id,label\n" + rows("other{index},{label}"), "0.png exactly once"),
+        ("id,label\n" + rows("10{index},{label}"), "0.png exactly once"),
         (rows("{index}.png,{label},7"), "2 columns that could be the labels"),
     ],
 )
@@ -255,3 +262,94 @@ def test_what_a_torch_file_holds_besides_tensors_is_named(tmp_path):
         torch.jit.script(torch.nn.Linear(2, 2)).save(tmp_path / "b.pt")
     with pytest.raises(requant.Error, match="is a TorchScript model"):
         read(tmp_path / "b.pt")
+
+
+@pytest.mark.parametrize(
+    "form", ["photo ({index}).png\t{label}", "photo ({index}).png {label}", "photo ({index}) {label}"]
+)
+def test_a_files_name_may_hold_spaces(tmp_path, form):
+    photos(tmp_path)
+    for file in list(tmp_path.iterdir()):
+        file.rename(tmp_path / f"photo ({file.stem}).png")
+    (tmp_path / "y.txt").write_text(rows(form))
+    assert list(map(int, labels(tmp_path, labels=str(tmp_path / "y.txt")))) == list(Y)
+
+
+def test_the_flags_for_tables_apply_to_a_file_of_labels(tmp_path):
+    photos(tmp_path)
+    (tmp_path / "y.csv").write_text("0|1\n" + rows("{index}.png|{label}"))
+    flags = {"labels": str(tmp_path / "y.csv"), "delimiter": "|", "header": True}
+    assert not Source(tmp_path, Reading(**flags)).unused_flags
+    assert list(map(int, labels(tmp_path, **flags))) == list(Y)
+
+
+@pytest.mark.parametrize("classes", [np.arange(300) // 100, np.arange(300) % 3], ids=["sorted", "in turns"])
+def test_a_limit_takes_samples_of_every_class_with_their_own_labels(tmp_path, classes):
+    np.save(tmp_path / "a.npy", np.arange(300.0)[:, None])
+    np.savetxt(tmp_path / "y.txt", classes)
+    found = batches(tmp_path, {"x": Slot((1, 1), "float32")}, limit=20, labels=str(tmp_path / "y.txt"))
+    picked = [int(batch.arrays["x"].item()) for batch in found]
+    assert len(picked) == 20 and picked == sorted(set(picked)) and set(classes[picked]) == {0, 1, 2}
+    assert [float(batch.labels[0]) for batch in found] == list(classes[picked])
+
+
+def test_a_limit_takes_pictures_from_every_class_folder(tmp_path):
+    for name in "abc":
+        photos(tmp_path / name)
+    assert labels(tmp_path, limit=6) == list("aabbcc")
+    assert len(labels(tmp_path, limit=99)) == 36
+
+
+def test_numbered_class_folders_need_classes_where_text_sorts_otherwise():
+    names = list(map(str, range(12)))
+    for folders in names, ["0", "2"]:
+        with pytest.raises(requant.Error, match="--classes 0,1,10,11,2,"):
+            class_indices(folders, 12, (), folders)
+    assert class_indices(["2", "10"], 12, sorted(names), names)[0].tolist() == [4, 2]
+    assert class_indices(["02", "10"], 12, (), [name.zfill(2) for name in names])[0].tolist() == [2, 10]
+    assert class_indices(["2", "9"], 10, (), names[:10])[0].tolist() == [2, 9]
+    with pytest.raises(requant.Error, match="'2' is not among the classes"):
+        class_indices(["2", "10"], 12, ["0", "1", "10"], names)
+
+
+def test_a_class_folder_that_gave_no_sample_keeps_its_place():
+    assert class_indices(["dog"], 2, (), {"cat", "dog"})[0].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("files", "refused"),
+    [
+        ("images/1 masks/m1", True),
+        ("train/imagesTr/1 train/labelsTr/1", True),
+        ("JPEGImages/1 SegmentationClass/1", True),
+        ("a a_mask", True),
+        ("mask/1 no_mask/1", False),
+        ("face/1 mask/1", False),
+    ],
+)
+def test_masks_are_not_read_as_samples(tmp_path, files, refused):
+    for name in files.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (6, 4)).save(tmp_path / f"{name}.png")
+    if refused:
+        with pytest.raises(requant.Error, match="looks like the annotation of"):
+            read(tmp_path)
+    else:
+        assert len(read(tmp_path)) == 2
+
+
+def test_a_recording_is_a_sequence_and_so_is_a_folder_of_single_steps(tmp_path):
+    def restarts(path, **flags):
+        inputs = Inputs(("x",), ("x",), {"x": Slot((1, 3, 4, 6), "float32")})
+        found = list(Dataset(Source(path, Reading(**flags)), inputs, stateful=True))
+        np.testing.assert_array_equal([batch.arrays["x"][0] for batch in found[:12]], X[: len(found)])
+        return [index for index, batch in enumerate(found) if batch.restarts]
+
+    (tmp_path / "audio").mkdir()
+    one_for_each_file(tmp_path / "audio", np.split(X, [5, 6, 7]))
+    assert restarts(tmp_path / "audio") == [5, 6, 7]
+    assert restarts(tmp_path / "audio", limit=6) == [5]
+    (tmp_path / "video").mkdir()
+    for name in "ab":
+        photos(tmp_path / "video" / name)
+    assert restarts(tmp_path / "video") == [12]

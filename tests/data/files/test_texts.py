@@ -28,6 +28,7 @@ def read(tmp_path):
         ("a.csv", 'id,tweet,label\n7,"good, fun",1\n8,café noir,0\n9,so so,1\n'),
         ("a.tsv", "good, fun\t1\ncafé noir\t0\nso so\t1\n"),
         ("a.tsv", "good, fun\t1\t\ncafé noir\t0\t\nso so\t1\t\n"),
+        ("a.tsv", "text\tlabel\r\ngood, fun\t1\r\ncafé noir\t0\r\nso so\t1\r\n".encode("utf-16")),
         ("a.tsv", "1\tgood, fun\r0\tcafé noir\r1\tso so\r"),
         (
             "a.jsonl",
@@ -48,6 +49,19 @@ def test_a_quote_in_a_tab_separated_corpus_is_a_character(read):
     assert read("a.tsv", '"no\t0\n"yes" he said\t1\n') == [(('"no',), "0"), (('"yes" he said',), "1")]
 
 
+@pytest.mark.parametrize("form", ["{text}\t{label}\n", "{label}\t{text}\n"])
+def test_two_stray_quotes_do_not_join_the_rows_between_them(read, form):
+    rows = [("first", "0"), ('"an opening', "1"), ("between", "0"), ('a close"', "1")]
+    content = "".join(form.format(text=text, label=label) for text, label in [("text", "label"), *rows])
+    assert read("a.tsv", content) == [((text,), label) for text, label in rows]
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+def test_a_spreadsheets_cell_may_hold_line_ends_and_be_long(read, name):
+    content = f'label,text\n1,"one\ntwo ""2"""\n0,{"a" * 200_000}\n'.replace(",", "\t" if name == "a.tsv" else ",")
+    assert read(name, content) == [(('one\ntwo "2"',), "1"), (("a" * 200_000,), "0")]
+
+
 def test_flags_choose_columns_and_encoding(read):
     content = "q,a,ok\nwhy é,because,yes\n".encode("cp1252")
     assert read("a.csv", content, columns=("a", "1"), labels="ok", encoding="cp1252") == [(("because", "why é"), "yes")]
@@ -56,12 +70,14 @@ def test_flags_choose_columns_and_encoding(read):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "é".encode("utf-16"), "--encoding"),
+        ("a.txt", "café noir".encode("cp1252"), "--encoding"),
         ("a.csv", "tweet\nhello\n", "--header or --no-header"),
         ("a.tsv", "a first sample\tn/a\nsecond\t1\n", "--header or --no-header"),
         ("a.csv", "a,b;1\nc,d;2\n", "--delimiter"),
         ("a.csv", "text,label\nfine,1\nok,0\nhello, world,1\n", "line 4 has 3 cell"),
         ("a.csv", 'text,label\n"open,1\nnext,0\n', "quotes"),
+        ("a.tsv", 'text\n"open\nnext\nclose"\n', "lines 2 to 4"),
+        ("a.csv", 'label,text\n1,"open\n0,next\n1,close"\n', "lines 2 to 4"),
         ("a.csv", "title,body,label\na,b,1\n", "--columns"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"label": 1}', "line 2: 'text' is missing"),

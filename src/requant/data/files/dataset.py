@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import random
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
+from itertools import accumulate, groupby, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from requant.data.files.fitting import Inputs, Slot, as_rows, bind, convert
+from requant.data.files.reading import Record
 from requant.data.files.source import Source
 from requant.errors import DataError
 from requant.numerics.encoding import Array
@@ -21,6 +27,7 @@ class Batch:
     arrays: dict[str, Array]
     rows: int  # Those of the first input that are the user's. A last batch is filled with copies of its last row.
     labels: list[Any]  # One for each of those rows; None where the data gives none.
+    restarts: bool = False  # Whether it starts a sequence other than the first.
 
 
 @dataclass(frozen=True)
@@ -28,66 +35,111 @@ class Dataset:
     source: Source
     inputs: Inputs  # With a slot for each input that the data gives.
     independent_rows: bool = True  # Whether a last batch may be filled up.
+    stateful: bool = False  # Whether the samples are steps in time.
+    from_start: bool = False  # Whether a limit takes the first samples, and not some from all over the data.
 
     def __iter__(self) -> Iterator[Batch]:
         return islice(self._batches(), self.source.reading.limit)
 
-    def _batches(self) -> Iterator[Batch]:
-        slots = self.inputs.slots.items()
-        reading, (first, lead) = self.source.array_reading, next(iter(slots))
-        waiting: dict[str, list[Array]] = {name: [] for name, _ in slots}
-        labels: list[Any] = []
+    @property
+    def _lead(self) -> tuple[str, Slot]:
+        return next(iter(self.inputs.slots.items()))
+
+    @cached_property
+    def _lengths(self) -> list[tuple[Path, int]]:
+        """Each record's file and its number of rows. A picture or a text is one row."""
+        arrays, first = self.source.kind == "arrays", self._lead[0]
+        parts = self.source.parts(self.inputs)
+        return [(file, len(self._stacks(read())[0][first]) if arrays else 1) for file, read in parts]
+
+    @cached_property
+    def _chosen(self) -> set[int] | None:
+        """The rows within the limit, if those are not the first. Data is often sorted by class."""
+        limit, rows = self.source.reading.limit, self._lead[1].rows
+        if limit is None or self.stateful or self.from_start:
+            return None
+        group = rows if self.source.kind == "arrays" else 1  # An array's first axis need not count samples.
+        groups = math.ceil(sum(length for _, length in self._lengths) / group)
+        return {pick * group + row for pick in spread(groups, limit * rows // group) for row in range(group)}
+
+    @cached_property
+    def _restarts(self) -> set[int]:
+        """The rows that start a later sequence: a file or, where each file is one step, a folder."""
+        if not self.stateful or len(self.source.files) == 1:
+            return set()
+        files: Counter[Path] = Counter()
+        for file, length in self._lengths:
+            files[file] += length
+        recordings = max(files.values()) > self._lead[1].rows
+        sequences = groupby(files, key=lambda file: file if recordings else file.parent)
+        return set(accumulate(sum(map(files.__getitem__, sequence)) for _, sequence in sequences))
+
+    def _stacks(self, record: Record) -> tuple[dict[str, Array], Array | None]:
+        slots, reading, (first, lead) = self.inputs.slots.items(), self.source.array_reading, self._lead
+        bound, labels = bind(record, self.inputs, reading)
+        if missing := [name for name, _ in slots if name not in bound]:
+            raise DataError(f"{record.where} lacks {missing[0]}, which the first sample has.")
+        stacks = {name: as_rows(bound[name], name, slot, reading, record.where) for name, slot in slots}
+        if any(len(stacks[name]) * lead.rows != len(stacks[first]) * slot.rows for name, slot in slots):
+            counts = ", ".join(f"{len(stack)} for {name}" for name, stack in stacks.items())
+            raise DataError(f"{record.where} holds unequal numbers of samples: {counts}.")
+        return stacks, labels
+
+    def _rows(self) -> Iterator[tuple[int, dict[str, Array], Any]]:
+        """Each chosen row of the first input: its number, what it has of each input, and its label."""
+        slots, reading, (first, lead) = self.inputs.slots.items(), self.source.array_reading, self._lead
         listed = self.source.listed_labels if isinstance(self.source.listed_labels, list) else None
-        count = 0
-
-        def take() -> Batch:
-            rows = len(waiting[first])
-            batch = Batch({name: _filled(waiting[name], slot) for name, slot in slots}, rows, labels.copy())
-            for queue in (*waiting.values(), labels):
-                queue.clear()
-            return batch
-
-        for record in self.source.records(self.inputs):
-            bound, own_labels = bind(record, self.inputs, reading)
-            if missing := [name for name, _ in slots if name not in bound]:
-                raise DataError(f"{record.where} lacks {missing[0]}, which the first sample has.")
-            stacks = {name: as_rows(bound[name], name, slot, reading, record.where) for name, slot in slots}
+        if listed is not None and len(listed) != (total := sum(length for _, length in self._lengths)):
+            raise DataError(f"{self.source.labels_file} has {len(listed)} labels for {total} samples.")
+        chosen, count = self._chosen, 0
+        for _, read in self.source.parts(self.inputs):
+            if chosen is not None and self.source.kind != "arrays" and count not in chosen:
+                count += 1
+                continue
+            stacks, own_labels = self._stacks(record := read())
             length = len(stacks[first])
-            if any(len(stacks[name]) * lead.rows != length * slot.rows for name, slot in slots):
-                counts = ", ".join(f"{len(stack)} for {name}" for name, stack in stacks.items())
-                raise DataError(f"{record.where} holds unequal numbers of samples: {counts}.")
-            row_labels = _spread(own_labels, length) if listed is None else listed[count : count + length]
-            for index in range(length):
+            labels = _row_labels(own_labels, length) if listed is None else listed[count : count + length]
+            for index in (index for index in range(length) if chosen is None or count + index in chosen):
                 where = f"{record.where}, sample {index}" if length > 1 else record.where
+                row = {}
                 for name, slot in slots:
                     # Inputs whose first axes differ advance in proportion.
                     rows = stacks[name][index * slot.rows // lead.rows : (index + 1) * slot.rows // lead.rows]
-                    waiting[name].extend(convert(rows, name, slot, reading, where))
-                labels.extend(row_labels[index : index + 1] or [None])
-                if len(waiting[first]) == lead.rows:
-                    yield take()
+                    row[name] = convert(rows, name, slot, reading, where)
+                yield count + index, row, labels[index] if labels else None
             count += length
-
         if not count:
             raise DataError(f"{self.source.path} holds no samples.")
-        if listed is not None and len(listed) != count:
-            raise DataError(f"{self.source.labels_file} has {len(listed)} labels for {count} samples.")
-        if waiting[first]:
-            if not self.independent_rows or len({slot.rows for _, slot in slots}) > 1:
-                raise DataError(f"{self.source.path} ends inside a sample: {first} takes {lead.rows} rows at a time.")
-            warnings.warn(
-                f"The model takes {lead.rows} rows at a time, "
-                f"so the last of {self.source.path} is repeated to fill a batch.",
-                stacklevel=1,
-            )
-            yield take()
+
+    def _batches(self) -> Iterator[Batch]:
+        slots, (first, lead), rows = self.inputs.slots.items(), self._lead, self._rows()
+        while group := list(islice(rows, lead.rows)):
+            numbers, arrays, labels = zip(*group, strict=True)
+            short, fillable = len(group) < lead.rows, len({slot.rows for _, slot in slots}) == 1
+            if self._restarts.intersection(numbers[1:]) or (short and not (self.independent_rows and fillable)):
+                what = f"A sequence in {self.source.path}" if self._restarts else self.source.path
+                raise DataError(f"{what} ends inside a sample: {first} takes {lead.rows} rows at a time.")
+            if short:
+                warnings.warn(
+                    f"The model takes {lead.rows} rows at a time, "
+                    f"so the last of {self.source.path} is repeated to fill a batch.",
+                    stacklevel=1,
+                )
+            filled = {name: _filled([row for held in arrays for row in held[name]], slot) for name, slot in slots}
+            yield Batch(filled, len(group), list(labels), numbers[0] > 0 and numbers[0] in self._restarts)
+
+
+def spread(total: int, count: int) -> list[int]:
+    """One index from each of `count` equal stretches. Its place there is random, since classes may take turns."""
+    count, generator = min(count, total), random.Random(0)
+    return [generator.randrange(total * i // count, total * (i + 1) // count) for i in range(count)]
 
 
 def _filled(rows: list[Array], slot: Slot) -> Array:
     return np.stack(rows + rows[-1:] * (slot.rows - len(rows))).reshape(slot.shape)
 
 
-def _spread(labels: Array | None, rows: int) -> list[Any]:
+def _row_labels(labels: Array | None, rows: int) -> list[Any]:
     """One label for each row. Labels that do not match the rows count as none: only scoring needs them."""
     if labels is None:
         return []

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import unicodedata
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from requant.data.files.pictures import MODES, normalize
 from requant.data.files.reading import LABEL_NAMES, Reading, Record, show_shape
+from requant.data.optional import role
 from requant.errors import DataError
 from requant.numerics.encoding import Array
 
@@ -37,6 +39,12 @@ class Inputs:
     names: tuple[str, ...]
     required: tuple[str, ...]
     slots: Mapping[str, Slot] = field(default_factory=dict)
+    parameters: Mapping[str, str] = field(default_factory=dict)  # The input of each parameter of `forward`.
+
+    def name_of(self, key: str) -> str:
+        """The input that an array's name stands for, or else that name. Python reads identifiers as NFKC."""
+        name = unicodedata.normalize("NFKC", key)
+        return name if name in self.names else self.parameters.get(name, key)
 
 
 def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Array], Array | None]:
@@ -47,13 +55,16 @@ def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Ar
     )
     wanted = [reading.labels] if reading.labels else [name for name in LABEL_NAMES if name not in inputs.names]
     keys = {str(key).casefold(): key for key in arrays if key not in reading.columns}
+    keys |= {f"arr_{key}": key for key in arrays if isinstance(key, int)}
     if found := [keys[name.casefold()] for name in wanted if name.casefold() in keys and len(arrays) > 1]:
         labels = arrays.pop(found[0])
 
     if reading.columns:
+        arrays = {f"arr_{key}" if isinstance(key, int) else key: array for key, array in arrays.items()}
         if missing := [name for name in reading.columns if name not in arrays]:
             raise DataError(f"--columns names {missing[0]!r}, but {holds}.")
         arrays = {index: arrays[name] for index, name in enumerate(reading.columns)}
+    arrays = {key if isinstance(key, int) else inputs.name_of(key): array for key, array in arrays.items()}
     named = {name: arrays[name] for name in inputs.names if name in arrays}
     if named and set(inputs.required) <= set(named):
         if unused := [str(key) for key in arrays if key not in named]:
@@ -62,7 +73,7 @@ def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Ar
 
     if len(arrays) == 1 or all(isinstance(key, int) for key in arrays):
         ordered = [arrays[key] for key in sorted(arrays)]
-        if len(ordered) == len(inputs.names) + 1 and labels is None and not reading.columns:
+        if not reading.columns and _ends_with_labels(ordered, inputs, labels is not None, record.where):
             labels = ordered.pop()
         if max(len(inputs.required), 1) <= len(ordered) <= len(inputs.names):
             return dict(zip(inputs.names, ordered, strict=False)), labels
@@ -70,6 +81,24 @@ def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Ar
         f"{holds}, and the model takes {', '.join(inputs.required or inputs.names)}. "
         "Name the arrays after its inputs, or list them in order with --columns."
     )
+
+
+def _ends_with_labels(arrays: Sequence[Array], inputs: Inputs, labelled: bool, where: str) -> bool:
+    """Whether the last of these unnamed arrays is the labels, and not an input."""
+    if len(arrays) > len(inputs.names):
+        return len(arrays) == len(inputs.names) + 1 and not labelled
+    if len(arrays) <= max(len(inputs.required), 1):
+        return False
+    parameter = inputs.names[len(arrays) - 1]
+    if inputs.slots:
+        return parameter not in inputs.slots
+    if (found := role(parameter, arrays[-1], arrays[0].shape)) == "unclear":
+        names = [f"arr_{index}" for index in range(len(arrays))]
+        raise DataError(
+            f"The last array of {where}, {show_shape(arrays[-1].shape)}, could be the labels or the model's "
+            f"{parameter}. --columns {','.join(names[:-1])} leaves it out, and --columns {','.join(names)} passes it."
+        )
+    return found == "label"
 
 
 def reorder(array: Array, reading: Reading) -> Array:

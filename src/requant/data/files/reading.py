@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,6 +57,11 @@ def reading_of(path: Path, kind: str) -> Iterator[None]:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def folded(name: str) -> str:
+    """For comparing names. macOS encodes a file's accents otherwise than a keyboard does."""
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def show_shape(shape: tuple[int, ...]) -> str:
