@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 _MOST_ELEMENTS = 6000
+WIDTHS = ("a8w8", "a16w8", "a8w4")
 
 # Each is defined on every real number, and has no jump.
 FUNCTIONS = {
@@ -197,10 +198,12 @@ def _pair(pick, a, b):
 _UNARY = [_convolution, _convolution, _pool, _batch_norm, _rows, _reduction, _movement, _movement, _function]
 
 
-@st.composite
-def cases(draw, widths=("a8w8", "a16w8", "a8w4")):
+def cases(widths=WIDTHS):
     # Uniform choices. Hypothesis's own lean towards the first, and would try the same few operators again and again.
-    random = draw(st.randoms(use_true_random=True))
+    return st.randoms(use_true_random=True).map(lambda random: random_graph(random, widths))
+
+
+def random_graph(random, widths=WIDTHS):
     pick = random.choice
     shapes = [(pick([1, 1, 2]), *random.choices([1, 2, 3, 4, 5, 8, 9, 13, 16], k=pick([1, 2, 3, 3])))]
     shapes *= pick([1, 2])

@@ -39,7 +39,8 @@ class Cost:
 
     cycles: int | None = None
     milliseconds: float | None = None
-    sram_bytes: int | None = None
+    sram_bytes: int | None = None  # All that lies there during a call.
+    resident_bytes: int = 0  # Of those, the weights and commands, which stay there while other parts run.
     dram_bytes: int | None = None  # Working memory outside SRAM.
     flash_bytes: int | None = None  # Weights and commands, wherever they are kept.
     macs_per_cycle: int | None = None

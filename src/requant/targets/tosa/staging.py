@@ -151,8 +151,7 @@ def _copy(emit: Emitter, x: Node, axis: int, start: int, stop: int) -> Node:
     shape, row = with_size(x.shape, axis, stop - start), x.type.size // x.shape[axis]
     if _is_input(x) and row % _BRICK == 0 and math.prod(x.shape[:axis]) == 1:
         x, axis = emit.reshape(x, (1, x.shape[axis], row // _BRICK, _BRICK)), 1
-    rows = emit.slice(x, axis, start, stop)
-    return emit.reshape(emit.extreme("MAXIMUM", rows, emit.scalar(x.dtype.bounds[0], rows, x.dtype)), shape)
+    return emit.reshape(emit.copied(emit.slice(x, axis, start, stop)), shape)
 
 
 def _is_input(x: Node) -> bool:

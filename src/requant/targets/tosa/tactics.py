@@ -16,6 +16,8 @@ class Tactics:
     head_bytes: int | None = None
     # The SRAM into which large layers' inputs are staged, where working memory is DRAM.
     staging_bytes: int | None = None
+    # Operators that Vela miscompiled, and that are now kept from fusing with anything.
+    isolated: tuple[str, ...] = ()
 
 
 PLAIN = Tactics()

@@ -15,7 +15,7 @@ from requant.precision import Precision
 from requant.progress import step
 from requant.targets.base import Built, Engine, Port, Target
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.deserialize import deserialize
+from requant.targets.tosa.deserialize import boundary, deserialize
 from requant.targets.tosa.devices import DEVICES, Device
 from requant.targets.tosa.dialect import MAX_RANK
 from requant.targets.tosa.layout import Order, assign_layout
@@ -25,6 +25,8 @@ from requant.targets.tosa.prepare import prepare
 from requant.targets.tosa.scheme import TosaScheme
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
+from requant.targets.tosa.stream import Interpreter, StreamProgram
+from requant.targets.tosa.stream_repair import verified
 from requant.targets.tosa.trials import fastest, spell
 from requant.targets.tosa.vela import Settings
 
@@ -65,10 +67,11 @@ class Tosa(Target):
 
 class EthosU(Tosa):
     own_options = Tosa.own_options | {"system_config", "memory_mode", "vela_config", "max_sram", "max_flash"}
+    engines: Mapping[str, str] = {**Tosa.engines, "stream": "requant's interpreter of Vela's command stream"}
 
     def __init__(self, device: Device) -> None:
         self.device, self.name = device, device.name
-        self.chip = Chip(f"Ethos-{device.family.upper()}", limited=device.family != "u85", macs=device.macs)
+        self.chip = Chip(f"Ethos-{device.family.upper()}", limited=device.family != "u85", macs=device.macs, vela=True)
 
     def check(self, options: Options) -> None:
         Settings.of(self.device, options)
@@ -80,22 +83,34 @@ class EthosU(Tosa):
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
         laid_out = trace("layout", assign_layout(part.graph, _boundary(part.graph, options)))
         with step("Compiling with Vela"):
-            settings = Settings.of(self.device, options).suited_to(laid_out)
+            settings = replace(Settings.of(self.device, options).suited_to(laid_out), state_bytes=_state_bytes(part))
             best = fastest(laid_out, self.chip, settings, options.effort)
+        with step("Checking the command stream"):
+            best, check = verified(best, laid_out, self.chip, None)
         built, result = _built(part, options, trace("lower", best.integer), best.tosa), best.result
         return replace(
             built,
             files={**built.files, f"{part.name}_vela.npz": result.npz},
             cost=replace(result.cost, layers=best.by_node(part.graph)),
-            tools={**result.tools, "tactics": asdict(best.tactics)},
+            tools={**result.tools, "tactics": asdict(best.tactics), "stream_check": asdict(check)},
         )
+
+    def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
+        if engine != "stream":
+            return super().open(file, files, engine)
+        inputs, outputs = boundary(files[file])
+        return Interpreter(StreamProgram.from_npz(files[f"{file.removesuffix('.tosa')}_vela.npz"], inputs | outputs))
+
+
+def _state_bytes(part: Part) -> int:
+    return sum(part.graph.inputs[state.input].type.bytes for state in part.graph.state if state.initial is not None)
 
 
 def _built(part: Part, options: Options, integer: Graph, tosa: bytes) -> Built:
-    boundary, file = _boundary(part.graph, options), f"{part.name}.tosa"
+    orders, file = _boundary(part.graph, options), f"{part.name}.tosa"
 
     def ports(tensors: Mapping[str, Node]) -> dict[str, Port]:
-        return {name: _port(node, boundary.get(name)) for name, node in tensors.items()}
+        return {name: _port(node, orders.get(name)) for name, node in tensors.items()}
 
     return Built(
         file,

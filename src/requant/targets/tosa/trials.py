@@ -27,6 +27,7 @@ from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.staging import stage
 from requant.targets.tosa.tactics import PLAIN, Tactics
 from requant.targets.tosa.vela import Settings, VelaResult, run_vela
+from requant.targets.tosa.vela_faults import avoid_faults, isolate
 from requant.targets.tosa.vela_quirks import guard_outputs, unify_ranks
 
 # What the trials may take, in `_seconds`: this much, or that many compiles of the whole graph if it is more.
@@ -43,7 +44,9 @@ def spell(laid_out: Graph, chip: Chip, tactics: Tactics = PLAIN) -> Graph:
     if tactics.head_bytes:
         laid_out = cut_heads(laid_out, tactics.head_bytes)
     integer = unify_ranks(guard_outputs(merge_narrow_heads(lower(laid_out, chip, tactics)), chip))
-    return stage(integer, chip, tactics.staging_bytes) if tactics.staging_bytes else integer
+    if tactics.staging_bytes:
+        integer = stage(integer, chip, tactics.staging_bytes)
+    return avoid_faults(isolate(integer, chip, tactics.isolated), chip) if chip.vela else integer
 
 
 @dataclass(frozen=True)

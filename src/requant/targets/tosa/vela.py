@@ -33,6 +33,7 @@ __all__ = ["Settings", "VelaResult", "run_vela", "settings_of", "vela_tflite"]
 _ARENA_RETRIES = 5
 # In dedicated SRAM an overshoot is Vela's own error; in shared SRAM it passes without a word.
 _OVERFLOW = re.compile(r"Failed to allocate tensors. Memory used (\d+)")
+CACHE_LINE = 32  # The driver cleans and invalidates whole lines, so an arena is a multiple of this.
 _LOG_LINES = 30
 _FRAMES = ("Traceback (", '  File "', "    ")
 
@@ -42,6 +43,7 @@ class VelaResult:
     npz: bytes = field(repr=False)  # Vela's arrays, and `input_name` and `output_name` in the order of the others.
     cost: Cost
     settings: Settings  # Those really used.
+    origins: Mapping[int, str] = field(repr=False)  # By its offset in the stream, the TOSA tensor of each operation.
 
     @property
     def tools(self) -> dict[str, Any]:
@@ -76,7 +78,8 @@ def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResul
     limit = settings.sram_limit
     if limit is None:
         return _compile(tosa, settings)
-    arena = min(limit, settings.arena_cache_size or limit)
+    arena = min(limit - (0 if settings.cached else settings.state_bytes), settings.arena_cache_size or limit)
+    parts = ""
     reached: list[int] = []
     for attempt in count():
         last = attempt > _ARENA_RETRIES or arena <= 0
@@ -95,15 +98,18 @@ def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResul
             reached.append(result.cost.sram_bytes or 0)
             if reached[-1] <= limit:
                 return result
+            fixed = {"state": 0 if settings.cached else settings.state_bytes, "weights": result.cost.resident_bytes}
+            parts = "".join(f", {size:,} of them for its {what}" for what, size in fixed.items() if size)
+            last |= sum(fixed.values()) > limit
         if last or not persist:
             break
         # The step doubles each time.
         arena -= max(reached[-1] - limit, limit // MARGIN, 1) << attempt
     least = min((size for size in reached if size > limit), default=limit + 1)
     raise TooLargeError(
-        f"The program needs {least:,} bytes of SRAM at least, and max_sram or the memory mode {settings.memory_mode} "
-        f"allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a memory mode that keeps "
-        "working memory in DRAM."
+        f"The program needs {least:,} bytes of SRAM at least{parts}, and max_sram or the memory mode "
+        f"{settings.memory_mode} allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a "
+        "memory mode that keeps less in SRAM."
     )
 
 
@@ -118,13 +124,15 @@ def _compile(tosa: bytes, settings: Settings) -> VelaResult:
     with _vela(tosa, settings, "--output-format=raw", "--enable-debug-db") as folder:
         with np.load(folder / "model_vela.npz") as file:
             arrays = {key: file[key] for key in file if not key.endswith("_quantization")}  # Those are pickles.
-        cost = _cost(folder, settings, arrays, operator_results(tosa))
+        database = (folder / "model_debug.xml").read_text(encoding="utf-8")
+        sources = _sources(database, operator_results(tosa))
+        cost = _cost(folder, settings, arrays, _layers(database, sources))
     for side, tensors in (("input", inputs), ("output", outputs)):
         _check_boundary(side, tensors, arrays)
         arrays[f"{side}_name"] = np.array(list(tensors), np.str_)
     npz = io.BytesIO()
     np.savez(npz, **arrays)
-    return VelaResult(npz.getvalue(), cost, settings)
+    return VelaResult(npz.getvalue(), cost, settings, _origins(database, sources))
 
 
 def _check_boundary(side: str, tensors: Mapping[str, Type], arrays: Mapping[str, Any]) -> None:
@@ -188,19 +196,25 @@ def _vela(tosa: bytes, settings: Settings, *flags: str) -> Iterator[Path]:
         yield folder
 
 
-def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], tensors: list[str]) -> Cost:
+def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], layers: tuple[LayerCost, ...]) -> Cost:
     (file,) = folder.glob("model_summary_*.csv")
     (summary,) = csv.DictReader(filter(None, file.read_text(encoding="utf-8").splitlines()))
-    sram = round(1024 * float(summary["sram_memory_used"]))
+    sram, arena = round(1024 * float(summary["sram_memory_used"])), int(arrays["scratch_size"])
+    flash, in_dram = (
+        arrays["weight_data"].nbytes + arrays["cmd_data"].nbytes,
+        summary["feature_map_storage_area"] == "DRAM",
+    )
+    resident = flash if settings.weights_in_sram else 0
     weights_area = re.sub("[ -]", "_", summary["weights_storage_area"].lower())
     return Cost(
         cycles=int(float(summary["cycles_total"])),
         milliseconds=1000 * float(summary["inference_time"]),
-        sram_bytes=sram,
-        dram_bytes=int(arrays["scratch_size"]) if summary["feature_map_storage_area"] == "DRAM" else 0,
-        flash_bytes=arrays["weight_data"].nbytes + arrays["cmd_data"].nbytes,
+        sram_bytes=sram + -sram % CACHE_LINE + resident + (0 if in_dram else settings.state_bytes),
+        resident_bytes=resident,
+        dram_bytes=arena + -arena % CACHE_LINE + settings.state_bytes if in_dram else 0,
+        flash_bytes=flash,
         macs_per_cycle=settings.device.macs,
-        layers=_layers((folder / "model_debug.xml").read_text(encoding="utf-8"), tensors),
+        layers=layers,
         figures={
             **{name: int(float(summary[name])) for name in ("passes_before_fusing", "passes_after_fusing", "nn_macs")},
             "weight_bytes_per_second": round(2**30 * float(summary[f"{weights_area}_bandwidth"])),
@@ -208,17 +222,26 @@ def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], tensors: 
     )
 
 
-def _layers(database: str, tensors: list[str]) -> tuple[LayerCost, ...]:
+def _sources(database: str, tensors: list[str]) -> dict[str, str]:
+    """By Vela's number for it, the tensor that each TOSA operator gives."""
+    return {row["id"]: tensors[key] for row in _table(database, "source") if (key := int(row["ext_key"])) >= 0}
+
+
+def _origins(database: str, sources: Mapping[str, str]) -> dict[int, str]:
+    optimised = {row["id"]: sources.get(row["source_id"]) for row in _table(database, "optimised")}
+    queue = _table(database, "queue")
+    return {int(row["offset"]): name for row in queue if (name := optimised.get(row["optimised_id"]))}
+
+
+def _layers(database: str, sources: Mapping[str, str]) -> tuple[LayerCost, ...]:
     """Each pass counts toward the tensor of the operator that it starts with, or that Vela split it from.
 
     The per-layer file would be simpler to read, but Vela's own tensors are only numbers there.
     """
-    sources = {row["id"]: int(row["ext_key"]) for row in _table(database, "source")}
     cycles: Counter[str] = Counter()
     macs: Counter[str] = Counter()
     for row in _table(database, "perf"):
-        operator = sources.get(row["source_id"], -1)
-        name = tensors[operator] if operator >= 0 else row["name"]
+        name = sources.get(row["source_id"], row["name"])
         cycles[name] += int(row["op_cycles"])
         macs[name] += int(row["mac_count"])
     return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles if cycles[name])

@@ -38,8 +38,7 @@ def guard_outputs(graph: Graph, chip: Chip) -> Graph:
     for name in exposed:
         x = _unshaped(outputs[name])
         emit.at(x.name, x.source)
-        copy = emit.extreme("MAXIMUM", x, emit.scalar(x.dtype.bounds[0], x, x.dtype))
-        outputs[name] = emit.reshape(copy, outputs[name].shape)
+        outputs[name] = emit.reshape(emit.copied(x), outputs[name].shape)
     return emit.finish(outputs, graph.state)
 
 

@@ -22,6 +22,8 @@ Feature = Literal["buffering", "cascading", "chaining", "fwd", "ifm-reuse"]
 # takes seconds, so the first leaves one part in this many free: 8 KiB of 384.
 MARGIN = 48
 
+DEDICATED_SRAM = 384 * 1024  # Where neither the memory mode nor max_sram gives its size. Arm's examples have this.
+
 ROWS_AT_ONCE = 32  # A layer with no more rows than this reads its weights only once.
 _MANY_WEIGHTS = 1 << 24
 
@@ -44,6 +46,8 @@ class Settings:
     config: str | None = field(default=None, repr=False)  # The text of the user's own file, in place of Arm's.
     sram_limit: int | None = None  # The lesser of max_sram and the memory mode's own size.
     cached: bool = field(default=False, compare=False, kw_only=True)  # The SRAM only caches DRAM.
+    weights_in_sram: bool = field(default=False, compare=False, kw_only=True)  # With the commands.
+    state_bytes: int = field(default=0, compare=False, kw_only=True)  # Kept between calls, beside the arena.
 
     # These change the schedule, and never the results.
     arena_cache_size: int | None = None  # The SRAM that Vela aims for. By default, the limit.
@@ -59,8 +63,8 @@ class Settings:
         memory_mode = options.memory_mode or device.memory_mode
         system = ini.section("System_Config", system_config, "system_config")
         memory = ini.section("Memory_Mode", memory_mode, "memory_mode")
-        arena, cache = (
-            system.get(f"{memory.get(f'{use}_mem_area', 'Axi0').lower()}_port") for use in ("arena", "cache")
+        constants, arena, cache = (
+            system.get(f"{memory.get(f'{use}_mem_area', 'Axi0').lower()}_port") for use in ("const", "arena", "cache")
         )
         if arena not in (None, "Sram", "Dram") or cache not in (None, "Sram"):
             raise Error(
@@ -70,10 +74,11 @@ class Settings:
         size = memory.get("arena_cache_size", "0")
         if not size.isdecimal():
             raise Error(f"In {ini.name}, arena_cache_size is {size!r}. Give it as a whole number of bytes.")
-        limit = min(filter(None, (int(size), options.max_sram)), default=None)
-        aim = limit - limit // MARGIN if limit and arena == "Dram" else limit
         config, cached = ini.text() if options.vela_config else None, arena == "Dram"
-        return cls(device, system_config, memory_mode, config, limit, arena_cache_size=aim, cached=cached)
+        limit = min(filter(None, (int(size), options.max_sram)), default=DEDICATED_SRAM if cached else None)
+        aim = limit - limit // MARGIN if limit and cached else limit
+        in_sram = constants == "Sram"
+        return cls(device, system_config, memory_mode, config, limit, aim, cached=cached, weights_in_sram=in_sram)
 
     def suited_to(self, graph: Graph) -> Settings:
         """Large layers that read their weights once gain nothing from buffers, for which Vela compresses them twice."""

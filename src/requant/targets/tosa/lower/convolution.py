@@ -168,7 +168,8 @@ def fitted(emit: Emitter, x: Node, window: Window) -> tuple[Node, Window]:
         x = emit.slice(x, 1 + axis, 0, size + min(after, 0))
         padding.append((before, max(after, 0)))
         stride.append(window.stride[axis] if positions > 1 else 1)
-    return x, replace(window, padding=(padding[0], padding[1]), stride=(stride[0], stride[1]))
+    rows, columns = (gap if taps > 1 else 1 for gap, taps in zip(window.dilation, window.kernel, strict=True))
+    return x, Window(window.kernel, (stride[0], stride[1]), (padding[0], padding[1]), (rows, columns))
 
 
 def fold_into_channels(

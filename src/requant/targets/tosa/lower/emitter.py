@@ -116,6 +116,10 @@ class Emitter(Builder):
         result = self.binary(name, self.widen(a), self.widen(b))
         return result if a.dtype is I32 else self.rescale(result, 1, a.dtype, bound=2**15)
 
+    def copied(self, x: Node) -> Node:
+        """x, by an operator that Vela neither removes nor fuses with its neighbours."""
+        return self.extreme("MAXIMUM", x, self.scalar(x.dtype.bounds[0], x, x.dtype))
+
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
         return self.add(tosa.Reshape(tuple(shape)), x)
 

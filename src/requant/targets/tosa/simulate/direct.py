@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from requant.numerics.encoding import Array
-from requant.targets.tosa.simulate.jit import compiled
+from requant.targets.tosa.jit import compiled
 
 # A tile's sums fill 12 of AVX2's 16 registers.
 ROWS, COLUMNS, _LANES = 6, 16, 8

@@ -15,7 +15,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from requant.numerics.encoding import Array
-from requant.targets.tosa.simulate.jit import compiled
+from requant.targets.tosa.jit import compiled
 
 BLOCK = 512
 

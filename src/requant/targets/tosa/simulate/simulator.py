@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -38,6 +38,13 @@ class Simulator:
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Every array has an extra leading axis of independent samples. Inputs that nothing reads may be left out."""
+        pieces: dict[str, list[Array]] = {name: [] for name in self.graph.outputs}
+        for name, result in self.results(inputs):
+            pieces[name].append(result)
+        return {name: np.concatenate(results) for name, results in pieces.items()}
+
+    def results(self, inputs: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """Each output as soon as it is known, for a few samples at a time."""
         read = {name: node for name, node in self.graph.inputs.items() if self.graph.uses(node)}
         arrays = {name: checked_input(inputs, name, node.type, sample_axes=1) for name, node in read.items()}
         counts = {len(array) for array in (arrays or inputs).values()} or {1}
@@ -47,13 +54,11 @@ class Simulator:
         self._elements_done += count * self._elements_per_sample
         expected = max(self._elements_done, _LIKELY_SAMPLES * self._elements_per_sample)
         schedule = self._compiled if not self.plain and _should_compile(expected) else self._uncompiled
-
-        outputs = {name: np.empty((count, *node.shape), node.dtype.numpy) for name, node in self.graph.outputs.items()}
         for start in range(0, count, self._batch):
-            batch = slice(start, start + self._batch)
-            for name, result in schedule({name: array[batch] for name, array in arrays.items()}).items():
-                outputs[name][batch] = result
-        return outputs
+            batch = slice(start, min(start + self._batch, count))
+            for name, result in schedule({name: array[batch] for name, array in arrays.items()}):
+                node = self.graph.outputs[name]
+                yield name, np.broadcast_to(np.asarray(result, node.dtype.numpy), (batch.stop - start, *node.shape))
 
     @cached_property
     def _uncompiled(self) -> _Schedule:
@@ -81,20 +86,24 @@ class _Schedule:
             for node in graph.operations
             if node not in inner
         }
-        last_step = {operand: step for step, nodes in self._steps.items() for node in nodes for operand in node.inputs}
+        last_step = {step: step for step in self._steps}
+        last_step |= {operand: step for step, nodes in self._steps.items() for node in nodes for operand in node.inputs}
         self._dead_after: dict[Node, list[Node]] = {step: [] for step in self._steps}
         for operand, step in last_step.items():
-            if operand not in graph.results:
-                self._dead_after[step].append(operand)
+            self._dead_after[step].append(operand)
+        self._names: dict[Node, list[str]] = {}
+        for name, node in graph.outputs.items():
+            self._names.setdefault(node, []).append(name)
 
-    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def __call__(self, inputs: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
         values = self._constants | {self._graph.inputs[name]: array for name, array in inputs.items()}
+        yield from ((name, values[node]) for name, node in self._graph.outputs.items() if not node.inputs)
         for step, nodes in self._steps.items():
             if step in self._expressions and (result := self._expressions[step](values)) is not None:
                 values[step] = result
             else:
                 for node in nodes:
                     values[node] = run(node, *(values[operand] for operand in node.inputs))
+            yield from ((name, values[step]) for name in self._names.get(step, ()))
             for operand in self._dead_after[step]:
                 values.pop(operand, None)
-        return {name: values[node] for name, node in self._graph.outputs.items()}

@@ -1,4 +1,4 @@
-"""How the simulator's loops are compiled: once, without the interpreter lock, and kept on disk."""
+"""How the engines' loops are compiled: once, without the interpreter lock, and kept on disk."""
 
 from __future__ import annotations
 

@@ -1,0 +1,218 @@
+"""Keep out of a TOSA graph the patterns that Vela 5.2 miscompiles. No rewrite changes an integer.
+
+docs/ethos-u.md lists the faults. Each remedy costs cycles only where its pattern occurs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import replace
+from itertools import groupby
+
+from requant.ir import Graph, Node
+from requant.ir.graph import owner
+from requant.targets.tosa import dialect as tosa
+from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.dialect import I32, I48
+from requant.targets.tosa.lower.emitter import Emitter
+
+_RANK = 4
+_MOST_DILATION, _MOST_STRIDE = 2, 3  # The chip's own. Vela splits an operator that has more.
+_ELEMENTWISE = tosa.Rescale | tosa.Cast | tosa.Clamp | tosa.Table | tosa.Unary | tosa.Binary | tosa.Mul
+_TABLES_SHARE_MEMORY = 64  # With no more MACs than this, the accumulators' memory holds the tables too.
+
+
+Remedy = Callable[[Emitter, Node], Node | None]
+
+
+def avoid_faults(graph: Graph, chip: Chip) -> Graph:
+    """Each remedy sees what the ones before it made."""
+    for remedy in _REMEDIES:
+        graph = _rewritten(graph, chip, remedy)
+    return graph
+
+
+def isolate(graph: Graph, chip: Chip, names: Container[str]) -> Graph:
+    """The safest lowering of the operators `names`: no padding, and a copy wherever Vela could move or fuse."""
+
+    def is_isolated(node: Node) -> bool:
+        return owner(node.name, names) in names
+
+    def remedy(emit: Emitter, node: Node) -> Node | None:
+        if not is_isolated(node):
+            return None
+        moves = isinstance(node.op, tosa.Movement)
+        operands = [
+            emit.before_reshape(x, emit.copied) if not x.is_constant and (moves or not is_isolated(x)) else x
+            for x in node.inputs
+        ]
+        if isinstance(node.op, tosa.Convolution):
+            return _padded_first(emit, replace(node, inputs=tuple(operands)), (0, 1))
+        result = emit.add(node.op, *operands)
+        return emit.copied(result) if (moves or node.name in names) and result.dtype is not I48 else result
+
+    return _rewritten(graph, chip, remedy) if names else graph
+
+
+def _rewritten(graph: Graph, chip: Chip, remedy: Remedy) -> Graph:
+    emit = Emitter(chip)
+    if not any(remedy(emit, node) for node in graph.operations):
+        return graph
+    emit = Emitter(chip)
+
+    def visit(node: Node, operands: list[Node]) -> Node:
+        return (operands and remedy(emit, replace(node, inputs=tuple(operands)))) or emit.copy(node, operands)
+
+    made = emit.replay(graph, visit)
+    return emit.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+
+
+def _unshaped(x: Node) -> Node:
+    return x.inputs[0] if isinstance(x.op, tosa.Reshape) else x
+
+
+def _with_first(emit: Emitter, node: Node, x: Node) -> Node:
+    return emit.add(node.op, x, *node.inputs[1:])
+
+
+def _multiplies_depth(node: Node) -> bool:
+    return isinstance(node.op, tosa.DepthwiseConv2d) and node.shape[3] > node.inputs[0].shape[3]
+
+
+def _padded_first(emit: Emitter, node: Node, axes: tuple[int, ...]) -> Node:
+    """The convolution, with its padding along `axes` written out."""
+    op, x = node.op, node.inputs[0]
+    assert isinstance(op, tosa.Convolution)
+    sides = list(op.pad)
+    for axis in axes:
+        x = emit.pad(x, 1 + axis, sides[2 * axis], sides[2 * axis + 1], op.input_zp)
+        sides[2 * axis : 2 * axis + 2] = 0, 0
+    return emit.add(replace(op, pad=(sides[0], sides[1], sides[2], sides[3])), x, *node.inputs[1:])
+
+
+def _dilation_into_padding(emit: Emitter, node: Node) -> Node | None:
+    """Vela makes a large dilation one operation for each phase, and a phase may read nothing but padding."""
+    op = node.op
+    if not isinstance(op, tosa.Convolution) or max(op.dilation) <= _MOST_DILATION:
+        return None
+    x, weight, _ = node.inputs
+    kernel = weight.shape[:2] if isinstance(op, tosa.DepthwiseConv2d) else weight.shape[1:3]
+
+    def has_empty_phase(axis: int) -> bool:
+        stride, dilation, before = op.stride[axis], op.dilation[axis], op.pad[2 * axis]
+        phases, rows = dilation // math.gcd(stride, dilation), range(node.shape[1 + axis])
+        taps = range(-before, kernel[axis] * dilation - before, dilation)
+        return not all(
+            any(0 <= row * stride + tap < x.shape[1 + axis] for row in rows[phase::phases] for tap in taps)
+            for phase in rows[:phases]
+        )
+
+    return _padded_first(emit, node, axes) if (axes := tuple(filter(has_empty_phase, (0, 1)))) else None
+
+
+def _split_window_on_a_slice(emit: Emitter, node: Node) -> Node | None:
+    """Where Vela splits an operator that reads a SLICE, the padding moves from the top and left to the other sides."""
+    op, x = node.op, node.inputs[0]
+    if not isinstance(op, tosa.Convolution | tosa.Pool) or not isinstance(_unshaped(x).op, tosa.Slice):
+        return None
+    stepped = max(op.stride) > _MOST_STRIDE or (isinstance(op, tosa.Convolution) and max(op.dilation) > _MOST_DILATION)
+    split = stepped or x.shape[0] > 1 or _multiplies_depth(node)
+    return _with_first(emit, node, emit.copied(x)) if split and (op.pad[0] or op.pad[2]) else None
+
+
+def _minimum(emit: Emitter, node: Node) -> Node | None:
+    """Vela's own -1 - max(-1 - x) for Ethos-U55 loses a RESHAPE on either side."""
+    if not (emit.chip.limited and isinstance(node.op, tosa.Reduce) and node.op.name == "REDUCE_MIN"):
+        return None
+
+    def inverted(x: Node) -> Node:
+        return emit.rescale(emit.binary("SUB", emit.scalar(-1, x), emit.widen(x)), 1, x.dtype, bound=2**15)
+
+    return inverted(emit.add(tosa.Reduce("REDUCE_MAX", node.op.axis), inverted(node.inputs[0])))
+
+
+def _extreme_of_one_row(emit: Emitter, node: Node) -> Node | None:
+    """Reducing a column that was reshaped to a row, Vela writes the column in bricks into room for the row."""
+    op, x = node.op, node.inputs[0]
+    if not isinstance(op, tosa.Reduce) or op.name == "REDUCE_SUM" or op.axis != x.rank - 1:
+        return None
+    if not isinstance(x.op, tosa.Reshape) or x.type.size != x.shape[-1] or x.inputs[0].shape[-1:] == x.shape[-1:]:
+        return None
+    return emit.reshape(emit.add(replace(op, axis=2), emit.reshape(x, (1, 1, x.type.size, 1))), node.shape)
+
+
+def _elementwise_past_four_axes(emit: Emitter, node: Node) -> Node | None:
+    """Vela drops axes there, but not from a SLICE or a scalar operand. So join those that broadcast alike first."""
+    op, operands = node.op, node.inputs[: 1 if isinstance(node.op, tosa.Table) else None]
+    by_channel = isinstance(op, tosa.Rescale) and len(op.shifts) > 1
+    if node.rank <= _RANK or by_channel or not isinstance(op, _ELEMENTWISE):
+        return None
+    long = [axis for axis in range(node.rank) if node.shape[axis] > 1]
+    alike = groupby(long, lambda axis: (axis in long[-2:] and axis, *(x.shape[axis] > 1 for x in operands)))
+    runs = [[axis] for axis in long] if len(long) < _RANK else [list(axes) for _, axes in alike]
+    if len(runs) > _RANK:
+        return None
+    runs = [[]] * (_RANK - len(runs)) + runs
+    joined = [emit.reshape(x, [math.prod(x.shape[axis] for axis in run) for run in runs]) for x in operands]
+    return emit.reshape(emit.add(op, *joined, *node.inputs[len(operands) :]), node.shape)
+
+
+def _widening_alone(emit: Emitter, node: Node) -> Node | None:
+    """Ethos-U55 widens only the two narrow operands of one operation, or what it sums.
+
+    For any other, Vela adds two passes that lose a SLICE, a CONCAT or a RESHAPE. Adding a narrow zero is one pass.
+    """
+    narrow = [x.inputs[0].dtype if _widens(x) else I32 for x in node.inputs]
+    fused = isinstance(node.op, tosa.Reduce) or (isinstance(node.op, tosa.Binary | tosa.Mul) and narrow[0] is narrow[1])
+    if not emit.chip.limited or fused or set(narrow) == {I32}:
+        return None
+
+    def widened(x: Node) -> Node:
+        assert isinstance(x.op, tosa.Rescale)
+        codes = x.inputs[0]
+        total = emit.binary("ADD", emit.widen(codes, x.op.input_zp), emit.widen(emit.scalar(0, x, codes.dtype)))
+        unit = all(multiplier == 1 << shift for multiplier, shift in zip(x.op.multipliers, x.op.shifts, strict=True))
+        return total if unit else emit.add(replace(x.op, input_zp=0), total)
+
+    return emit.add(node.op, *(widened(x) if _widens(x) else x for x in node.inputs))
+
+
+def _widens(x: Node) -> bool:
+    return isinstance(x.op, tosa.Rescale) and x.dtype is I32 and x.inputs[0].dtype.bits < 32 and not x.op.input_unsigned
+
+
+def _depth_multiplier_into_concat(emit: Emitter, node: Node) -> Node | None:
+    """A depthwise layer with a multiplier ends in a transpose, which ignores its place in a CONCAT."""
+
+    def multiplied(x: Node) -> bool:
+        while isinstance(x.op, tosa.Rescale | tosa.Clamp | tosa.Reshape):
+            x = x.inputs[0]
+        return _multiplies_depth(x)
+
+    if not isinstance(node.op, tosa.Concat | tosa.Pad) or not any(map(multiplied, node.inputs)):
+        return None
+    return emit.add(node.op, *(emit.copied(x) if multiplied(x) else x for x in node.inputs))
+
+
+def _table_after_transpose(emit: Emitter, node: Node) -> Node | None:
+    """On the two smallest chips, the table of a transpose is sent to an address past the end of their memory."""
+    if not isinstance(node.op, tosa.Table) or emit.chip.macs > _TABLES_SHARE_MEMORY:
+        return None
+    x = node.inputs[0]
+    while isinstance(x.op, tosa.Rescale | tosa.Clamp | tosa.Reshape):
+        x = x.inputs[0]
+    transposed = isinstance(x.op, tosa.Transpose) or _multiplies_depth(x)
+    return _with_first(emit, node, emit.copied(node.inputs[0])) if transposed else None
+
+
+_REMEDIES: tuple[Remedy, ...] = (
+    _dilation_into_padding,
+    _split_window_on_a_slice,
+    _minimum,
+    _extreme_of_one_row,
+    _depth_multiplier_into_concat,
+    _table_after_transpose,
+    _elementwise_past_four_axes,
+    _widening_alone,
+)
