@@ -21,7 +21,8 @@ from requant.report.html import page
 from requant.report.report import Report
 from requant.saved import manifest as saved
 from requant.saved.convert import array_of, exactly, from_file, to_file
-from requant.saved.folder import PAGE, REPORT, json_bytes, write_folder
+from requant.saved.example import from_bytes, to_bytes, tried
+from requant.saved.folder import EXAMPLE, PAGE, REPORT, json_bytes, write_folder
 from requant.saved.formats import with_formats
 from requant.saved.runner import Runner
 from requant.saved.saturation import Range, far_message
@@ -73,7 +74,10 @@ class Compiled:
                 or bare metal ("c"). The default is the formats that the folder has.
             name: Of the C files, and the prefix of their names. The default is the one in the folder, or "model".
         """
-        files = with_formats(self._manifest, self._runner.files, Path(folder), formats, name)
+        files = dict(self._runner.files)
+        if not self._manifest.files:  # It was never saved.
+            files[EXAMPLE] = to_bytes(tried(self._runner, from_bytes(files[EXAMPLE])))
+        files = with_formats(self._runner, files, Path(folder), formats, name)
         files[REPORT] = json_bytes(self.report.to_dict())
         files[PAGE] = page(self.report).encode()
         write_folder(Path(folder), self._manifest, files)

@@ -218,7 +218,8 @@ def test_raw_inputs_host_parts_and_taps_have_flags():
     assert [manifest["inputs"][0][key] for key in ("dtype", "std")] == ["uint8", [255, 255, 255]]
     assert [graph["device"] for graph in manifest["graphs"]] == ["npu", "host"]
     assert [tap["module"] for tap in manifest["taps"]] == ["1"]
-    assert np.array_equal(safetensors.numpy.load_file("edges/example.safetensors")["input"], PIXELS[:1])
+    example = safetensors.numpy.load_file("edges/example.safetensors")["input"]
+    assert (example.dtype, example.shape) == (np.uint8, PIXELS[:1].shape) and np.ptp(example) > 128
     assert "takes raw values" in command("inspect edges").stdout
 
 

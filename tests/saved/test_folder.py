@@ -1,6 +1,8 @@
 import errno
 import json
 import os
+import signal
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import requant
+from requant.saved.folder import read_folder, write_folder
 from tests.support.small_models import contents, draws, linear, mlp
 
 SAMPLES = draws(8, 1, 6)
@@ -136,6 +139,81 @@ def test_a_users_file_is_not_replaced_by_one_of_the_same_name(compiled, other, t
     with pytest.raises(requant.Error, match=r"model_vela\.npz"):
         compiled.save(tmp_path)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["model.c", "recipe.json", "report.html"])
+def test_an_edited_file_is_neither_replaced_nor_deleted(compiled, other, folder, name):
+    compiled.save(folder, formats=["c"])
+    edited = (folder / name).read_bytes().replace(b"ethos-u55-128", b"ethos-u55-256").replace(b"Written", b"Changed")
+    (folder / name).write_bytes(edited)
+    if name == "recipe.json":
+        requant.load(folder).save(folder)  # It carries the edit.
+    before = contents(folder)
+    for program, formats in (compiled, None), (other, []):
+        with pytest.raises(requant.Error, match=f"{name} has changed since it was saved"):
+            program.save(folder, formats)
+    assert contents(folder) == before and before[name] == edited
+    (folder / name).unlink()
+    compiled.save(folder)
+    assert name in contents(folder)
+
+
+def test_an_edited_recipe_can_be_replayed_into_its_folder(other, tmp_path):
+    other.save(tmp_path)
+    recipe = json.loads((tmp_path / "recipe.json").read_text())
+    recipe["options"]["min_sqnr"] = 11
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+    requant.compile(linear(), SAMPLES, recipe=tmp_path / "recipe.json").save(tmp_path)
+    assert json.loads((tmp_path / "recipe.json").read_text())["options"]["min_sqnr"] == 11
+
+
+def killed(action, step, number):
+    """Whether a child process got the signal, which it sends itself before that change to the file system."""
+    if not (child := os.fork()):
+        steps = count()
+
+        def hook(event, _):
+            if event in ("os.rename", "os.mkdir", "os.rmdir", "os.remove") and next(steps) == step:
+                os.kill(os.getpid(), number)
+
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        sys.addaudithook(hook)
+        try:
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -number)
+    return status != 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_a_killed_save_leaves_the_old_program_or_the_new_one(other, folder, tmp_path, name):
+    number, old = getattr(signal, name), read_folder(folder)
+    other.save(tmp_path / "new")
+    new, mine = read_folder(tmp_path / "new"), {"notes.txt": b"mine"}
+    (folder / "notes.txt").write_text("mine")
+    whole = contents(folder), contents(tmp_path / "new") | mine
+    for step in count():
+        write_folder(folder, *old)
+        if not killed(lambda: write_folder(folder, *new), step, number):
+            break
+        visible = {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+        assert any(mine.items() <= visible.items() <= files.items() for files in whole)  # They never mix.
+        if name == "SIGKILL":
+            killed(lambda: read_folder(folder), step % 7, number)
+            read_folder(folder)
+        assert contents(folder) in whole
+    assert step > len(whole[0])
+    for step in range(3):
+        fresh = tmp_path / str(step) / "out"
+        assert killed(lambda fresh=fresh: write_folder(fresh, *new), step, number)
+        assert not fresh.exists() or contents(fresh) == contents(tmp_path / "new")
+        write_folder(fresh, *new)
+        assert os.listdir(fresh.parent) == ["out"]
 
 
 def test_a_full_disk_changes_nothing(other, folder, monkeypatch):

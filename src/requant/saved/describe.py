@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from requant.data.nesting import Nesting
 from requant.ir import Node
@@ -20,6 +19,7 @@ from requant.options import Options
 from requant.pipeline import Outcome
 from requant.saved.calibrated import calibrated
 from requant.saved.convert import array_of, file_inputs, to_file
+from requant.saved.example import drawn, to_bytes
 from requant.saved.manifest import FORMAT_VERSION, Fixed, GraphFile, Joined, Manifest, Port, Shape, State, Tap, Tensor
 from requant.targets.base import Built
 from requant.targets.base import Port as BuiltPort
@@ -65,6 +65,7 @@ def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: 
         state=tuple(_state(pair, read.get(pair.input) or written[pair.output], example) for pair in whole.state),
         taps=tuple(Tap(**dict(written[name]), module=module) for name, module in outcome.taps.items()),
         nesting=nesting,
+        synthetic_example=True,
         tools=tools(outcome.built),
     )
 
@@ -98,8 +99,8 @@ def recipe(options: Options) -> dict[str, Any]:
 
 
 def example_file(manifest: Manifest, feed: Feed) -> bytes:
-    """One call's inputs as the file takes them, by name: what a board is tested with."""
-    return safetensors.numpy.save({name: tensor[0, ...] for name, tensor in file_inputs(manifest, [feed]).items()})
+    """One call's inputs as the file takes them, by name: random ones, with the shapes of `feed`."""
+    return to_bytes(drawn(manifest, file_inputs(manifest, [feed])))
 
 
 def _shape(node: Node) -> Shape:

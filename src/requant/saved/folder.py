@@ -6,8 +6,6 @@ import hashlib
 import json
 import os
 import re
-import secrets
-import shutil
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from requant.errors import DataError, Error
 from requant.saved.manifest import FORMAT_VERSION, Checksum, Manifest
+from requant.saved.swap import recover, replace_files
 
 MANIFEST, RECIPE, REPORT, PAGE = "manifest.json", "recipe.json", "report.json", "report.html"
 EXAMPLE = "example.safetensors"
@@ -25,7 +24,6 @@ EXAMPLE = "example.safetensors"
 MAX_JSON_BYTES = 64 << 20
 MAX_FOLDER_BYTES = 32 << 30
 
-_STAGING = ".requant-"
 _TEXT_SUFFIXES = (".json", ".html", ".c", ".h")
 _WAY_OUT = "Copy the folder again, or compile again."
 
@@ -42,31 +40,14 @@ def json_bytes(data: Any) -> bytes:
 
 def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
     checksums = {name: _checksum(files[name]) for name in sorted(files)}
+    if RECIPE in manifest.files:  # A loaded recipe may have been edited, which the next save must still see.
+        checksums[RECIPE] = manifest.files[RECIPE]
     listing = json_bytes(manifest.model_copy(update={"files": checksums}).model_dump())
-    contents = {**files, MANIFEST: listing}  # The manifest moves last: until then the folder is known as ours.
+    contents = {**files, MANIFEST: listing}
     _check_size(folder, {name: len(data) for name, data in contents.items()})
     try:
         folder = _expanded(folder).resolve()
-        new_parents = [parent for parent in folder.parents if not parent.exists()]
-        exists = folder.exists()
-        replaced = _own_files(folder, contents) if exists else []
-        staging = (folder if exists else folder.parent) / f"{_STAGING}{secrets.token_hex(8)}"
-        try:
-            staging.mkdir(parents=True)
-            for name, data in contents.items():
-                with (staging / name).open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-            if exists:
-                _swap(folder, staging, replaced, list(contents))
-            else:
-                staging.rename(folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-            for parent in new_parents:
-                with suppress(OSError):
-                    parent.rmdir()  # Only if it stayed empty.
+        replace_files(folder, contents, MANIFEST, lambda: _own_files(folder, contents))
     except OSError as error:
         raise Error(
             f"Cannot save to {folder}: {error.strerror or error}. "
@@ -77,6 +58,7 @@ def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -
 def check_destination(folder: Path) -> None:
     """Refuse what `write_folder` is sure to."""
     if folder.exists():
+        recover(folder, MANIFEST)
         _own_files(folder, {})
     elif not (parent := next(filter(Path.exists, folder.absolute().parents))).is_dir():
         raise Error(f"{parent} is a file. Save to a new or empty folder.")
@@ -120,7 +102,12 @@ def _checked(path: Path, checksum: Checksum) -> bytes:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = (folder := _expanded(folder)) / MANIFEST
+    recover(folder := _expanded(folder), MANIFEST)
+    return _read_manifest(folder)
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
     if not os.path.lexists(path):
         cause = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
         cause = "it is a file" if os.path.isfile(folder) else cause
@@ -200,35 +187,42 @@ def _own_files(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
     if not present:
         return []
     try:
-        listed = {*read_manifest(folder).files, MANIFEST}
+        listed = _read_manifest(folder).files
     except DataError:
         raise Error(
             f"{folder} is not empty, and has no manifest that requant can read. Save to a new or empty folder."
         ) from None
-    own = [name for name in present if name in listed and not (folder / name).is_dir()]
+    own = [name for name in present if name in {*listed, MANIFEST} and not (folder / name).is_dir()]
     if clashes := [name for name in present if name in contents and name not in own]:
         raise Error(f"{folder / clashes[0]} is not requant's, and saving would replace it. Move it, or save elsewhere.")
+    for name in own:
+        if name in listed and _loses_an_edit(folder / name, listed[name], contents):
+            raise Error(
+                f"{folder / name} has changed since it was saved, and saving would lose that. "
+                "Move it out of the folder or delete it, or save elsewhere."
+            )
     return own
 
 
-def _swap(folder: Path, staging: Path, old: list[str], new: list[str]) -> None:
-    """Exchange files by renaming alone, and undo that on any interruption.
-
-    The folder itself stays, since it may hold the user's files, or be a mount point or the working directory.
-    """
-    aside = staging / _STAGING
-    aside.mkdir()
-    moves = [(folder / name, aside / name) for name in old if name not in new]
-    for name in new:
-        moves += [(folder / name, aside / name)] * (name in old) + [(staging / name, folder / name)]
-    begun = []
+def _loses_an_edit(path: Path, checksum: Checksum, contents: Mapping[str, bytes]) -> bool:
+    with suppress(DataError):
+        _checked(path, checksum)
+        return False
+    if path.name != RECIPE:
+        return True
+    if not contents:  # Whether the new recipe keeps the edit is not known yet.
+        return False
     try:
-        for source, destination in moves:
-            begun.append((source, destination))
-            source.replace(destination)
-    except BaseException:
-        for source, destination in reversed(begun):
-            if not os.path.lexists(source):
-                with suppress(OSError):
-                    destination.replace(source)
-        raise
+        edited, new = _read(path, MAX_JSON_BYTES), contents.get(RECIPE, b"{}")
+        fields = _json(path, edited)
+    except DataError:
+        return True
+    replayed = _checksum(new) != checksum and _within(fields, json.loads(new)) and "options" in fields
+    return edited != new and not replayed
+
+
+def _within(part: Any, whole: Any) -> bool:
+    """Whether the JSON data `whole` says all that `part` does. An empty list or mapping says nothing."""
+    if isinstance(part, dict) and isinstance(whole, dict):
+        return all(_within(x, whole[key]) if key in whole else x in ([], {}) for key, x in part.items())
+    return bool(part == whole)

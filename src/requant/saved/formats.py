@@ -6,16 +6,17 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from requant.errors import Error
-from requant.saved.folder import listed_files
-from requant.saved.manifest import Manifest
+from requant.saved.example import drawn, from_bytes, to_bytes, tried
+from requant.saved.folder import EXAMPLE, listed_files
+from requant.saved.runner import Runner
 from requant.targets.tosa.deploy import DEFAULT_NAME, c_name, export, format_of, refusal
 
 
 def with_formats(
-    manifest: Manifest, files: Mapping[str, bytes], folder: Path, formats: Iterable[str] | None, name: str | None
+    runner: Runner, files: Mapping[str, bytes], folder: Path, formats: Iterable[str] | None, name: str | None
 ) -> dict[str, bytes]:
     """`files`, and those of `formats`: by default, of the formats that `folder` has. A loaded program keeps its own."""
-    described, there = manifest.model_dump(mode="json"), listed_files(folder)
+    described, there = runner.manifest.model_dump(mode="json"), listed_files(folder)
     if formats is None:
         wanted = {format for file in there if (format := format_of(file))} - set(map(format_of, files))
         if wanted and (why := refusal(min(wanted), described)):
@@ -32,6 +33,8 @@ def with_formats(
     if own not in (None, name):
         wanted.add("c")
     result = {file: data for file, data in files.items() if format_of(file) not in wanted}
+    if "c" in wanted and EXAMPLE in files and not runner.manifest.synthetic_example:  # Keep it out of the firmware.
+        files = {**files, EXAMPLE: to_bytes(tried(runner, drawn(runner.manifest, from_bytes(files[EXAMPLE]))))}
     for format in sorted(wanted, key=str):
         result |= export(format, described, files, name)
     return result

@@ -166,6 +166,7 @@ class Manifest(BaseModel, frozen=True):
     taps: tuple[Tap, ...] = ()  # In the order in which they are computed.
     nesting: Nesting
     batch: PositiveInt | None = None  # The size of the leading axis, if its rows are independent samples.
+    synthetic_example: bool = False  # Otherwise example.safetensors is one of the user's samples.
     tools: dict[str, Any] = {}
     files: dict[FileName, Checksum] = {}
 

@@ -27,6 +27,12 @@ class Runner:
     def reset(self) -> None:
         self._buffers = {state.input: state.start()[None] for state in self.manifest.buffers}
 
+    def from_reset(self) -> Runner:
+        """A runner with buffers of its own, on the same engines."""
+        other = Runner(self.manifest, self.files)
+        other._engines = self._engines
+        return other
+
     def __call__(
         self, inputs: Mapping[str, Array], samples: int = 1, engine: str | None = None, entry: str = "main"
     ) -> dict[str | None, Array]:

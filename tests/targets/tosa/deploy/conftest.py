@@ -45,6 +45,8 @@ class Saved:
         data = serialize(self.graph)
         result = run_vela(data, Settings.of(DEVICES[target], Options(target=target)))
         self.vela = dict(np.load(io.BytesIO(result.npz)))
+        sizes = (int(self.vela[key]) for key in ("scratch_size", "scratch_fast_size"))
+        self.arena_size, self.fast_size = (-(-size // 32) * 32 for size in sizes)
         (self.example,) = one_by_one(samples(self.graph, 1))
         del self.example["memory"]
         self.files = {

@@ -1,6 +1,7 @@
 """The generated C, built for a Cortex-M, and run on the host with Arm's reference model in the NPU's place."""
 
 import ctypes
+import re
 import shutil
 import subprocess
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int32, c_size_t, c_uint64, c_void_p
@@ -8,9 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from requant.targets.tosa.deploy import export
+from requant.targets.tosa.deploy.driver import driver_settings
+from requant.targets.tosa.devices import DEVICES
 from requant.targets.tosa.reference import run_reference
+from requant.targets.tosa.vela import Settings
 
 HERE = Path(__file__).parent
 STRICT = ["-O2", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror", f"-I{HERE}"]
@@ -57,7 +62,7 @@ def aligned(size):
 class Board:
     def __init__(self, saved, library):
         self.saved, self.library = saved, library
-        self.arena, self.fast = (aligned(int(saved.vela[key])) for key in ("scratch_size", "scratch_fast_size"))
+        self.arena, self.fast = aligned(saved.arena_size), aligned(saved.fast_size)
         self.state = np.zeros(96, np.int8)
         self.memory = (c_void_p * 3)(*(part.ctypes.data for part in (self.arena, self.fast, self.state)))
         self.inputs, self.outputs = (
@@ -95,6 +100,48 @@ def board(saved, library):
 def test_it_builds_for_a_cortex_m_without_warnings(folder, flags):
     command = [tool("arm-none-eabi-gcc"), "-mcpu=cortex-m55", "-mfloat-abi=hard", *STRICT, *flags]
     subprocess.run([*command, "-c", folder / "model.c", "-o", folder / "model.o"], check=True)
+
+
+def build(folder, *flags):
+    command = [tool("gcc"), *STRICT, "-Wundef", "-fsyntax-only", *(f"-D{flag}" for flag in flags), folder / "model.c"]
+    return subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_a_driver_built_for_another_chip_or_port_fails_the_build(saved, folder):
+    family, macs = saved.manifest["target"].upper().split("-")[1:]
+    right, wrong = (2, 0) if family == "U85" else (1, 3)
+    stock = [f"ETHOS{family}", f"ETHOSU_MACS={macs}", "NPU_QCONFIG=2", "NPU_REGIONCFG_0=3", "NPU_REGIONCFG_2=1"]
+    assert not build(folder, *stock, f"NPU_REGIONCFG_1={right}")
+    assert "needs NPU_REGIONCFG_1 on the" in build(folder, *stock, f"NPU_REGIONCFG_1={wrong}")
+    assert not build(folder, *stock, f"NPU_REGIONCFG_1={wrong}", "MODEL_NO_PORT_CHECK")
+    assert "another NPU" in build(folder, "ETHOSU65") and "another NPU" in build(folder, "ETHOSU_MACS=64")
+    if family == "U85":
+        assert not build(folder, "NPU_REGIONCFG_1=0", "NPU_MEM_ATTR_0=(1<<2)")
+
+
+@pytest.mark.parametrize(
+    ("mode", "config", "values"),
+    [
+        ("Sram_Only", None, [0, 0, 0, 0]),
+        ("Shared_Sram", None, [3, 3, 0, 0]),
+        ("Dedicated_Sram_384KB", None, [3, 3, 3, 0]),
+        ("B", "[Memory_Mode.A]\narena_mem_area=Axi1\n[Memory_Mode.B]\ninherit=Memory_Mode.A\n", [0, 0, 3, 0]),
+    ],
+)
+def test_the_drivers_settings_follow_the_memory_mode(mode, config, values):
+    assert list(driver_settings(Settings(DEVICES["ethos-u85-256"], "", mode, config)).values()) == values
+
+
+def test_the_header_says_which_output_feeds_a_state_argument(saved):
+    passed = saved.manifest["state"][0] | {"kind": "argument", "initial": 3}
+    manifest = saved.manifest | {"inputs": saved.ports("input"), "outputs": saved.ports("output"), "state": [passed]}
+    files = saved.files | {"example.safetensors": safetensors.numpy.save(saved.example | {"memory": saved.initial})}
+    header = export("c", manifest, files)["model.h"].decode()
+    assert re.findall(r"#define MODEL_(\w+(?:FED_BY_OUTPUT|INITIAL) .*)", header) == [
+        "INPUT_2_FED_BY_OUTPUT 3",
+        "INPUT_2_INITIAL (3)",
+    ]
+    assert '#define MODEL_OUTPUT_3_NAME "next"' in header
 
 
 def test_programs_of_two_names_link_into_one_firmware(saved, folder, tmp_path):

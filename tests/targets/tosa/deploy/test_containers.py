@@ -8,6 +8,7 @@ from ethosu.vela.tflite.TensorType import TensorType
 
 from requant.errors import DataError, Error
 from requant.targets.tosa.deploy import export
+from requant.targets.tosa.vela import settings_of, vela_tflite
 
 
 def test_tflite_has_the_manifests_tensors_at_velas_offsets(saved):
@@ -31,6 +32,37 @@ def test_tflite_has_the_manifests_tensors_at_velas_offsets(saved):
         stored = model.Buffers(graph.Tensors(graph.Operators(0).Inputs(place)).Buffer()).DataAsNumpy().tobytes()
         assert stored == saved.vela[key].tobytes()
         assert data.index(stored) % 16 == 0
+
+
+def regions(data):
+    """What the kernel finds: the operator, and the name, size and planned offset of its first four inputs."""
+    model = Model.GetRootAs(data)
+    graph, code = model.Subgraphs(0), model.OperatorCodes(0)
+    operator = graph.Operators(0)
+    plan = model.Buffers(model.Metadata(0).Buffer()).DataAsNumpy().view("<i4").tolist()
+    assert plan[:3] == [0, 1, graph.TensorsLength()] and model.Buffers(0).DataLength() == 0
+    indices = operator.InputsAsNumpy().tolist()
+    assert sorted(indices[4:]) == sorted(graph.InputsAsNumpy())
+    kind = model.Version(), code.BuiltinCode(), code.DeprecatedBuiltinCode(), code.CustomCode(), code.Version()
+    tensors = [(graph.Tensors(index).Name(), graph.Tensors(index).Shape(0), plan[3 + index]) for index in indices[:4]]
+    return (*kind, operator.CustomOptionsAsNumpy().tobytes()), tensors
+
+
+def test_tflite_is_velas_own_but_for_arenas_that_do_not_overlap(saved):
+    data = export("tflite", saved.manifest, saved.files)["model_vela.tflite"]
+    kind, tensors = regions(data)
+    velas_kind, velas = regions(vela_tflite(saved.files["model.tosa"], settings_of(saved.manifest["tools"])))
+    assert (kind, tensors[:2]) == (velas_kind, velas[:2])
+    arena, fast = (b"scratch", saved.arena_size, 0), (b"scratch_fast", saved.fast_size, saved.arena_size)
+    assert tensors[2:] == [arena, fast if "u85" in saved.manifest["target"] else arena]
+    assert [name for name, *_ in tensors] == [name for name, *_ in velas]
+    assert f" {saved.arena_size + saved.fast_size} bytes" in Model.GetRootAs(data).Description().decode()
+
+
+def test_pte_refuses_an_input_that_executorch_would(saved):
+    inputs = [saved.inputs[0], saved.inputs[1] | {"dtype": "uint16"}]
+    with pytest.raises(Error, match=r"input level.*no uint16.*int16"):
+        export("pte", saved.manifest | {"inputs": inputs}, saved.files)
 
 
 def blocks(payload):
@@ -61,7 +93,7 @@ def test_pte_reads_back_with_executorch(saved):
         "vela_bin_stream": b"",
         "cmd_data": saved.vela["cmd_data"].tobytes(),
         "weight_data": saved.vela["weight_data"].tobytes(),
-        "scratch_size": struct.pack("<I", saved.vela["scratch_size"]),
+        "scratch_size": struct.pack("<I", saved.arena_size),
     }
     for side, values in (("input", plan.inputs), ("output", plan.outputs)):
         ports = saved.ports(side)

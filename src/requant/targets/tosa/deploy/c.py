@@ -9,7 +9,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from requant.errors import Error
-from requant.targets.tosa.deploy.image import Image
+from requant.targets.tosa.deploy.driver import driver_settings
+from requant.targets.tosa.deploy.image import Image, whole_lines
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.simulate import Simulator
 
@@ -42,6 +43,11 @@ def write(image: Image, name: str) -> dict[str, bytes]:
         "name": name,
         "NAME": name.upper(),
         "image": image,
+        "driver": driver_settings(image.settings),
+        "feedback": {
+            each.input.name: (outputs.index(each.output), np.unique(each.initial).astype(int).tolist())
+            for each in image.feedback
+        },
         "sides": {"input": inputs, "output": outputs},
         "initial_state": b"".join(each.initial.tobytes() for each in image.buffers),
         "test_inputs": b"".join(sample[tensor.name].astype(tensor.dtype).tobytes() for tensor in inputs),
@@ -55,7 +61,7 @@ def write(image: Image, name: str) -> dict[str, bytes]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"c_bytes": _bytes, "c_string": _string, "c_scale": _scale}
+    templates.filters |= {"c_bytes": _bytes, "c_string": _string, "c_scale": _scale, "whole_lines": whole_lines}
     return {f"{name}.{end}": templates.get_template(f"model.{end}.jinja").render(values).encode() for end in "hc"}
 
 

@@ -20,6 +20,9 @@ from requant.targets.tosa.vela import Settings, settings_of
 # The numbers of the base addresses that a command stream refers to.
 WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION = 0, 1, 2
 
+# The driver invalidates whole regions in the data cache. One that ended inside a line would take its neighbour's bytes.
+CACHE_LINE = 32
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -31,7 +34,6 @@ class Tensor:
     scale: float | None
     zero_point: int | None
     offset: int
-    position: int  # Among the TOSA file's inputs or outputs.
     vela_shape: tuple[int, ...]
 
     @property
@@ -45,7 +47,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Buffer:
-    """State that the model keeps to itself."""
+    """An output that is an input of the next call."""
 
     input: Tensor
     output: Tensor
@@ -54,15 +56,19 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Image:
-    """Inputs and outputs are in the manifest's order, then the taps, with those of `buffers` last."""
+    """Inputs and outputs are in the manifest's order, then the taps, with those of `buffers` last.
+
+    The model keeps `buffers` to itself. The caller passes the state in `feedback`.
+    """
 
     settings: Settings
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     buffers: tuple[Buffer, ...]
+    feedback: tuple[Buffer, ...]
     arena_size: int
     fast_arena_size: int
-    example: Mapping[str, Array] = field(repr=False)  # One real call's inputs, without the buffers.
+    example: Mapping[str, Array] = field(repr=False)  # One call's inputs, without the buffers.
     tosa: bytes = field(repr=False)
     commands: bytes = field(repr=False)
     weights: bytes = field(repr=False)
@@ -90,23 +96,31 @@ class Image:
             _tensors(side, [*listed[side], *({**state, "name": state[side]} for state in kept)], vela)
             for side in ("input", "output")
         )
-        buffers = [
-            Buffer(read, outputs[state["output"]], np.resize(state["initial"], read.shape).astype(read.dtype))
-            for state in kept
-            if (read := inputs.get(state["input"]))
-        ]
+        buffers, feedback = (
+            tuple(
+                Buffer(read, outputs[state["output"]], np.resize(state["initial"], read.shape).astype(read.dtype))
+                for state in manifest["state"]
+                if state["kind"] == kind and (read := inputs.get(state["input"]))
+            )
+            for kind in ("buffer", "argument")
+        )
         return cls(
             settings_of(manifest["tools"]),
             tuple(inputs.values()),
             tuple(outputs.values()),
-            tuple(buffers),
-            int(vela["scratch_size"]),
-            int(vela["scratch_fast_size"]),
+            buffers,
+            feedback,
+            whole_lines(int(vela["scratch_size"])),
+            whole_lines(int(vela["scratch_fast_size"])),
             load(files["example.safetensors"]),
             files[file],
             vela["cmd_data"].tobytes(),
             vela["weight_data"].tobytes(),
         )
+
+
+def whole_lines(size: int) -> int:
+    return size + -size % CACHE_LINE
 
 
 def _tensors(side: str, entries: Iterable[Mapping[str, Any]], vela: Mapping[str, Array]) -> dict[str, Tensor]:
@@ -121,7 +135,7 @@ def _tensors(side: str, entries: Iterable[Mapping[str, Any]], vela: Mapping[str,
         if (math.prod(shape), dtype.itemsize, region) != (math.prod(vela_shape), size, ARENA_REGION):
             raise ValueError(f"{port['name']} has another size or place")
         tensors[port["name"]] = Tensor(
-            port["name"], shape, dtype, port["scale"], port["zero_point"], offset, position, vela_shape
+            port["name"], shape, dtype, port["scale"], port["zero_point"], offset, vela_shape
         )
     if missing := positions.keys() - tensors.keys():
         raise ValueError(f"it lacks the {side} {min(missing)}")

@@ -17,6 +17,11 @@ _BLOCK_ALIGNMENT = 16
 
 
 def write(image: Image) -> dict[str, bytes]:
+    if unsigned := [tensor.name for tensor in image.inputs if tensor.dtype == np.uint16]:
+        raise Error(
+            f"The format 'pte' cannot hold the input {unsigned[0]}: ExecuTorch's Ethos-U backend takes no uint16. "
+            'Pin it to int16 with inputs=, or use the format "c" or "tflite".'
+        )
     # ExecuTorch and its imports warn of deprecated calls and absent GPU libraries, none of which concern the user.
     level = logging.root.manager.disable
     logging.disable(max(level, logging.WARNING))
