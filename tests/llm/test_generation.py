@@ -34,6 +34,14 @@ def llm(folder):
     return requant.load(folder)
 
 
+def test_the_folder_holds_none_of_the_text(folder, llm):
+    files = b"".join(path.read_bytes() for path in folder.iterdir())
+    for text in texts():
+        ids = llm.tokenizer.encode(text)[:8]
+        forms = text[:24].encode(), str(ids)[1:-1].encode(), *(np.array(ids, kind).tobytes() for kind in ("i4", "i8"))
+        assert not any(form in files for form in forms)
+
+
 def greedy(llm, prompt, count):
     ids = llm.tokenizer(prompt)["input_ids"]
     for _ in range(count):

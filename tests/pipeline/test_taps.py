@@ -6,6 +6,7 @@ from torch import nn
 
 import requant
 from requant.cli.compare import compare_outputs
+from requant.saved.convert import to_file
 from tests.support.programs import identical, residual_net, run_files, saved
 from tests.support.small_models import draws, linear, sqnr
 
@@ -22,7 +23,8 @@ def test_taps_give_the_modules_results_and_change_nothing(target, shards, tmp_pa
     assert [tap["module"] for tap in manifest["taps"]] == ["0.norm", "0", "1"]
 
     tap = manifest["taps"][2]
-    codes = run_files(tmp_path / "tapped", load_file(tmp_path / "tapped" / "example.safetensors"))[tap["name"]]
+    (entry,) = tapped._manifest.tensors
+    codes = run_files(tmp_path / "tapped", {entry.name: to_file(entry, SAMPLES[0].numpy()[None])[0]})[tap["name"]]
     real = codes if target == "cpu" and not tap["scale"] else (codes.astype(float) - tap["zero_point"]) * tap["scale"]
     assert sqnr(model[:2](SAMPLES[0]).permute(tap["permutation"] or (0, 1, 2, 3)), torch.tensor(real)) > 28
 

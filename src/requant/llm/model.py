@@ -21,6 +21,7 @@ from requant.llm.texts import encode, encode_chat
 from requant.numerics.encoding import Array
 from requant.saved.convert import from_file
 from requant.saved.folder import PAGE, REPORT, json_bytes, parse, write_folder
+from requant.saved.formats import with_formats
 from requant.saved.runner import Runner
 
 Prompt = str | Sequence[Mapping[str, str]]
@@ -108,7 +109,8 @@ class LanguageModel:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the program, its tokenizer, its manifest and its report, all or nothing."""
         report = {REPORT: json_bytes(self.report.to_dict()), PAGE: self.report.page().encode()}
-        write_folder(Path(folder), self._runner.manifest, {**self._runner.files, **report})
+        files = with_formats(self._runner, self._runner.files, Path(folder), None, None)  # It refuses to drop any.
+        write_folder(Path(folder), self._runner.manifest, files | report)
 
     def __repr__(self) -> str:
         return f"<requant.LanguageModel for {self._runner.manifest.target}, context {self._layout.context}>"

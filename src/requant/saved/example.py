@@ -11,7 +11,7 @@ import safetensors.numpy
 from requant.errors import Error
 from requant.numerics.encoding import Array
 from requant.saved.convert import from_file, to_file
-from requant.saved.manifest import Manifest, Tensor
+from requant.saved.manifest import Manifest, Port, Tensor
 from requant.saved.runner import Runner
 from requant.saved.saturation import encoded_range
 
@@ -42,7 +42,7 @@ def tried(runner: Runner, inputs: Inputs) -> Inputs:
         except Error:
             continue
         outputs = [values[port.name] for port in runner.manifest.results]
-        inner = [_unsaturated(output) for output in outputs]
+        inner = [_unsaturated(port, values[port.name]) for port in runner.manifest.results]
         levels = [len(np.unique(x)) for x in inner]
         if all(
             x.size >= (1 - _MOST_SATURATED) * output.size and count >= min(output.size, 2)
@@ -107,9 +107,10 @@ def _weaker(entry: Tensor, array: Array, gain: float, centred: bool) -> Array:
     return np.asarray(values if entry.scale is None else np.rint(values), array.dtype)
 
 
-def _unsaturated(output: Array) -> Array:
+def _unsaturated(port: Port, output: Array) -> Array:
+    """A real zero is no saturation, though after a ReLU it is the lowest code."""
     if output.dtype.kind not in "iu":
         return output.ravel()
     limits = np.iinfo(output.dtype)
-    inner: Array = output[(output > limits.min) & (output < limits.max)]
+    inner: Array = output[((output > limits.min) & (output < limits.max)) | (output == port.zero_point)]
     return inner

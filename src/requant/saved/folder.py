@@ -67,7 +67,7 @@ def check_destination(folder: Path) -> None:
 def listed_files(folder: Path) -> list[str]:
     """The files of an earlier save there, if there is one."""
     try:
-        return list(read_manifest(folder).files)
+        return [name for name in read_manifest(folder).files if (_expanded(folder) / name).exists()]
     except DataError:
         return []
 

@@ -22,7 +22,7 @@ def with_formats(
         if wanted and (why := refusal(min(wanted), described)):
             raise Error(
                 f"{folder} holds the format {min(wanted)!r}, which cannot be written again. {why} "
-                "To delete its files, save with formats=[]; to keep them, save to another folder."
+                "Save to another folder, or delete that format's files first, as formats=[] does."
             )
     else:
         wanted = {formats} if isinstance(formats, str) else set(formats)
