@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,12 +20,13 @@ from requant.errors import AccuracyWarning, DataError, Error
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.pipeline import Outcome, check_options
-from requant.pipeline.tune import Data, Tuner, divide
+from requant.pipeline.calibration import calibration_warnings
+from requant.pipeline.tune import Tuner, divide
 from requant.progress import bar
 from requant.report.accuracy import Accuracy, independent_rows, measure
 from requant.report.data import MetricResult
-from requant.report.emulator import emulator_warning
-from requant.report.gather import gather
+from requant.report.emulator import EmulatorCheck, check_on_emulator
+from requant.report.gather import gather, least_sqnr
 from requant.report.metric import check_metric, scored_by
 from requant.report.report import Report
 from requant.reset import RESET
@@ -33,7 +34,7 @@ from requant.saved.describe import describe, example_file
 from requant.saved.describe import recipe as recipe_options
 from requant.saved.folder import EXAMPLE, RECIPE, REPORT, json_bytes, parse, read_folder
 from requant.saved.runner import Runner
-from requant.search.budget import Budget
+from requant.search.budget import Budget, Figures
 from requant.search.holdout import Head
 from requant.search.recipe import Recipe, architecture, read_recipe
 from requant.sensor import Input
@@ -47,6 +48,7 @@ class _Findings:
     runner: Runner
     accuracy: Accuracy
     metric: MetricResult | None
+    emulator: EmulatorCheck | None  # None until it is run.
 
 
 def compile(
@@ -56,7 +58,7 @@ def compile(
     *,
     example: Any = None,
     evaluation: Iterable[Any] | None = None,
-    precision: str = "auto",
+    precision: str | None = None,
     overrides: Mapping[str, str] | None = None,
     min_sqnr: float | None = None,
     metric: Callable[[Callable[..., Any]], float] | None = None,
@@ -64,8 +66,8 @@ def compile(
     effort: Literal["fast", "normal", "thorough"] | None = None,
     recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     state: Mapping[str, int] | None = None,
-    channels_last: bool | Sequence[str] = False,
-    quantized_io: bool | Sequence[str] = False,
+    channels_last: bool | Sequence[str] | None = None,
+    quantized_io: bool | Sequence[str] | None = None,
     dynamic_shapes: Any = None,
     system_config: str | None = None,
     memory_mode: str | None = None,
@@ -89,14 +91,14 @@ def compile(
         example: One sample that fixes the arguments and their shapes. The default is the first calibration sample.
         evaluation: The samples on which accuracy is measured. The default is calibration samples, of which a search
             holds a quarter out.
-        precision: "auto" for the cheapest program that meets the budget, or the widths of activations and weights,
-            such as "a8w8" or "a16w8".
+        precision: "auto", the default, for the cheapest program that meets the budget. Or the widths of activations
+            and weights, such as "a8w8" or "a16w8".
         overrides: A precision, or "float", for the modules that match each glob. The last match wins.
         min_sqnr: The budget in dB, for the worst output. With no budget, "auto" aims for 25 dB.
         metric: Takes something to call like the model, and returns a number. Higher is better.
         max_drop: The budget as the most by which `metric` may fall below the float model's.
         effort: "fast" rounds to nearest and searches nothing. "normal" is the default. "thorough" takes minutes.
-        recipe: An earlier recipe.json, to replay with no search. Other arguments go before its options.
+        recipe: An earlier recipe.json, to replay with no search. Its budget binds, and an argument that is passed wins.
         state: For state that is passed as arguments, the index of the output that feeds each input, by its name.
         channels_last: True, or the names of the rank-4 inputs and outputs that are NHWC in the saved program.
         quantized_io: HTP and cpu. True, or the names of the tensors that cross the boundary as integers.
@@ -117,7 +119,7 @@ def compile(
         requant.Error: For every refusal, with its cause and a way out.
 
     Warns:
-        requant.AccuracyWarning: If the program is far from the float model.
+        requant.AccuracyWarning: If the program is far from the float model, or the samples cannot set its ranges.
     """
     arguments = dict(locals())
     replayed = None if recipe is None else read_recipe(recipe)
@@ -144,38 +146,47 @@ def compile(
 
     if replayed is not None:
         replayed.check(captured.graph, chip)
-    if min_sqnr is not None and not any(node.is_real for node in captured.graph.outputs.values()):
+        replayed = replayed if replayed.decides_for(options) else None
+    if options.min_sqnr is not None and not any(node.is_real for node in captured.graph.outputs.values()):
         raise Error("min_sqnr needs an output of real numbers, and this model has none. Use metric and max_drop.")
 
     samples = None if calibrating is None else feeder.repeatable(calibrating)
+    unseen = None if evaluation is None else samples  # It may be the calibration data itself, all of it.
     if evaluating is not None:
         feeder.check(evaluating)
-        data = Data(samples, feeder.repeatable(evaluating), "evaluation")
-    elif evaluation is not None:  # The calibration data itself, all of it.
-        data = Data(samples, samples, "calibration")
-    else:
-        data = divide(captured.graph, samples, options)
+        unseen = feeder.repeatable(evaluating)
+    data = divide(captured.graph, samples, unseen, options)
+    quiet = data.quiet if evaluation is None else ()  # Evaluation samples are all scored.
     scored = [feeder.example] if data.judged is None else data.judged
     # Read before the long work, so that a sample of the wrong form is refused at once.
     traced = [item for item in Head(scored, _TRACED_SAMPLES) if item is not RESET]
     in_float = None if metric is None else scored_by(metric, captured.reference(), "the float model")
 
-    def examine(outcome: Outcome) -> tuple[_Findings, float | None, float | None]:
+    def on_emulator(runner: Runner, outcome: Outcome) -> EmulatorCheck:
+        return check_on_emulator(
+            runner, outcome.float_graph, captured.reference, feeder, scored, options, least_sqnr(options)
+        )
+
+    def examine(outcome: Outcome) -> tuple[_Findings, Figures]:
         manifest = describe(outcome, captured.signature, feeder.nesting, feeder.example, chip.name)
         if independent_rows(manifest, captured.reference, feeder, traced):
             manifest = manifest.model_copy(update={"batch": feeder.batch})
         runner = Runner(manifest, {name: file for built in outcome.built for name, file in built.files.items()})
-        accuracy = measure(runner, captured.reference, feeder, bar(scored, "Measuring accuracy"))
+        measuring = bar(scored, "Measuring accuracy")
+        accuracy = measure(runner, outcome.float_graph, captured.reference, feeder, measuring, quiet=quiet)
+        figures, emulator = Figures(accuracy.sqnr, weakest=accuracy.weakest), None
+        if budget.aim is not None and budget.accurate(figures):
+            emulator = on_emulator(runner, outcome)
+            figures = emulator.applied_to(figures)
         if metric is None or in_float is None or options.max_drop is None:
-            return _Findings(runner, accuracy, None), accuracy.sqnr, None
+            return _Findings(runner, accuracy, None, emulator), figures
         program = Compiled(runner, Report.model_construct(arguments=()), captured.signature.output_tree)
         value = scored_by(metric, program, "the integer program")
         runner.reset()
         result = MetricResult(float_model=in_float, program=value, max_drop=options.max_drop)
-        return _Findings(runner, accuracy, result), accuracy.sqnr, in_float - value
+        return _Findings(runner, accuracy, result, emulator), replace(figures, drop=in_float - value)
 
-    # A recipe's own min_sqnr is what it once met. On other weights, a miss is a warning.
-    budget = Budget(None if min_sqnr is None else options.min_sqnr, options.max_drop, options.max_flash)
+    budget = Budget(options.min_sqnr, options.max_drop, options.max_flash)
     tuner = Tuner(chip, options, Trace(None if debug is None else Path(debug)), examine)
     tuned = tuner.tune(captured.graph, data, budget, replayed)
 
@@ -206,11 +217,9 @@ def compile(
         notes=(*call.notes, *decisions.notes, *(str(warning.message) for warning in remarks)),
         decisions=decisions,
         metric=tuned.measured.metric,
+        emulator=tuned.measured.emulator or on_emulator(runner, tuned.outcome),
+        faults=calibration_warnings(samples, tuned.plan),
     )
-    if options.effort != "fast" and (
-        fault := emulator_warning(runner, tuned.outcome.float_graph, captured.reference, feeder, scored)
-    ):
-        report = report.model_copy(update={"warning": " ".join(filter(None, [fault, report.warning]))})
     if report.warning is not None:
         warnings.warn(report.warning, AccuracyWarning, stacklevel=2)
     return Compiled(runner, report, captured.signature.output_tree)
@@ -226,11 +235,12 @@ def _options(arguments: Mapping[str, Any], recipe: Recipe | None) -> Options:
     """Each parameter of `compile` that is a field of `Options` goes there. None leaves the recipe's or the default."""
     given = {name: value for name, value in arguments.items() if name in Options.model_fields and value is not None}
     if recipe is not None:
-        # An argument that equals its default cannot be told from one that was left out.
-        changed = {name: x for name, x in given.items() if x not in ("auto", {}, ()) and x is not False}
-        given = recipe.options | changed
-        if arguments["metric"] is None and "max_drop" not in changed:
-            given.pop("max_drop", None)
+        given = recipe.options | given
+        if arguments["metric"] is None and recipe.options.get("max_drop") is not None:
+            raise Error(
+                f"The recipe has the budget max_drop={recipe.options['max_drop']}, which needs its metric. "
+                'Pass metric= to requant.compile again, or delete "max_drop" from the recipe.'
+            )
     if "target" not in given:
         raise Error('No target was given. Pass one, such as target="ethos-u55-128"; `requant targets` lists them.')
     # One name may stand alone. Left a string, "y" would be read as a boolean.

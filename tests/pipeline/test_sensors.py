@@ -152,3 +152,19 @@ def test_an_input_that_makes_no_sense_is_refused(fields, message):
 def test_an_input_that_does_not_fit_the_model_is_refused(inputs, message):
     with pytest.raises(requant.Error, match=message):
         requant.compile(mlp(), draws(2, 1, 6), "tosa", inputs=inputs)
+
+
+@pytest.mark.parametrize("target", [U55, HTP])
+@pytest.mark.parametrize("given", [Input("int16"), Input("int16", mean=40, std=3000)], ids=["pinned", "raw"])
+@pytest.mark.parametrize("delayed", [False, True])
+def test_sixteen_bits_stay_through_a_buffer(target, given, delayed, tmp_path):
+    def forward(self, x):
+        past = self.past.clone()
+        window = torch.cat([past[:, 4:], x], 1)
+        self.past.copy_(window)
+        return self.fc(past if delayed else window)
+
+    model = module(forward, fc=linear(12, 4), past=torch.zeros(1, 12))
+    compiled, manifest = saved(tmp_path, model, draws(16, 1, 4), target, inputs={"x": given})
+    assert [state["dtype"] for state in manifest["state"]] == ["int16" if target == U55 else "float32"]
+    assert {layer.activation_bits for layer in compiled.report.layers} - {None} == {16}

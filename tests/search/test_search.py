@@ -8,6 +8,7 @@ from torch import nn
 import requant
 from requant.pipeline import tune
 from requant.search import search
+from requant.targets.registry import find_target
 from tests.support.small_models import draws, module, seeded, sqnr
 
 U55 = "ethos-u55-128"
@@ -295,3 +296,45 @@ def test_thorough_meets_a_budget_in_no_more_cycles():
     model, rows, unseen = bulky(), draws(64, 1, 16), draws(64, 1, 16, seed=2)
     normal, thorough = (requant.compile(model, rows, U55, min_sqnr=28, effort=x) for x in ("normal", "thorough"))
     assert thorough.report.cycles <= 1.02 * normal.report.cycles and on_unseen(model, thorough, unseen) > 27
+
+
+def test_a_recipes_budget_binds():
+    recipe = recipe_of(requant.compile(bulky(), SAMPLES, "tosa", min_sqnr=30))
+    with pytest.raises(requant.Error, match=r"budget cannot be met.*min_sqnr is 30"):
+        requant.compile(bulky(), SAMPLES, recipe=recipe, evaluation=[x * 30 for x in UNSEEN])
+    recipe["options"]["max_drop"] = 0.5
+    with pytest.raises(requant.Error, match=r"max_drop=0\.5, which needs its metric"):
+        requant.compile(bulky(), SAMPLES, recipe=recipe)
+    with pytest.raises(requant.Error, match=r"lowers the metric by 1, and max_drop is 0\.5"):
+        requant.compile(bulky(), SAMPLES, recipe=recipe, metric=lambda run: not isinstance(run, requant.Compiled))
+
+
+@pytest.mark.parametrize(
+    "passed", [{"channels_last": False}, {"quantized_io": False}, {"precision": "auto"}, {"overrides": {}}]
+)
+def test_an_argument_wins_over_the_recipe_even_with_its_default_value(passed):
+    model, images = seeded(lambda: nn.Conv2d(2, 2, 1)), draws(8, 1, 2, 4, 4)
+    stored = {"target": "cpu", "precision": "a8w8", "effort": "fast", "channels_last": True, "quantized_io": True}
+    stored["overrides"] = {"*": "a8w8"}
+    again = recipe_of(requant.compile(model, images, recipe={"options": stored}, **passed))["options"]
+    assert again == {name: value for name, value in (stored | passed).items() if value}
+
+
+@pytest.mark.parametrize(
+    ("stored", "passed"), [({"precision": "a8w8"}, {"precision": "auto"}), ({"effort": "fast"}, {"effort": "normal"})]
+)
+def test_a_search_runs_where_the_recipe_had_none(stored, passed):
+    compiled = requant.compile(fragile(), SAMPLES, recipe={"options": {"target": "tosa", **stored}}, **passed)
+    assert on_unseen(fragile(), compiled) > 25
+
+
+def test_the_search_chooses_no_weights_that_the_target_objects_to(monkeypatch):
+    kind = type(find_target(U55))
+    usual = kind.objection
+
+    def objection(self, node, precision):
+        return "too narrow" if node.source.module == "2" and precision.weights < 8 else usual(self, node, precision)
+
+    monkeypatch.setattr(kind, "objection", objection)
+    report = requant.compile(bulky(), SAMPLES, U55, min_sqnr=5).report
+    assert {layer.module: layer.weight_bits for layer in report.layers if layer.weight_bits} == {"0": 4, "2": 8, "4": 4}

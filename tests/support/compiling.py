@@ -10,14 +10,14 @@ from requant.capture import capture
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.pipeline.tune import Data, Tuner
-from requant.search.budget import Budget
+from requant.search.budget import Budget, Figures
 from requant.targets.registry import find_target
 from tests.support.small_models import sqnr
 
 
 def build(graph, feeds, options):
     """What `requant.compile` builds, with no measurement of it."""
-    tuner = Tuner(find_target(options.target), options, Trace(), lambda outcome: (None, None, None))
+    tuner = Tuner(find_target(options.target), options, Trace(), lambda outcome: (None, Figures()))
     return tuner.tune(graph, Data(feeds, feeds, "calibration"), Budget(), None).outcome
 
 

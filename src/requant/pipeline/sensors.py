@@ -138,19 +138,33 @@ def _pinned(node: Node) -> Encoding | None:
 
 def sensor_precisions(graph: Graph, default: Precision, overrides: Mapping[str, str]) -> dict[Node, Precision]:
     """The first layers read every bit of the sensor's, and are no narrower than the rest of the model."""
-    precisions, pinned_bits = {}, {}
-    for node in graph.operations:
-        variables = [x for x in node.inputs if x.is_real and not x.is_constant]
+    precisions, carried = {}, _carried_bits(graph)
+    for node in graph.nodes:
+        bits = max((carried.get(x, 0) for x in node.inputs or [node]), default=0)
         if isinstance(node.op, ops.Sensor):
             precisions[node] = FLOAT
-        elif encoding := _pinned(node):
-            pinned_bits[node] = encoding.bits
-        elif bits := max((pinned_bits.get(x, 0) for x in variables), default=0):
-            if node.op.role is Role.SELECTS and all(x in pinned_bits for x in variables):
-                pinned_bits[node] = bits
-            if (usual := default.activations) and not overridden(node, overrides):
-                precisions[node] = replace(default, activations=max(bits, usual))
+        elif bits and (usual := default.activations) and not (node.inputs and overridden(node, overrides)):
+            precisions[node] = replace(default, activations=max(bits, usual))
     return precisions
+
+
+def _carried_bits(graph: Graph) -> dict[Node, int]:
+    """The tensors that hold a sensor's values, with their width. Wide ones stay so beside others, and in state."""
+    carried = {node: encoding.bits for node in graph.operations if (encoding := _pinned(node))}
+    while True:
+        known = dict(carried)
+        for node in graph.operations:
+            widths = [carried.get(x, 0) for x in node.inputs if x.is_real and not x.is_constant]
+            wide, moves = max(widths, default=0) > 8, node.op.role is Role.SELECTS
+            # The map back to the model's units is left where it cannot fold into a layer.
+            normalizes = isinstance(node.op, ops.Scale | ops.ChannelAffine)
+            if (wide and (moves or normalizes)) or (moves and widths and all(widths)):
+                carried[node] = max(widths)
+        for state in graph.state:
+            if (bits := carried.get(graph.outputs[state.output], 0)) > 8:
+                carried[graph.inputs[state.input]] = bits
+        if carried == known:
+            return carried
 
 
 def sensor_notes(graph: Graph, statistics: Mapping[Node, Statistics]) -> Iterator[str]:

@@ -20,6 +20,7 @@ from requant.quantize.noise import layer_errors
 from requant.quantize.plan import Plan
 from requant.recover.candidate import Effort, PrecisionOf
 from requant.recover.improve import Candidate, Judge, balance, round_weights
+from requant.recover.quiet import quiet_samples
 from requant.recover.work import Subset, count
 from requant.reset import Reset
 from requant.search import names
@@ -52,6 +53,7 @@ class Data:
     fitting: Samples
     judged: Samples  # What a search goes by.
     kind: Literal["evaluation", "held-out", "calibration"]
+    quiet: Sequence[Feed | Reset] = ()  # The few samples that are emulated or scored may lack these.
 
     @cached_property
     def scored(self) -> int:
@@ -89,30 +91,34 @@ def searches(options: Options) -> bool:
     return options.precision == "auto" and options.effort != "fast"
 
 
-def divide(graph: Graph, samples: Samples, options: Options) -> Data:
+def divide(graph: Graph, samples: Samples, evaluation: Samples, options: Options) -> Data:
     """Without evaluation data, a search holds samples out. So does its replay, to give the same program."""
+    if evaluation is not None:
+        kind: Literal["calibration", "evaluation"] = "calibration" if evaluation is samples else "evaluation"
+        return Data(samples, evaluation, kind, quiet_samples(evaluation, graph))
     if samples is None:
         return Data(None, None, "calibration")
+    quiet = quiet_samples(samples, graph)
     if not searches(options) or (shares := hold_out(samples, bool(graph.state))) is None:
         work = _SCORED_WORK // 2 if options.effort == "fast" else _SCORED_WORK
         affordable = work // max(sum(map(multiplications, graph.operations)), 1)
-        return Data(samples, Head(samples, min(max(affordable, _FEWEST_SCORED), _MOST_SCORED)), "calibration")
+        return Data(samples, Head(samples, min(max(affordable, _FEWEST_SCORED), _MOST_SCORED)), "calibration", quiet)
     # Here a refusal can still give the sample's own number.
     try:
         sum(1 for _ in finite(samples))
     except DataError:
         sum(1 for _ in finite(samples, mask_input_candidates(simplify(graph))))
-    return Data(*shares, "held-out")
+    return Data(*shares, "held-out", quiet)
 
 
 @dataclass(frozen=True)
 class Tuner(Generic[Measured]):
-    """`measure` runs a built program, and gives its findings with the SQNR and the metric's drop."""
+    """`measure` runs a built program, and gives its findings with the figures of its accuracy."""
 
     target: Target
     options: Options
     trace: Trace
-    measure: Callable[[Outcome], tuple[Measured, float | None, float | None]]
+    measure: Callable[[Outcome], tuple[Measured, Figures]]
 
     def tune(self, graph: Graph, data: Data, budget: Budget, recipe: Recipe | None) -> Tuned[Measured]:
         calibrated = front(graph, data.fitting, self.target, self.options, self.trace)
@@ -127,7 +133,7 @@ class Tuner(Generic[Measured]):
             if recipe and recipe.techniques:
                 tuned = tuned.noting(f'effort="fast" leaves out the recipe\'s {", ".join(recipe.techniques)}.')
         elif not searches(self.options):
-            tuned = self._as_given(start, data.fitting, self.options.effort, recipe)
+            tuned = self._as_given(start, data, self.options.effort, recipe)
         elif recipe is not None:
             tuned = self._replay(start, data.fitting, self.options.effort, recipe)
         else:
@@ -151,9 +157,10 @@ class Tuner(Generic[Measured]):
             outcome = replace(
                 outcome, float_graph=exact.graph, layers=layer_errors(plan, outcome.quantized, exact.graph)
             )
-        measured, sqnr, drop = self.measure(outcome)
+        measured, figures = self.measure(outcome)
         costs = [built.cost for built in outcome.built]
-        figures = Figures(sqnr, drop, sum(x.cycles or 0 for x in costs) or None, sum(x.flash_bytes or 0 for x in costs))
+        cycles, flash = sum(x.cycles or 0 for x in costs) or None, sum(x.flash_bytes or 0 for x in costs)
+        figures = replace(figures, cycles=cycles, flash=flash)
         chosen = names.written(self._layers.open(exact.graph), of(exact.graph)) if of != self._start else {}
         return Tuned(outcome, measured, figures, Decisions(rounded.applied, chosen), plan), figures
 
@@ -171,11 +178,12 @@ class Tuner(Generic[Measured]):
         refuse({node: f"{why}, as the recipe asks" for node, why in lacking.items() if node in chosen}, self.target)
         return of
 
-    def _as_given(self, start: Candidate, samples: Feeds, effort: Effort, recipe: Recipe | None) -> Tuned[Measured]:
-        scheme, of = self.target.scheme, self._start
+    def _as_given(self, start: Candidate, data: Data, effort: Effort, recipe: Recipe | None) -> Tuned[Measured]:
+        scheme, of, samples = self.target.scheme, self._start, data.fitting
+        assert samples is not None
         fitting, held = hold_out(samples, bool(start.graph.state)) or (samples, samples)
         only = None if recipe is None else recipe.techniques
-        judge = None if recipe else Judge(start.graph, held, scheme, _JUDGED[effort])
+        judge = None if recipe else Judge(start.graph, held, scheme, _JUDGED[effort], data.quiet)
         exact = balance(start, of, scheme, samples, judge, only=only, effort=effort)
         refits = effort == "thorough" or sum(map(weight_count, start.graph.operations)) <= _REFITTED_WEIGHTS
         if judge is not None or not refits:
@@ -191,7 +199,7 @@ class Tuner(Generic[Measured]):
         most = _JUDGED["thorough" if quick and data.trust == "full" else effort]
         judge = partial(Judge, start.graph, scheme=self.target.scheme, most=most)
         second = judge(data.fitting) if data.kind == "held-out" and quick else None
-        judged = judge(Subset.of(data.judged, most, start.graph))
+        judged = judge(Subset.of(data.judged, most, start.graph), quiet=data.quiet)
         job = Job(self._layers, data.fitting, judged, budget, effort, second, data.trust)
 
         def run(search: Search[Tuned[Measured]]) -> Tuned[Measured]:
@@ -230,7 +238,9 @@ class Tuner(Generic[Measured]):
             return
         misses, samples = [], f"{data.scored:,} {data.kind} sample{'s' * (data.scored != 1)}"
         if budget.min_sqnr is not None and figures.sqnr is not None and figures.sqnr < budget.min_sqnr:
-            misses.append(f"reaches {figures.sqnr:.2f} dB on {samples}, and min_sqnr is {budget.min_sqnr:g}")
+            misses.append(
+                f"reaches {figures.sqnr:.2f} dB on {figures.basis or samples}, and min_sqnr is {budget.min_sqnr:g}"
+            )
         if not replace(budget, min_sqnr=None).accurate(replace(figures, sqnr=None)):
             misses.append(f"lowers the metric by {figures.drop:.6g}, and max_drop is {budget.max_drop:g}")
         worst = limiting(graph, sensitivity(graph, tuned.plan, Head(data.judged, 8))) if data.judged else []

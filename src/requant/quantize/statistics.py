@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from requant.errors import DataError
 from requant.ir import Graph, Node, Role
 from requant.ir.evaluate import Feed, Interpreter, Observer
 from requant.numerics.encoding import Array
@@ -150,8 +151,12 @@ def calibrate(
             check(node, value)
 
     with torch.no_grad():
-        for _ in Interpreter(graph).stream(samples, observe):
-            pass
+        for outputs in Interpreter(graph).stream(samples, observe):
+            if undefined := [name for name, value in outputs.items() if value.isnan().any()]:
+                raise DataError(
+                    f"The float model gives NaN in {undefined[0]} for a calibration sample, and integers cannot. "
+                    "Fix the model, or leave such samples out."
+                )
     return found
 
 

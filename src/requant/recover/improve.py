@@ -16,6 +16,7 @@ from requant.ir.evaluate import Feed
 from requant.quantize.scheme import Scheme
 from requant.recover.candidate import Candidate, Effort, PrecisionOf
 from requant.recover.judge import Judge, Score
+from requant.recover.quiet import quiet_samples
 from requant.recover.rescale import RANGE_METHODS, RESCALINGS, TOKENS, by_token, rescaled
 from requant.recover.rounding import fit, with_rounded
 from requant.recover.work import Subset, count, passes
@@ -25,11 +26,13 @@ __all__ = ["TECHNIQUES", "Candidate", "Judge", "Score", "balance", "known_techni
 
 # The names that `Candidate.applied` can hold. "gptq" includes what "bias" does.
 _BALANCING = (*RESCALINGS, TOKENS, *RANGE_METHODS)
-TECHNIQUES = (*_BALANCING, "gptq", "bias")
+_ROUNDINGS = ("gptq", "gptq:quiet", "bias")
+TECHNIQUES = (*_BALANCING, *_ROUNDINGS)
 
 # Candidates are compared before their weights are fitted, which leaves about this much of the weights' error.
 _ERROR_AFTER_FITTING = 1 / 3
 _LEAST_GAIN, _LEAST_PAID_GAIN = 0.1, 1.5  # dB. The second is for a technique that costs time.
+_QUIET_ENOUGH_DB, _LEAST_QUIET_GAIN = 25.0, 1.0
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, {"normal": 256, "thorough": 2048}
 
 
@@ -108,20 +111,26 @@ def round_weights(
     samples = Subset.of(fitting, most, candidate.graph)
 
     def apply(name: str) -> Candidate:
-        if not (fitted := fit(plan, samples, feedback=name == "gptq")):
+        exact_on = quiet_samples(fitting, candidate.graph) if name == "gptq:quiet" else None
+        if not (fitted := fit(plan, samples, feedback=name != "bias", exact_on=exact_on)):
             return candidate
         return replace(candidate, graph=with_rounded(plan, fitted), applied=(*candidate.applied, name))
 
     if only is not None:
-        return next((apply(name) for name in known_techniques(only) if name in ("gptq", "bias")), candidate)
+        return next((apply(name) for name in known_techniques(only) if name in _ROUNDINGS), candidate)
     if (best := apply("gptq")) is candidate or judge is None:
         return best
-    nearest = judge.score(candidate, precision_of)
-    gain, error = judge.score(best, precision_of).gain_over(nearest)
-    if gain > -error:
-        return best
-    gain, error = judge.score(best := apply("bias"), precision_of).gain_over(nearest)
-    return best if gain > error else candidate
+    nearest, score = (judge.score(x, precision_of) for x in (candidate, best))
+    gain, error = score.gain_over(nearest)
+    if gain <= -error:
+        score = judge.score(best := apply("bias"), precision_of)
+        gain, error = score.gain_over(nearest)
+        best, score = (best, score) if gain > error else (candidate, nearest)
+    if score.quiet_sqnr < _QUIET_ENOUGH_DB:  # A bias that suits the loud samples is an offset on the quiet ones.
+        rival = apply("gptq:quiet")
+        if judge.score(rival, precision_of).quiet_sqnr > max(score.quiet_sqnr, 0.0) + _LEAST_QUIET_GAIN:
+            return rival
+    return best
 
 
 def known_techniques(names: Sequence[str]) -> Sequence[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,11 +18,16 @@ from requant.quantize.materialize import materialize
 from requant.quantize.scheme import Scheme
 from requant.quantize.statistics import HUGE
 from requant.quantize.weights import WeightCache
+from requant.recover.breakdown import Breakdown, Weakest
 from requant.recover.candidate import Candidate, PrecisionOf
+from requant.recover.quiet import signals
+from requant.recover.scores import probabilities
 from requant.reset import RESET, Reset
 
 _BEST_DB = 120.0
 _HELD_BYTES = 256 << 20
+
+Part = tuple[str, int]  # An output's name, and the index of a piece of it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +36,11 @@ class Score:
 
     signal: Array
     noise: Array
+    weakest: tuple[float, ...] = Weakest().figures  # `Weakest.figures`, each of its worst part.
+
+    @property
+    def quiet_sqnr(self) -> float:
+        return self.weakest[0]
 
     @property
     def sqnr(self) -> float:
@@ -53,14 +63,24 @@ class Score:
 
 
 class Judge:
-    """Holds the first `most` samples and their float outputs, or fewer where those are large."""
+    """Holds the first `most` samples and their float outputs, or fewer where those are large.
 
-    def __init__(self, graph: Graph, samples: Iterable[Feed | Reset], scheme: Scheme, most: int = 32) -> None:
+    The `quiet` samples count only towards the SQNR of quiet samples.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        samples: Iterable[Feed | Reset],
+        scheme: Scheme,
+        most: int = 32,
+        quiet: Sequence[Feed | Reset] = (),
+    ) -> None:
         self.scheme = scheme
         self.cache: WeightCache = {}
         self.samples: list[Feed | Reset] = []
-        self._expected: list[list[Tensor]] = []
-        self._graph = graph
+        self._expected: list[dict[Part, Tensor]] = []
+        self._graph, self._quiet, self._probabilities = graph, quiet, probabilities(graph)
         held = 0
 
         def kept() -> Iterator[Feed | Reset]:
@@ -73,9 +93,11 @@ class Judge:
         with torch.no_grad():
             for outputs in Interpreter(graph).stream(kept()):
                 self._expected.append(self._parts(outputs))
-                held += sum(part.nbytes for part in self._expected[-1])
+                held += sum(part.nbytes for part in self._expected[-1].values())
                 if len(self._expected) >= most or held > _HELD_BYTES:
                     break
+            self._pooled = len(self._expected)
+            self._expected += map(self._parts, Interpreter(graph).stream(quiet)) if quiet else ()
 
     def score(self, candidate: Candidate, precision_of: PrecisionOf, weight_error: float = 1.0) -> Score:
         """`weight_error` below 1 keeps only that much of each weight's rounding error, to foresee a better rounding."""
@@ -90,25 +112,38 @@ class Judge:
 
     def score_graph(self, graph: Graph) -> Score:
         """Of any graph with the same inputs and outputs."""
+        samples = [*self.samples, *self._quiet]
+        runs = zip(
+            (x for x in samples if x is not RESET), self._expected, Interpreter(graph).stream(samples), strict=True
+        )
+        sums: list[list[tuple[float, float]]] = []
+        breakdowns: dict[Part, Breakdown] = {}
         with torch.no_grad():
-            sums = [
-                [_energies(*pair) for pair in zip(expected, self._parts(outputs), strict=True)]
-                for expected, outputs in zip(self._expected, Interpreter(graph).stream(self.samples), strict=True)
-            ]
+            for feed, expected, outputs in runs:
+                actual, inputs = self._parts(outputs), signals(feed, self._graph)
+                only_quiet = len(sums) == self._pooled
+                for part, truth in expected.items():
+                    if truth.is_floating_point():
+                        breakdown = breakdowns.setdefault(part, Breakdown(probabilities=part in self._probabilities))
+                        breakdown.add(truth.numpy(), actual[part].numpy(), inputs, only_quiet=only_quiet)
+                if not only_quiet:
+                    sums.append([_energies(truth, actual[part]) for part, truth in expected.items()])
         table = np.array(sums).reshape(len(sums), len(sums[0]) if sums else 0, 2)
-        return Score(table[..., 0], table[..., 1])
+        weakest = np.min([Weakest().figures, *(x.result().figures for x in breakdowns.values())], 0)
+        return Score(table[..., 0], table[..., 1], tuple(weakest.tolist()))
 
-    def _parts(self, outputs: Mapping[str, Tensor]) -> list[Tensor]:
+    def _parts(self, outputs: Mapping[str, Tensor]) -> dict[Part, Tensor]:
         """State that is only fed back shows in the outputs that follow, and integers count only if nothing is real."""
         carried = {state.output for state in self._graph.state}
         seen = {name: node for name, node in self._graph.outputs.items() if name not in carried}
         real = {name: node for name, node in seen.items() if node.is_real}
-        parts: list[Tensor] = []
+        parts: dict[Part, Tensor] = {}
         for name, node in (real or seen or self._graph.outputs).items():
             if isinstance(node.op, Join) and node.type.static:
-                parts += torch.split(outputs[name], [part.shape[node.op.axis] for part in node.inputs], node.op.axis)
+                pieces = torch.split(outputs[name], [part.shape[node.op.axis] for part in node.inputs], node.op.axis)
+                parts |= {(name, index): piece for index, piece in enumerate(pieces)}
             else:
-                parts.append(outputs[name])
+                parts[name, 0] = outputs[name]
         return parts
 
 

@@ -49,6 +49,11 @@ class Moments:
                 ours += theirs.to(ours)
             self._accumulate(self._move_mean(other.mean.to(self._mean), other.count))
 
+    def centre_on(self, point: Tensor) -> None:
+        """Take the moments about `point`, [groups, width], which then stands as the mean."""
+        self._accumulate((self.mean - point)[None] * math.sqrt(self.count))
+        self._mean = point
+
     @property
     def count(self) -> int:
         self._flush()

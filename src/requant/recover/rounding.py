@@ -47,13 +47,27 @@ class Rounded:
 
 
 def fit(
-    plan: Plan, samples: Iterable[Feed | Reset], *, feedback: bool = True, budget: int = MOMENT_BYTES
+    plan: Plan,
+    samples: Iterable[Feed | Reset],
+    *,
+    feedback: bool = True,
+    budget: int = MOMENT_BYTES,
+    exact_on: Sequence[Feed | Reset] | None = None,
 ) -> dict[Node, Rounded]:
-    """By layer. With no `feedback`, weights are rounded to nearest and only the biases are fitted."""
+    """By layer. With no `feedback`, weights are rounded to nearest and only the biases are fitted.
+
+    The biases cancel the mean error on `exact_on` if that is given, and stay as they are if it is empty.
+    """
     readings = _readings(plan)
     fitted: dict[Node, Rounded] = {}
     for batch in _batches(readings, budget):
-        gathered = gather(plan.graph, [readings[reading][0] for reading in batch], samples)
+        families = [readings[reading][0] for reading in batch]
+        centres = (
+            {} if exact_on is None else {x: seen.mean for x, seen in gather(plan.graph, families, exact_on).items()}
+        )
+        gathered = gather(plan.graph, families, samples)
+        for family, centre in centres.items():
+            gathered[family].centre_on(centre)
         for reading in bar(batch, "Rounding weights"):
             moments = gathered.pop(readings[reading][0])
             if moments.count >= _FEWEST_ROWS and moments.variance.isfinite().all():

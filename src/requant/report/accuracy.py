@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -15,16 +16,21 @@ from torch.utils import _pytree as pytree
 from requant.data.arguments import batched
 from requant.data.samples import Feeder
 from requant.errors import DataError, Error
+from requant.ir import Graph
 from requant.ir.evaluate import Feed
 from requant.numerics.encoding import Array
 from requant.quantize.statistics import HUGE
-from requant.report.data import OutputAccuracy, decibels
+from requant.recover.breakdown import Breakdown
+from requant.recover.quiet import signals
+from requant.recover.scores import ScoreEvidence, probabilities
+from requant.report.data import OutputAccuracy, bounded, decibels
 from requant.reset import RESET, Reset
 from requant.saved.convert import array_of, between, file_inputs, from_file
 from requant.saved.manifest import Fixed, Joined, Manifest, ports_of
 from requant.saved.runner import Runner
 
 Reference = Callable[[], Callable[..., Any]]  # Gives the float model with its buffers as they start.
+Part = tuple[str, int | None]  # An output's name and, if it is joined, the index of one part.
 
 # The program runs on several samples at once: at most this many, with at most this many input elements.
 _GROUP_SAMPLES = 16
@@ -42,6 +48,10 @@ class Accuracy:
         """Of the worst output or part."""
         return min((output.sqnr for output in self.outputs if output.sqnr is not None), default=None)
 
+    @property
+    def weakest(self) -> float:
+        return min((sqnr for output in self.outputs for sqnr in output.weakest.values()), default=math.inf)
+
 
 @dataclass
 class Tally:
@@ -53,8 +63,11 @@ class Tally:
     agreed: int = 0
     integers: int = 0
     equal: int = 0
+    like_an_input: bool = False  # In its size, as a waveform or a reconstruction is.
+    evidence: ScoreEvidence = field(default_factory=ScoreEvidence)
+    breakdown: Breakdown | None = None
 
-    def add(self, expected: Array, actual: Array, decides: bool) -> None:
+    def add(self, expected: Array, actual: Array, decides: bool, inputs: Sequence[Array] = ()) -> None:
         if expected.dtype.kind != "f":
             self.integers += expected.size
             self.equal += int((expected == actual).sum())
@@ -65,31 +78,67 @@ class Tally:
         self.noise += float(np.square(truth - actual[usable]).sum())
         self.reals += truth.size
         self.masked += expected.size - truth.size
-        # Rows of scores are [classes], [batch, classes] or [batch, classes, 1, 1].
-        classes = expected.shape[min(1, expected.ndim - 1)] if expected.ndim else 1
-        if decides and classes > 1 and all(size == 1 for size in expected.shape[2:]):
-            same = expected.reshape(-1, classes).argmax(1) == actual.reshape(-1, classes).argmax(1)
+        if self.breakdown is not None:
+            self.breakdown.add(expected, actual, inputs)
+        if decides and (rows := self.evidence.add(expected)) is not None:
+            self.like_an_input |= any(x.size == expected.size for x in inputs)
+            same = rows.argmax(1) == actual.reshape(rows.shape).argmax(1)
             self.rows += same.size
             self.agreed += int(same.sum())
 
     def result(self, name: str, part: int | None) -> OutputAccuracy:
+        seen = self.evidence
+        scores = seen.is_distribution or ((seen.is_peaked or seen.is_few_logits) and not self.like_an_input)
+        weakest = {} if self.breakdown is None else asdict(self.breakdown.result())
         return OutputAccuracy(
             name=name,
             part=part,
             sqnr=decibels(self.signal, self.noise) if self.reals else None,
-            agreement=self.agreed / self.rows if self.rows else None,
+            agreement=self.agreed / self.rows if scores else None,
             exact=self.equal / self.integers if self.integers else None,
+            **{key: bounded(value) if isinstance(value, float) else value for key, value in weakest.items()},  # type: ignore[arg-type]
         )
 
 
 def measure(
-    runner: Runner, reference: Reference, feeder: Feeder, samples: Iterable[Feed | Reset], engine: str | None = None
+    runner: Runner,
+    graph: Graph,
+    reference: Reference,
+    feeder: Feeder,
+    samples: Iterable[Feed | Reset],
+    *,
+    quiet: Iterable[Feed | Reset] = (),
+    engine: str | None = None,
 ) -> Accuracy:
-    """With state, each side feeds back its own outputs, so that drift counts."""
+    """`graph` is the program's float graph. The `quiet` samples count only towards the SQNR of quiet samples."""
+    fed_back, bounded_parts = {state.output for state in runner.manifest.state}, probabilities(graph)
+    tallies: dict[Part, Tally] = {}
+    count = 0
+    for feed, parts in _compared(runner, reference, feeder, samples, engine):
+        count += 1
+        for (name, index), (expected, actual) in parts.items():
+            if (name, index) not in tallies:
+                breakdown = Breakdown(probabilities=(name, index or 0) in bounded_parts)
+                tallies[name, index] = Tally(breakdown=None if name in fed_back else breakdown)
+            tallies[name, index].add(expected, actual, index is None and name not in fed_back, signals(feed, graph))
+    for feed, parts in _compared(runner, reference, feeder, quiet, engine) if quiet else ():
+        for part, (expected, actual) in parts.items():
+            if (sums := tallies[part].breakdown) is not None and expected.dtype.kind == "f":
+                sums.add(expected, actual, signals(feed, graph), only_quiet=True)
+    notes = [
+        f"The float model gives infinity or a mask value in {name}. Those places are not scored."
+        for name in dict.fromkeys(name for (name, _), tally in tallies.items() if tally.masked)
+    ]
+    return Accuracy(tuple(tally.result(*key) for key, tally in tallies.items()), count, tuple(notes))
+
+
+def _compared(
+    runner: Runner, reference: Reference, feeder: Feeder, samples: Iterable[Feed | Reset], engine: str | None
+) -> Iterator[tuple[Feed, dict[Part, tuple[Array, Array]]]]:
+    """The float model's results and the program's. With state, each side feeds back its own, so that drift counts."""
     manifest = runner.manifest
     passed = [state for state in manifest.state if state.kind == "argument"]
     ports = {port.name: port for port in manifest.results}
-    tallies: dict[tuple[str, int | None], Tally] = {}
     model, count = reference(), 0
     real_state: dict[str, Tensor] = {}
     file_state: dict[str, Array] = {}
@@ -102,16 +151,16 @@ def measure(
         actual = {name: from_file(port, values[name]) for name, port in ports.items()}
         for index, feed in enumerate(group):
             expected = _float_outputs(model, feeder, {**feed, **real_state}, count)
-            _compare(manifest, expected, {name: array[index] for name, array in actual.items()}, tallies)
+            if undefined := [name for name, value in expected.items() if value.isnan().any()]:
+                raise DataError(
+                    f"The float model gives NaN in {undefined[0]} for scored sample {count}, and integers cannot. "
+                    "Fix the model, or leave such samples out."
+                )
+            yield feed, dict(_parts(manifest, expected, {name: array[index] for name, array in actual.items()}))
             real_state = {state.input: expected[state.output] for state in passed}
             count += 1
         file_state = {state.input: between(ports[state.output], state, values[state.output]) for state in passed}
     runner.reset()
-    notes = [
-        f"The float model gives infinity, NaN or a mask value in {name}. Those places are not scored."
-        for name in dict.fromkeys(name for (name, _), tally in tallies.items() if tally.masked)
-    ]
-    return Accuracy(tuple(tally.result(*key) for key, tally in tallies.items()), count, tuple(notes))
 
 
 def independent_rows(manifest: Manifest, reference: Reference, feeder: Feeder, feeds: list[Feed]) -> bool:
@@ -178,13 +227,9 @@ def _float_outputs(model: Callable[..., Any], feeder: Feeder, feed: Feed, index:
     return outputs
 
 
-def _compare(
-    manifest: Manifest,
-    expected: dict[str, Tensor],
-    actual: dict[str | None, Array],
-    tallies: dict[tuple[str, int | None], Tally],
-) -> None:
-    fed_back = {state.output for state in manifest.state}
+def _parts(
+    manifest: Manifest, expected: dict[str, Tensor], actual: dict[str | None, Array]
+) -> Iterator[tuple[Part, tuple[Array, Array]]]:
     for entry in manifest.outputs:
         if isinstance(entry, Fixed):
             continue
@@ -193,6 +238,6 @@ def _compare(
         if isinstance(entry, Joined):
             cuts = list(accumulate(part.shape[entry.axis] for part in parts[:-1]))
             for index, (piece, part) in enumerate(zip(np.split(truth, cuts, entry.axis), parts, strict=True)):
-                tallies.setdefault((entry.label, index), Tally()).add(piece, part, decides=False)
+                yield (entry.label, index), (piece, part)
         else:
-            tallies.setdefault((entry.label, None), Tally()).add(truth, parts[0], decides=entry.label not in fed_back)
+            yield (entry.label, None), (truth, parts[0])

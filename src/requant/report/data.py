@@ -38,6 +38,26 @@ class OutputAccuracy(BaseModel, frozen=True):
     agreement: float | None = None  # The share of rows of scores whose largest is at the same index.
     exact: float | None = None  # The share of integers or booleans that are equal.
 
+    # What the pooled SQNR hides: see recover/breakdown.py.
+    quiet_sqnr: float | None = None
+    channel_sqnr: float | None = None
+    channel: tuple[int, int] | None = None  # An axis and an index.
+    varying_sqnr: float | None = None
+    worst_sample: int | None = None  # Its index among those that were scored.
+    worst_sample_sqnr: float | None = None
+
+    @property
+    def weakest(self) -> dict[str, float]:
+        """The SQNRs that have a floor of their own, each with words for what it measures."""
+        axis, index = self.channel or (0, 0)
+        figures = {
+            "its quiet samples": self.quiet_sqnr,
+            f"its worst sample (number {self.worst_sample} of those scored)": self.worst_sample_sqnr,
+            f"its quiet channels (the worst is index {index} of axis {axis})": self.channel_sqnr,
+            "what varies between samples": self.varying_sqnr,
+        }
+        return {words: sqnr for words, sqnr in figures.items() if sqnr is not None}
+
     @property
     def title(self) -> str:
         return self.name if self.part is None else f"{self.name}, part {self.part}"
@@ -98,6 +118,14 @@ class MetricResult(BaseModel, frozen=True):
     max_drop: float
 
 
+class EmulatorResult(BaseModel, frozen=True):
+    """The worst output on the vendor's emulator, and on the default engine for the same few samples."""
+
+    samples: int
+    sqnr: float
+    default_sqnr: float
+
+
 class GraphCost(BaseModel, frozen=True):
     file: str
     device: str
@@ -121,6 +149,7 @@ class Facts(BaseModel, frozen=True):
     warning: str | None = None
     min_sqnr: float | None = None
     metric: MetricResult | None = None
+    emulator: EmulatorResult | None = None
     techniques: tuple[str, ...] = ()  # Those that measured better, and were kept.
 
     # The vendor compiler's estimates for one call.

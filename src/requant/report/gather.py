@@ -14,13 +14,14 @@ from requant.pipeline import Outcome
 from requant.pipeline.tune import Decisions
 from requant.report.accuracy import Accuracy
 from requant.report.data import EXACT_DB, Facts, Layer, MetricResult, bounded, worst_of
+from requant.report.emulator import EmulatorCheck
 from requant.report.layers import layers_of
 from requant.report.outliers import outliers
 from requant.report.report import Report
 from requant.report.tables import tables_of
 from requant.report.text import basis
 from requant.saved.manifest import Manifest
-from requant.search.budget import AUTO_DB
+from requant.search.budget import AUTO_DB, floor
 from requant.targets.base import Target
 
 POOR_DB = 20.0
@@ -41,12 +42,16 @@ def gather(
     notes: Sequence[str],
     decisions: Decisions,
     metric: MetricResult | None,
+    emulator: EmulatorCheck,
+    faults: Sequence[str],
 ) -> Report:
+    """`faults` are warnings that were found elsewhere."""
     huge = outliers(captured)
     layers = layers_of(outcome, traced, huge)
     notes = (
         *notes,
         *(f"One channel of {module} has a parameter {ratio:,.0f} times any other's." for module, ratio in huge.items()),
+        *emulator.notes,
     )
     engine, description = next(iter(target.engines.items()))
     all_notes = (*notes, *outcome.notes, *(note for built in outcome.built for note in built.notes), *accuracy.notes)
@@ -65,6 +70,7 @@ def gather(
             "outputs": accuracy.outputs,
             "min_sqnr": options.min_sqnr,
             "metric": metric,
+            "emulator": emulator.result,
             "techniques": decisions.techniques,
             "search": [{**vars(point), "sqnr": bounded(point.sqnr)} for point in decisions.curve],
             "notes": list(dict.fromkeys(all_notes)),
@@ -78,7 +84,7 @@ def gather(
             **_cost(outcome),
         }
     )
-    shortfall = _shortfall(report)
+    shortfall = _shortfall(report, options)
     remedies = list(_remedies(report, outcome.quantized, target)) if shortfall else []
     worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in report.worst_layers[:3])
     warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
@@ -89,7 +95,8 @@ def gather(
         advice = (doubt, *advice)
     # A budget that so few samples meet is not known to be met.
     unproven = doubt if options.min_sqnr is not None else None
-    return report.model_copy(update={"warning": warning if shortfall else unproven, "advice": advice})
+    warnings = *faults, emulator.warning, warning if shortfall else unproven
+    return report.model_copy(update={"warning": " ".join(filter(None, warnings)) or None, "advice": advice})
 
 
 def _cost(outcome: Outcome) -> dict[str, Any]:
@@ -104,15 +111,27 @@ def _cost(outcome: Outcome) -> dict[str, Any]:
     return total | {"figures": {name: sum(cost.figures.get(name, 0) for cost in costs) for name in names}}
 
 
-def _shortfall(facts: Facts) -> str | None:
-    floor = AUTO_DB if facts.precision == "auto" else POOR_DB
-    if facts.min_sqnr is not None or facts.metric is not None:  # The user has said what is good enough.
-        floor = -EXACT_DB if facts.min_sqnr is None else facts.min_sqnr
+def least_sqnr(options: Options) -> float:
+    """Under this, a compile warns or is refused."""
+    if options.min_sqnr is not None or options.max_drop is not None:  # The user has said what is good enough.
+        return -EXACT_DB if options.min_sqnr is None else options.min_sqnr
+    return AUTO_DB if options.precision == "auto" else POOR_DB
+
+
+def _shortfall(facts: Facts, options: Options) -> str | None:
+    least = least_sqnr(options)
+    weakest = -EXACT_DB if least == -EXACT_DB else floor(options.min_sqnr)
     faults = [
         *(
-            f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {floor:g}"
+            f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {least:g}"
             for output in facts.outputs
-            if output.sqnr is not None and output.sqnr < floor
+            if output.sqnr is not None and output.sqnr < least
+        ),
+        *(
+            f"{output.title} has {sqnr:.1f} dB on {words}, under {weakest:g}"
+            for output in facts.outputs
+            for words, sqnr in output.weakest.items()
+            if sqnr < weakest and (output.sqnr or 0.0) >= least
         ),
         *(
             f"only {output.exact:.0%} of {output.title} is as in float"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from requant.report.data import EXACT_DB, Facts, Layer, OutputAccuracy
 
 _EDGES = ("Convert", "Pin", "Sensor")  # These only change how a tensor is encoded.
+_NOTABLE_DB = 6.0
 
 
 def db(sqnr: float | None) -> str:
@@ -39,6 +40,10 @@ def score(output: OutputAccuracy) -> str:
     return ", ".join(words.format(figure) for words, figure in measures.items() if figure) or "not scored"
 
 
+def weakest(output: OutputAccuracy) -> list[str]:
+    return [f"{db(sqnr)} on {words}" for words, sqnr in output.weakest.items()]
+
+
 def basis(facts: Facts) -> str:
     if facts.measured_on == "example":
         return "the example"
@@ -54,6 +59,12 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
         rows.append(("Accuracy", db(facts.sqnr), f"{which}SQNR against the float model, on {basis(facts)}"))
     elif shares := [output.exact for output in facts.outputs if output.exact is not None]:
         rows.append(("Accuracy", percent(min(shares)), f"equal to the float model, on {basis(facts)}"))
+    figures = [(sqnr, f"{x.title}, on {words}") for x in facts.outputs for words, sqnr in x.weakest.items()]
+    if figures and facts.sqnr is not None and min(figures)[0] < facts.sqnr - _NOTABLE_DB:
+        rows.append(("Weakest", db(min(figures)[0]), min(figures)[1]))
+    if (emulator := facts.emulator) is not None:
+        how = f"on {emulator.samples} of them, where {facts.engine} has {db(emulator.default_sqnr)}"
+        rows.append(("Emulator", db(emulator.sqnr), how))
     if facts.min_sqnr is not None:
         rows.append(("Budget", db(facts.min_sqnr), "min_sqnr"))
     if (metric := facts.metric) is not None:
@@ -96,7 +107,9 @@ def text(facts: Facts) -> str:
         f"{facts.target}, precision {facts.precision}": _columns(verdict(facts)),
         "WARNING": [facts.warning] if facts.warning else [],
         "What to try next": [advice for advice in facts.advice if advice not in (facts.warning or "")],
-        "Outputs": _columns((output.title, score(output)) for output in facts.outputs),
+        "Outputs": _columns(
+            row for x in facts.outputs for row in [(x.title, score(x)), *(("", y) for y in weakest(x))]
+        ),
         "Worst layers, by an estimate of their own error": _columns(worst),
         "Program": _columns(program(facts)),
         "Notes": facts.notes,

@@ -11,6 +11,9 @@ from requant.recover.judge import Score
 
 AUTO_DB = 25.0  # What "auto" aims for when the user gave no budget.
 
+# For what a pooled SQNR hides (recover/breakdown.py). Under this it warns, and a search aims a little higher.
+_FLOOR_DB, _FLOOR_ROOM_DB = 15.0, 3.0
+
 _MOST_MARGIN_DB = 5.0
 _DB_PER_NEPER = 10 / math.log(10)
 
@@ -19,10 +22,17 @@ _DB_PER_NEPER = 10 / math.log(10)
 class Figures:
     """Of the real program."""
 
-    sqnr: float | None
-    drop: float | None
-    cycles: int | None
-    flash: int | None
+    sqnr: float | None = None
+    drop: float | None = None
+    cycles: int | None = None
+    flash: int | None = None
+    basis: str | None = None  # Where `sqnr` was measured, if not as the report's is.
+    weakest: float = math.inf  # The lowest of the SQNRs that the pooled one hides.
+
+
+def floor(min_sqnr: float | None) -> float:
+    """The SQNR that quiet samples, quiet channels and the varying part should reach. A loose budget lowers it."""
+    return _FLOOR_DB - (0.0 if min_sqnr is None else max(AUTO_DB - min_sqnr, 0.0))
 
 
 @dataclass(frozen=True)
@@ -40,10 +50,19 @@ class Budget:
         """The SQNR to search for."""
         return self.min_sqnr if self.binds_accuracy else AUTO_DB
 
+    @property
+    def weakest_aim(self) -> float:
+        """The same for `Figures.weakest`. A miss is no refusal, and a metric alone sets none."""
+        return -math.inf if self.aim is None else floor(self.aim) + _FLOOR_ROOM_DB
+
     def accurate(self, figures: Figures) -> bool:
         close = self.aim is None or figures.sqnr is None or figures.sqnr >= self.aim
         # A metric is often a share, whose last bits must not decide.
         return close and (self.max_drop is None or figures.drop is None or figures.drop <= self.max_drop + 1e-9)
+
+    def merit(self, figures: Figures) -> tuple[bool, float]:
+        """For choosing among programs that fall short: first the pooled SQNR, then the weakest."""
+        return (True, figures.weakest) if self.accurate(figures) else (False, figures.sqnr or 0.0)
 
     def met(self, figures: Figures) -> bool:
         """As far as the user gave one."""

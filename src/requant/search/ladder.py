@@ -155,7 +155,7 @@ class Ladder:
 
     def _widen(self, members: Sequence[Node], state: State) -> State:
         return {
-            node: replace(wide, weights=wide.weights and state[node].weights)
+            node: self._layers.accepted(node, replace(wide, weights=wide.weights and state[node].weights))
             for node in members
             if state[node].activations != (wide := self._wide[node]).activations
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from requant.ir import Graph, Node
 from requant.ops import Join, Pin
@@ -54,6 +54,11 @@ class Layers:
         wide = FLOAT if self.has_floats else WIDE
         return None if node.inputs and self.target.objection(node, wide) else wide
 
+    def accepted(self, node: Node, precision: Precision) -> Precision:
+        """With 8-bit weights, if the target objects to the others in this layer."""
+        objects = precision.weights not in (8, None) and node.inputs and self.target.objection(node, precision)
+        return replace(precision, weights=8) if objects else precision
+
     def base(self, graph: Graph) -> dict[Node, Precision]:
         """Before any choice. Where there are floats, rounding an edge that no integer kernel touches gains nothing."""
         precisions = dict(self.start(graph))
@@ -78,7 +83,7 @@ class Layers:
             precisions = self.base(graph)
             for node in self.open(graph):
                 if node.name in choice:
-                    precisions[node] = choice[node.name]
+                    precisions[node] = self.accepted(node, choice[node.name])
                 elif any(precisions[operand].activations == 16 for operand in node.inputs):
                     precisions[node] = self.widened(node) or NARROW
             return precisions

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from requant.errors import DataError, Error
 from requant.ir import Graph, Role
 from requant.ops import Conv, Linear, MatMul, Normalize, Pointwise, Softmax
+from requant.options import Options
 from requant.precision import Precision
 from requant.recover.improve import known_techniques
 from requant.search.names import EVERYTHING, names_of
@@ -32,6 +33,12 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     balanced_wide: tuple[str, ...] | None = None  # See balancing.py.
     free_axes: bool = False  # Whether there were dynamic_shapes, which JSON cannot hold.
     architecture: str | None = None
+
+    def decides_for(self, options: Options) -> bool:
+        """False if `options` ask for a search or for techniques that the recipe's own compile never tried."""
+        unsearched = options.precision == "auto" and self.options.get("precision", "auto") != "auto"
+        untried = options.effort != "fast" and self.options.get("effort") == "fast" and not self.techniques
+        return bool(self.precisions) or not (unsearched or untried)
 
     def check(self, graph: Graph, target: Target) -> None:
         """Give this the captured graph."""

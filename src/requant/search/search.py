@@ -9,6 +9,7 @@ A user's metric cannot be emulated, so there the real program does the bisection
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -37,6 +38,7 @@ _LUCK_DB = 5.0  # By how much a few samples can flatter, even after their margin
 _FLASH_WORTH = 0.02  # All of the flash, as a share of the cycles, unless max_flash is short.
 _MANY_WEIGHTS = 1 << 23  # Beyond this, rounding them once more takes long.
 _CONFIRMATIONS = 3
+_ALIKE_DB, _UNSEEN_DB = 2.0, 10.0  # Between the emulation's weakest figure and the real program's.
 
 
 class Workshop(Protocol[Result]):
@@ -54,7 +56,7 @@ def _balanced(job: Job, calibrated: Candidate) -> tuple[Candidate, tuple[str, ..
     scheme = job.layers.target.scheme
     rough = Emulation(job, calibrated, lambda _: calibrated, lambda: (Prices(scheme), 0.0), (8,))
     aim = job.budget.aim or AUTO_DB
-    choice = rough.cheapest(aim - _RECOVERABLE_DB, rough.base, Limits(), tolerance=0.05)
+    choice = rough.cheapest(aim - _RECOVERABLE_DB, -math.inf, rough.base, Limits(), tolerance=0.05)
     wide = wide_modules(calibrated.graph, job.layers, choice)
     of = while_balancing(job.layers, wide)
     enough = rough.score(rough.base)[1] >= aim + (0 if job.trust == "full" else _LUCK_DB)
@@ -107,25 +109,35 @@ class Search(Generic[Result]):
     def _by_sqnr(self, base: Choice) -> tuple[Result, Figures]:
         budget, emulation = self._job.budget, self._emulation
         aim = wanted = budget.aim or 0.0
+        weakest_aim = budget.weakest_aim
         best: tuple[Choice, Result, Figures] | None = None
         for attempt in range(_CONFIRMATIONS + 1):
-            choice = emulation.cheapest(aim, base, self._limits)
+            choice = emulation.cheapest(aim, weakest_aim, base, self._limits)
             stalled = best is not None and choice == best[0]
-            if stalled and not budget.binds_accuracy:
+            unmet = best is not None and budget.binds_accuracy and not budget.accurate(best[2])
+            if stalled and not unmet:
                 break
-            if stalled or (attempt == _CONFIRMATIONS and budget.binds_accuracy):
+            if stalled or (attempt == _CONFIRMATIONS and unmet):
                 choice = top_of(emulation.ladder.climb(base, self._limits))
             if best is not None and choice == best[0]:
                 break
             result, figures = self._confirm(choice, last=True)
-            if budget.accurate(figures):
+            if budget.accurate(figures) and figures.weakest >= budget.weakest_aim - _ALIKE_DB:
                 return result, figures
             assert figures.sqnr is not None
-            if best is None or figures.sqnr > (best[2].sqnr or 0.0):
+            if best is None or budget.merit(figures) > budget.merit(best[2]):
                 best = choice, result, figures
             if stalled:
                 break
-            aim = max(aim, emulation.score(choice)[1]) + (wanted - figures.sqnr) + 0.25 * 2**attempt
+            extra, short = 0.25 * 2**attempt, budget.weakest_aim - figures.weakest
+            if not budget.accurate(figures):
+                aim = max(aim, emulation.score(choice)[1]) + (wanted - figures.sqnr) + extra
+            elif emulation.weakest(choice) < min(weakest_aim, figures.weakest + _ALIKE_DB):
+                break  # The emulation foresaw it, and found nothing better.
+            elif emulation.weakest(choice) < figures.weakest + _UNSEEN_DB:
+                weakest_aim = emulation.weakest(choice) + short + extra
+            else:  # The emulated samples lack the weak ones, so only less noise on all can help.
+                aim = max(aim, emulation.score(choice)[1]) + short + extra
         assert best is not None
         self._tried, result, figures = best
         return result, figures
@@ -133,7 +145,7 @@ class Search(Generic[Result]):
     def _by_metric(self, base: Choice) -> tuple[Result, Figures]:
         budget, emulation = self._job.budget, self._emulation
         if budget.min_sqnr is not None:
-            base = emulation.cheapest(budget.min_sqnr, base, self._limits)
+            base = emulation.cheapest(budget.min_sqnr, budget.weakest_aim, base, self._limits)
         passed: list[tuple[Choice, Result, Figures]] = []
 
         def passes(choice: Choice) -> bool:
@@ -159,6 +171,7 @@ class Search(Generic[Result]):
     def _plainer(self, found: Figures) -> tuple[Result, Figures] | None:
         """Prices are estimates for a mix, but exact for one precision. Never be slower than one that would do."""
         budget, kept = self._job.budget, self._tried
+        weakest = min(budget.weakest_aim, found.weakest)
         for cycles, precision in sorted(
             ((sum(x.cycles.values()), key) for key, x in self._columns.items()), key=itemgetter(0)
         ):
@@ -169,14 +182,18 @@ class Search(Generic[Result]):
                 or (precision.weights != 8 and not budget.binds_accuracy)
             ):
                 continue
-            if budget.aim is None or self._emulation.score(choice)[1] >= budget.aim:
+            emulation = self._emulation
+            if budget.aim is None or (
+                emulation.score(choice)[1] >= budget.aim and emulation.weakest(choice) >= weakest
+            ):
                 if precision == NARROW and budget.min_sqnr is not None and budget.max_drop is None:
                     only_weights = replace(self._limits, elements=0)
-                    choice = self._emulation.cheapest(budget.min_sqnr, self._emulation.base, only_weights)
+                    choice = emulation.cheapest(budget.min_sqnr, budget.weakest_aim, emulation.base, only_weights)
                 with suppress(TooLargeError):
                     result, figures = self._confirm(choice, last=True)
                     faster = (figures.cycles or 0) < (found.cycles or 0)
-                    if faster and budget.accurate(figures) and not budget.excess_flash(figures):
+                    accurate = budget.accurate(figures) and figures.weakest >= weakest
+                    if faster and accurate and not budget.excess_flash(figures):
                         return result, figures
         self._tried = kept
         return None
@@ -245,7 +262,7 @@ class Search(Generic[Result]):
             able = set(filter(has_free_weights, self._open))
         else:
             able = set(widenable(self._exact.graph, self._job.layers))
-        return {node.name: precision if node in able else NARROW for node in self._open}
+        return {x.name: self._job.layers.accepted(x, precision) if x in able else NARROW for x in self._open}
 
     def _proxy(self) -> float:
         ladder = Ladder(self._exact.graph, self._job.layers, Sensitivity(), (8,), Prices(self._scheme), 0.0)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import ge
 from typing import Literal
 
 from requant.ir.evaluate import Feed
@@ -74,8 +74,9 @@ class Emulation:
         self._pace = PACES[job.effort]
         layers = job.layers.open(exact.graph)
         self.narrow: Choice = {node.name: NARROW for node in layers}
-        self.base: Choice = {x.name: Precision(8, widths[0] if has_free_weights(x) else 8) for x in layers}
-        self._scores: dict[tuple[Precision, ...], tuple[float, float]] = {}
+        thin = Precision(8, widths[0])
+        self.base: Choice = {x.name: job.layers.accepted(x, thin) if has_free_weights(x) else NARROW for x in layers}
+        self._scores: dict[tuple[Precision, ...], tuple[float, ...]] = {}
 
     @cached_property
     def ladder(self) -> Ladder:
@@ -85,27 +86,35 @@ class Emulation:
             noise = sensitivity(graph, plan, Head(job.fitting, self._pace.ranked), self._pace.probes)
         return Ladder(graph, job.layers, noise, self._widths, *self._prices())
 
-    def score(self, choice: Choice) -> tuple[float, float]:
-        """The SQNR, and what other data can be expected to reach."""
+    def score(self, choice: Choice) -> tuple[float, ...]:
+        """The SQNR, what other data can be expected to reach, and then `Score.weakest`."""
         if (key := tuple(choice[name] for name in self.narrow)) not in self._scores:
             of = self._job.layers.under(choice)
             candidate = self._rounded(of)
             with step("Trying precisions"):
                 score = self._job.judge.score(candidate, of)
-                second = math.inf if self._job.second is None else self._job.second.sqnr(candidate, of)
+                second = score if self._job.second is None else self._job.second.score(candidate, of)
             room = 0.0 if self._job.trust == "full" else margin(score)
-            self._scores[key] = score.sqnr, min(score.sqnr - room, second)
+            weakest = map(min, score.weakest, second.weakest)
+            self._scores[key] = score.sqnr, min(score.sqnr - room, second.sqnr), *weakest
         return self._scores[key]
 
-    def cheapest(self, aim: float, base: Choice, limits: Limits, tolerance: float | None = None) -> Choice:
-        """With a `tolerance` of the caller's, no detours are tried."""
-        if self.score(base)[1] >= aim:
+    def weakest(self, choice: Choice) -> float:
+        return min(self.score(choice)[2:])
+
+    def cheapest(
+        self, aim: float, weakest_aim: float, base: Choice, limits: Limits, tolerance: float | None = None
+    ) -> Choice:
+        """Each figure that is out of reach yields alone. With a `tolerance` of the caller's, no detours are tried."""
+        if self.score(base)[1] >= aim and self.weakest(base) >= weakest_aim:
             return base
         rungs = self.ladder.climb(base, limits)
-        least, safe = (min(aim, best - _NEAR_DB * (best < aim)) for best in self.score(top_of(rungs)))
+        top = self.score(top_of(rungs))
+        aims = aim, aim, *[weakest_aim] * len(top[2:])
+        least = [wanted if best >= wanted else best - _NEAR_DB for wanted, best in zip(aims, top, strict=True)]
 
         def passes(choice: Choice) -> bool:
-            return self.score(choice)[0] >= least and self.score(choice)[1] >= safe
+            return all(map(ge, self.score(choice), least))
 
         if passes(base):
             return base
@@ -123,7 +132,7 @@ class Emulation:
     def curve(self) -> list[Point]:
         if "ladder" not in vars(self):
             return []
-        choices = ((dict(zip(self.narrow, key, strict=True)), sqnr) for key, (sqnr, _) in self._scores.items())
+        choices = ((dict(zip(self.narrow, key, strict=True)), sqnr) for key, (sqnr, *_) in self._scores.items())
         return [
             Point(round(self.ladder.cost(choice)), sqnr, f"Emulated, {summary(choice)}") for choice, sqnr in choices
         ]
