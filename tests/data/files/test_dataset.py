@@ -173,6 +173,8 @@ def test_numbers_are_indices_and_must_be_among_the_scores():
         class_indices([1, 2], 2, ())
     with pytest.raises(requant.Error, match="'n/a' is not the number"):
         class_indices(["0", "1", "n/a"], 3, ())
+    with pytest.raises(requant.Error, match="empty label"):
+        class_indices(["cat", "", "dog"], 3, ())
 
 
 def photos(folder):
@@ -199,6 +201,7 @@ def rows(form, order=(5, 3, 11, 0, 1, 2, 4, 10, 9, 8, 7, 6)):
         ("y.txt", "file label\n" + rows("{index}.png, {label}")),
         ("y.txt", rows("{index} {label}")),
         ("y.jsonl", rows('{{"file_name": "{index}.png", "label": {label}}}')),
+        ("y.csv", "Report\n# Exported today\nlabel\n" + rows("{label}", range(12))),
         ("y.csv", "label\n" + rows("{label}", range(12))),
         ("y.csv", rows('"{label}",', range(12))),
     ],

@@ -24,6 +24,7 @@ def read(tmp_path):
         ("a.csv", "Label ; TEXT\n1;good, fun\n0; café noir \n1;so so\n"),
         ("a.csv", "sep=;\ntext;label\ngood, fun;1\ncafé noir;0\nso so;1\n"),
         ("a.csv", 'Reviews,\n\ntext,label\n"good, fun",1\ncafé noir,0\ntext,label\nso so,1\n'),
+        ("a.csv", 'Details,Values\ntext,label\n"good, fun",1\ncafé noir,0\nso so,1\n'),
         ("a.csv", ',text,label,\n0,"good, fun",1,\n1,café noir,0,\n2,so so,1,\n'),
         ("a.csv", 'id,tweet,label\n7,"good, fun",1\n8,café noir,0\n9,so so,1\n'),
         ("a.tsv", "good, fun\t1\ncafé noir\t0\nso so\t1\n"),
@@ -60,6 +61,13 @@ def test_two_stray_quotes_do_not_join_the_rows_between_them(read, form):
 def test_a_spreadsheets_cell_may_hold_line_ends_and_be_long(read, name):
     content = f'label,text\n1,"one\ntwo ""2"""\n0,{"a" * 200_000}\n'.replace(",", "\t" if name == "a.tsv" else ",")
     assert read(name, content) == [(('one\ntwo "2"',), "1"), (("a" * 200_000,), "0")]
+
+
+def test_a_spreadsheets_total_is_no_sample(read):
+    content = 'text,label\n"good, fun",1\ncafé noir,0\nso so,1\nTotal,{}\n'
+    with pytest.warns(UserWarning, match="line 5"):
+        assert read("a.csv", content.format(2)) == CLEAN
+    assert read("a.csv", content.format(0)) == [*CLEAN, (("Total",), "0")]
 
 
 def test_flags_choose_columns_and_encoding(read):

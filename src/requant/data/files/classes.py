@@ -30,6 +30,8 @@ def class_indices(
         raise DataError(f"A label has shape {list(odd[0])}, and only one class a sample can be scored. Use --model.")
 
     names = [str(value).strip() for value in values]
+    if "" in names:
+        raise DataError(f"Sample {names.index('')} has an empty label. Give it one, or leave it out.")
     numbers = list(map(_integer, names))
     folders = folders if set(names) <= set(folders) else ()
     places = {_key(name): index for index, name in enumerate(classes)}

@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def is_number(cell: Any) -> bool:
 def read_table(path: Path, text: str, reading: Reading, known: Sequence[str], *, counted: bool = False) -> Table:
     """A row that holds one of the `known` names is the header.
 
-    `counted` says that the caller notices a row too many, so that a first row in doubt can be taken for data.
+    `counted` says that the caller notices a row too many or too few, so that a doubtful header needs no refusal.
     """
     csv.field_size_limit(LARGEST_FILE)
     delimiter = reading.delimiter
@@ -87,7 +88,7 @@ def read_table(path: Path, text: str, reading: Reading, known: Sequence[str], *,
     if not (rows := _rows(path, text, delimiter)):
         return Table([], [])
 
-    header = None if reading.header is False else _named_header(rows, known)
+    header = None if reading.header is False else _named_header(rows, known, counted)
     if header is None and (_has_header(path, rows, counted) if reading.header is None else reading.header):
         header = 0
     if header is None:
@@ -104,6 +105,8 @@ def read_table(path: Path, text: str, reading: Reading, known: Sequence[str], *,
                 f"{path}, line {number} has {len(cells)} cell(s) where {len(names)} are expected. "
                 f"Put quotes around text that holds {delimiter!r}, or give the right --delimiter."
             )
+    if body and _is_total(body):
+        warnings.warn(f"{path}, line {body.pop()[0]} is a spreadsheet's total, and is left out.", stacklevel=1)
     return Table(names, body)
 
 
@@ -167,14 +170,27 @@ def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
     return quoted
 
 
-def _named_header(rows: Sequence[Row], known: Sequence[str]) -> int | None:
-    """Titles may stand above a header that is known by its names."""
+def _named_header(rows: Sequence[Row], known: Sequence[str], counted: bool) -> int | None:
+    """Titles may stand above it. Below a row that could be data, one known name could be data too."""
+    needed = 1
     for index, (_, cells) in enumerate(rows[:MOST_TITLE_ROWS]):
-        if Table(cells, []).find(*known) is not None and not any(map(is_number, cells)):
+        found = {Table(cells, []).find(name) for name in known} - {None}
+        if len(found) >= needed and not any(map(is_number, cells)):
             return index
-        if sum(map(bool, cells)) > 1 or len(cells) == len(rows[-1][1]) == 1:
-            break  # Data, and no title.
+        if not counted and (sum(map(bool, cells)) > 1 or len(cells) == len(rows[-1][1]) == 1):
+            if any(map(is_number, cells)):
+                break
+            needed = 2
     return None
+
+
+def _is_total(rows: Sequence[Row]) -> bool:
+    """Whether the last row is called so, and holds the sum of a column."""
+    *above, last = (cells for _, cells in rows)
+    return last[0].casefold() in ("total", "grand total", "sum") and any(
+        total == sum(as_number(cell) or 0 for cell in column)
+        for total, column in zip(map(as_number, last), zip(*above, strict=False), strict=False)
+    )
 
 
 def _has_header(path: Path, rows: Sequence[Row], counted: bool) -> bool:
