@@ -377,3 +377,9 @@ def test_only_flags_that_were_given_override_a_recipe(monkeypatch):
     for flags in "", "--no-channels-last --no-tap --min-sqnr 0":
         command(f"compile user_nets.py:cnn --calibration x.npy --recipe out/recipe.json {flags} -o no", 2)
     assert passed == [{}, {"channels_last": False, "tap": (), "min_sqnr": 0}]
+
+
+def test_the_command_stream_is_an_engine(expected):
+    assert command("run out x.npy --engine stream --limit 2 -o stream.npy --json")["engine"] == "stream"
+    np.testing.assert_array_equal(np.load("stream.npy"), expected[:2])
+    assert command("eval out x.npy --engine stream --limit 2 --model user_nets.py:cnn --json")["sqnr"] > 20

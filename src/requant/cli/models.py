@@ -79,13 +79,14 @@ def _from_code(location: str, name: str, *, trained: bool) -> nn.Module | Export
             found = found()
     if not isinstance(found, nn.Module | ExportedProgram):
         raise DataError(f"{location}:{name} gives a {type(found).__name__}. It must give a torch.nn.Module.")
-    if not trained and isinstance(found, nn.Module) and next(found.parameters(), None) is not None:
+    model: nn.Module | ExportedProgram = found
+    if not trained and isinstance(model, nn.Module) and next(model.parameters(), None) is not None:
         click.echo(
             f"{name} has the weights that it starts with, which are random unless its code loads some. "
             "--weights loads trained ones.",
             err=True,
         )
-    return found
+    return model
 
 
 def _import(location: str) -> ModuleType:

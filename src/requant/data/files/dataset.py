@@ -90,7 +90,10 @@ class Dataset:
         slots, reading, (first, lead) = self.inputs.slots.items(), self.source.array_reading, self._lead
         listed = self.source.listed_labels if isinstance(self.source.listed_labels, list) else None
         if listed is not None and len(listed) != (total := sum(length for _, length in self._lengths)):
-            raise DataError(f"{self.source.labels_file} has {len(listed)} labels for {total} samples.")
+            raise DataError(
+                f"{self.source.labels_file} has {len(listed)} labels for {total} samples. "
+                "Give one for each. If a table's first row was misread, give --header or --no-header."
+            )
         chosen, count = self._chosen, 0
         for _, read in self.source.parts(self.inputs):
             if chosen is not None and self.source.kind != "arrays" and count not in chosen:
