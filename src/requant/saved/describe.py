@@ -43,8 +43,8 @@ def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: 
         port = dict(read[leaf.name]) if leaf.name in read else unread
         if sensor := raw.get(leaf.name):
             port |= {"mean": sensor.mean, "std": sensor.std, "channel_axis": sensor.axis}
-        port["calibrated"] = calibrated(outcome.float_graph, outcome.statistics, leaf.name, example[leaf.name])
-        return Tensor.model_validate({**port, "label": leaf.name, "model_dtype": leaf.dtype})
+        seen = calibrated(outcome.float_graph, outcome.statistics, leaf.name, example[leaf.name])
+        return Tensor.model_validate({**port, "label": leaf.name, "model_dtype": leaf.dtype, "calibrated": seen})
 
     def result(leaf: Leaf) -> Tensor | Joined | Fixed:
         if leaf.name is None:

@@ -63,7 +63,8 @@ def from_bytes(data: bytes) -> Inputs:
 
 
 def _draw(entry: Tensor, like: Array, random: np.random.Generator) -> Array:
-    shape, seen = like.shape, entry.calibrated
+    shape: tuple[int, ...] = like.shape
+    seen = entry.calibrated
     if "float" not in entry.model_dtype:
         low, high = int(like.min(initial=1)), int(like.max(initial=0))
         if entry.model_dtype == "bool" or (low >= 0 and high == 1):

@@ -8,7 +8,7 @@ import safetensors.numpy
 from requant.options import Options
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.devices import DEVICES
-from requant.targets.tosa.dialect import I16
+from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.vela import Settings, run_vela
 from tests.support.integer_graphs import Net, one_by_one, samples
@@ -30,11 +30,13 @@ def port(name, shape, dtype="int8", scale=0.5, zero_point=0, permutation=None):
 class Saved:
     """A program with all that a manifest can describe, listed in another order than the file's."""
 
-    def __init__(self, target):
+    def __init__(self, target, shifts=(11, 12)):
         net = Net()
         memory, level = net.tensor("memory", (1, 4, 3, 8)), net.tensor("level", (5,), I16)
         image = net.add(tosa.Reshape((1, 4, 3, 6)), net.tensor("image", (1, 4, 6, 3)))
-        mixed = net.sum(net.conv(net.conv(image, 16), 8), memory)
+        terms = zip((net.conv(net.conv(image, 16), 8), memory), shifts, strict=True)
+        wide = [net.add(tosa.Rescale(I32, (2**30,), (shift,)), x) for x, shift in terms]
+        mixed = net.add(tosa.Rescale(I8, (2**30 + 12345,), (61 - shifts[0],)), net.add(tosa.Binary("ADD"), *wide))
         outputs = {
             "next": mixed,
             ODD_NAME: net.table(level),
@@ -87,3 +89,9 @@ class Saved:
 @pytest.fixture(scope="session", params=["ethos-u55-128", "ethos-u85-256"])
 def saved(request):
     return Saved(request.param)
+
+
+@pytest.fixture(scope="session")
+def miscompiled():
+    """For U55, Vela 5.2 gets an ADD of operands with unequal whole factors wrong, unless the larger is 2^19."""
+    return Saved("ethos-u55-128", shifts=(20, 21))

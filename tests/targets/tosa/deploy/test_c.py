@@ -1,9 +1,10 @@
-"""The generated C, built for a Cortex-M, and run on the host with Arm's reference model in the NPU's place."""
+"""The generated C, built for a Cortex-M, and run on the host with the stream's interpreter in the NPU's place."""
 
 import ctypes
 import re
 import shutil
 import subprocess
+import traceback
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int32, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from requant.targets.tosa.deploy import export
 from requant.targets.tosa.deploy.driver import driver_settings
 from requant.targets.tosa.devices import DEVICES
 from requant.targets.tosa.reference import run_reference
+from requant.targets.tosa.stream import Interpreter, StreamProgram
 from requant.targets.tosa.vela import Settings
 
 HERE = Path(__file__).parent
@@ -76,16 +78,24 @@ class Board:
         return np.ndarray(node.shape, node.dtype.numpy, self.arena, self.saved.offset(name))
 
     def npu(self):
-        sample = {name: self.view(name).copy() for name in self.saved.graph.inputs}
-        self.arena[:] = 0x55
-        for name, result in run_reference(self.saved.files["model.tosa"], [sample])[0].items():
-            self.view(name)[:] = result
+        """It knows only what the driver was given."""
+        commands, size, addresses, sizes = self.calls[-1]
+        weights, *arenas = (
+            np.frombuffer((ctypes.c_int8 * n).from_address(address), np.int8)
+            for address, n in zip(addresses, sizes, strict=True)
+        )
+        program = StreamProgram(ctypes.string_at(commands, size), weights.tobytes(), *sizes[1:])
+        Interpreter(program).execute(*arenas)
         return 0
 
     def call(self, function, npu=None):
         def run(commands, size, addresses, sizes, count):
             self.calls.append((commands, size, addresses[:count], sizes[:count]))
-            return (npu or self.npu)()
+            try:
+                return (npu or self.npu)()
+            except Exception:  # ctypes would print it, and return anything.
+                traceback.print_exc()
+                return -1
 
         driver = Run(run)
         return getattr(self.library, function)(byref(driver), self.memory)

@@ -8,6 +8,8 @@ from ethosu.vela.tflite.TensorType import TensorType
 
 from requant.errors import DataError, Error
 from requant.targets.tosa.deploy import export
+from requant.targets.tosa.reference import run_reference
+from requant.targets.tosa.stream import Interpreter, StreamProgram
 from requant.targets.tosa.vela import settings_of, vela_tflite
 
 
@@ -57,6 +59,34 @@ def test_tflite_is_velas_own_but_for_arenas_that_do_not_overlap(saved):
     assert tensors[2:] == [arena, fast if "u85" in saved.manifest["target"] else arena]
     assert [name for name, *_ in tensors] == [name for name, *_ in velas]
     assert f" {saved.arena_size + saved.fast_size} bytes" in Model.GetRootAs(data).Description().decode()
+
+
+def test_tflite_runs_right_in_one_tensor_arena(saved):
+    """As TensorFlow Lite Micro lays it out, with a driver that has no fast memory."""
+    model = Model.GetRootAs(export("tflite", saved.manifest, saved.files)["model_vela.tflite"])
+    graph = model.Subgraphs(0)
+    plan = model.Buffers(model.Metadata(0).Buffer()).DataAsNumpy().view("<i4")[3:]
+    memory = np.full(saved.arena_size + saved.fast_size, 0x55, np.int8)
+
+    def view(index):
+        tensor = graph.Tensors(index)
+        dtype = np.int16 if tensor.Type() == TensorType.INT16 else np.int8
+        return np.ndarray(tensor.ShapeAsNumpy(), dtype, memory, plan[index])
+
+    sample, operands = saved.example | {"memory": saved.initial}, graph.Operators(0).InputsAsNumpy()
+    for index in graph.InputsAsNumpy():
+        view(index)[:] = sample[graph.Tensors(index).Name().decode()]
+    constants = (model.Buffers(graph.Tensors(index).Buffer()).DataAsNumpy().tobytes() for index in operands[:2])
+    Interpreter(StreamProgram(*constants, 0, 0)).execute(*map(view, operands[2:4]))
+    (expected,) = run_reference(saved.files["model.tosa"], [sample])
+    for index in graph.OutputsAsNumpy():
+        np.testing.assert_array_equal(view(index), expected[graph.Tensors(index).Name().decode()])
+
+
+@pytest.mark.parametrize("format", ["c", "tflite", "pte"])
+def test_a_stream_that_was_never_checked_is_checked_first(miscompiled, format):
+    with pytest.raises(Error, match=r"wrong results on a board.*Compile the model again"):
+        export(format, miscompiled.manifest, miscompiled.files)
 
 
 def test_pte_refuses_an_input_that_executorch_would(saved):

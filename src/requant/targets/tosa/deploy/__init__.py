@@ -6,11 +6,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from requant.errors import Error
+from requant.errors import Error, ToolError
 from requant.targets.tosa.deploy import c, pte, tflite
 from requant.targets.tosa.deploy.c import DEFAULT_NAME, check_name
 from requant.targets.tosa.deploy.image import Image
+from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.devices import DEVICES
+from requant.targets.tosa.stream import Placement, StreamError, StreamProgram
+from requant.targets.tosa.stream_check import check_stream, probe_inputs
 
 __all__ = ["DEFAULT_NAME", "FORMATS", "c_name", "check_name", "export", "format_of", "refusal"]
 
@@ -27,6 +30,8 @@ def export(
     if why := refusal(format, manifest):
         raise Error(why)
     image = Image.of(manifest, files)
+    if "stream_check" not in manifest["tools"]:
+        _check_stream(image)
     if format == "c":
         return c.write(image, name)
     return pte.write(image) if format == "pte" else tflite.write(image)
@@ -57,6 +62,23 @@ def format_of(file: str) -> str | None:
 def c_name(files: Iterable[str]) -> str | None:
     """The name under which a saved folder has the C format, if it does."""
     return next((PurePath(file).stem for file in files if format_of(file) == "c"), None)
+
+
+def _check_stream(image: Image) -> None:
+    """For a folder from a release that did not check what Vela wrote."""
+    graph = deserialize(image.tosa)
+    inputs, outputs = (
+        {x.name: Placement(x.offset, x.shape, x.dtype.itemsize) for x in side} for side in (image.inputs, image.outputs)
+    )
+    program = StreamProgram(image.commands, image.weights, image.arena_size, image.fast_arena_size, inputs, outputs)
+    plain = {x.name for x in image.inputs if x.scale is None}
+    try:
+        check_stream(graph, program, probe_inputs(graph, plain, image.first_call))
+    except StreamError as error:
+        raise ToolError(
+            f"This folder's command stream would give wrong results on a board. {error} "
+            "Compile the model again: a compile checks Vela's output, and avoids its faults."
+        ) from error
 
 
 def _results(graph: Mapping[str, Any]) -> str:

@@ -34,7 +34,7 @@ def check_name(name: str) -> None:
 
 def write(image: Image, name: str) -> dict[str, bytes]:
     check_name(name)
-    sample = {**image.example, **{each.input.name: each.initial for each in image.buffers}}
+    sample = image.first_call
     expected = Simulator(deserialize(image.tosa))({key: array[None] for key, array in sample.items()})
     hidden_inputs, hidden_outputs = {each.input for each in image.buffers}, {each.output for each in image.buffers}
     inputs = [tensor for tensor in image.inputs if tensor not in hidden_inputs]

@@ -73,6 +73,11 @@ class Image:
     commands: bytes = field(repr=False)
     weights: bytes = field(repr=False)
 
+    @property
+    def first_call(self) -> dict[str, Array]:
+        """The example, with the buffers as they start."""
+        return {**self.example, **{each.input.name: each.initial for each in self.buffers}}
+
     @classmethod
     def of(cls, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Image:
         try:
