@@ -63,6 +63,13 @@ def test_features_of_very_different_sizes_do_not_saturate_the_output(tmp_path):
     assert ((output == -128) | (output == 127)).float().mean() <= 0.1 and len(output.unique()) > 32
 
 
+def test_a_sharp_softmax_does_not_give_a_single_class(tmp_path):
+    model = nn.Sequential(linear(64, 10), nn.Softmax(1)).eval()
+    model[0].weight.data *= 40
+    _, example, output = example_of(model, draws(16, 1, 64), tmp_path, precision="a16w8")
+    assert len(output.unique()) >= output.numel() / 2 and len(np.unique(example["input"])) > 32
+
+
 def test_an_old_folders_sample_stays_out_of_the_firmware(tmp_path):
     shutil.copytree(Path(__file__).parent / "folders" / "v1-ethos-u-state-parts", folder := tmp_path / "old")
     before = contents(folder)["example.safetensors"]

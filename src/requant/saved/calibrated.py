@@ -32,7 +32,7 @@ def calibrated(graph: Graph, statistics: Mapping[str, Statistics], name: str, ex
     values, counts = seen.histogram
     mean = float(np.average(values, weights=counts))
     return Calibrated(
-        low=None if floor >= seen.low else -_rounded_up(-low),
+        low=None if floor >= seen.low else 0.0 - _rounded_up(-low),
         high=None if ceiling <= seen.high else _rounded_up(high),
         mean=float(f"{mean:.{_DIGITS}g}"),
         std=_rounded_up(math.sqrt(np.average((values - mean) ** 2, weights=counts))),

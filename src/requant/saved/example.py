@@ -21,6 +21,7 @@ _MASK = -1e9
 _KEPT = 0.75  # Of a mask.
 _GAINS = (1 / 4, 1 / 16, 1 / 256, 0)
 _MOST_SATURATED = 0.1  # Of an output.
+_ENOUGH_LEVELS = 16
 
 
 def drawn(manifest: Manifest, like: Inputs) -> dict[str, Array]:
@@ -41,15 +42,12 @@ def tried(runner: Runner, inputs: Inputs) -> Inputs:
             values = runner.from_reset()(candidate)
         except Error:
             continue
-        outputs = [values[port.name] for port in runner.manifest.results]
-        inner = [_unsaturated(port, values[port.name]) for port in runner.manifest.results]
-        levels = [len(np.unique(x)) for x in inner]
-        if all(
-            x.size >= (1 - _MOST_SATURATED) * output.size and count >= min(output.size, 2)
-            for output, x, count in zip(outputs, inner, levels, strict=True)
-        ):
+        outputs = [(port, values[port.name]) for port in runner.manifest.results]
+        input_bits = sum(map(_bits_used, candidate.values()))
+        if (candidate is inputs or 2**input_bits > _ENOUGH_LEVELS) and all(_is_varied(*output) for output in outputs):
             return candidate
-        if (score := sum(map(math.log1p, levels))) > most:
+        # The bits that the outputs show count for more than those of the inputs, of which a weaker form has fewer.
+        if (score := input_bits + 2 * sum(_bits_shown(*output) for output in outputs)) > most:
             best, most = candidate, score
     return best
 
@@ -68,7 +66,7 @@ def _draw(entry: Tensor, like: Array, random: np.random.Generator) -> Array:
     if "float" not in entry.model_dtype:
         low, high = int(like.min(initial=1)), int(like.max(initial=0))
         if entry.model_dtype == "bool" or (low >= 0 and high == 1):
-            return _bits(shape, random)
+            return _mask(shape, random)
         # Towards zero, so that an id stays inside its table. A size or a divisor stays above 0.
         low, high = (int(math.copysign(1 << abs(end).bit_length() >> 1, end)) for end in (low, high))
         return random.integers(low, high, shape, endpoint=True)
@@ -76,14 +74,14 @@ def _draw(entry: Tensor, like: Array, random: np.random.Generator) -> Array:
         least, most = encoded_range(entry) or (-3.0, 3.0)
         return random.normal((least + most) / 2, (most - least) / 6, shape)
     if (seen.low, seen.high) == (None, 0):
-        return np.where(_bits(shape, random), 0, _MASK)
+        return np.where(_mask(shape, random), 0, _MASK)
     if (seen.low, seen.high) == (0, 1) and math.isclose(seen.std**2, seen.mean * (1 - seen.mean), rel_tol=0.05):
-        return _bits(shape, random).astype(np.float32)  # Only zeros and ones have so wide a spread.
+        return _mask(shape, random).astype(np.float32)  # Only zeros and ones have so wide a spread.
     values: Array = random.normal(seen.mean, seen.std, shape)
     return values.clip(-math.inf if seen.low is None else seen.low, seen.high)
 
 
-def _bits(shape: tuple[int, ...], random: np.random.Generator) -> Array:
+def _mask(shape: tuple[int, ...], random: np.random.Generator) -> Array:
     """A mask that keeps the first of each row. Rows of tokens are padded at their end."""
     bits = random.random(shape) < _KEPT
     bits[..., -1:], bits[..., :1] = False, True
@@ -115,3 +113,19 @@ def _unsaturated(port: Port, output: Array) -> Array:
     limits = np.iinfo(output.dtype)
     inner: Array = output[((output > limits.min) & (output < limits.max)) | (output == port.zero_point)]
     return inner
+
+
+def _is_varied(port: Port, output: Array) -> bool:
+    inner = _unsaturated(port, output)
+    is_real = port.scale is not None or output.dtype.kind == "f"
+    enough = min(math.ceil(output.size / 2), _ENOUGH_LEVELS if is_real else 2)
+    return inner.size >= (1 - _MOST_SATURATED) * output.size and len(np.unique(inner)) >= enough
+
+
+def _bits_shown(port: Port, output: Array) -> float:
+    inner = _unsaturated(port, output)
+    return _bits_used(inner) * inner.size / max(output.size, 1)
+
+
+def _bits_used(array: Array) -> float:
+    return math.log2(1 + len(np.unique(array)))
