@@ -383,3 +383,25 @@ def test_the_command_stream_is_an_engine(expected):
     assert command("run out x.npy --engine stream --limit 2 -o stream.npy --json")["engine"] == "stream"
     np.testing.assert_array_equal(np.load("stream.npy"), expected[:2])
     assert command("eval out x.npy --engine stream --limit 2 --model user_nets.py:cnn --json")["sqnr"] > 20
+
+
+def test_eval_shows_quiet_samples_and_no_decisions_for_a_waveform(tmp_path):
+    np.save(
+        data := tmp_path / "a.npy", np.random.default_rng(0).normal(size=(16, 256)) * np.tile([[1], [0.01]], (8, 1))
+    )
+    command(
+        f"compile user_nets.py:Masked --calibration {data} --target tosa --precision a8w8 --effort fast -o {tmp_path}/out"
+    )
+    (output,) = command(f"eval {tmp_path}/out {data} --model user_nets.py:Masked --json")["outputs"]
+    assert output["agreement"] is None and output["quiet_sqnr"] < 10 < 30 < output["sqnr"]
+    assert "quiet samples" in command(f"eval {tmp_path}/out {data} --model user_nets.py:Masked").stdout
+
+
+def test_a_replay_that_misses_the_stored_budget_is_refused(project, tmp_path):
+    recipe = json.loads((project / "out" / "recipe.json").read_text())
+    recipe["options"]["min_sqnr"] = 90
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+    line = f"compile user_nets.py:cnn --calibration x.npy --recipe {tmp_path}/recipe.json -o {tmp_path}/out"
+    assert "90" in command(line, 2).stderr and not (tmp_path / "out").exists()
+    command(f"{line} --min-sqnr 10 --no-channels-last")
+    assert command(f"inspect {tmp_path}/out --json")["inputs"][0]["permutation"] is None

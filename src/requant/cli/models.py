@@ -48,7 +48,7 @@ def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedP
         )
     if suffix in WEIGHTS:
         raise DataError(
-            f"{source} is a checkpoint, which does not say what to compute without running its pickle. "
+            f"{source} is a checkpoint, which holds weights and not what to compute. "
             f"Give the model's code as file.py:name with --weights {source}, or a .pt2 file from torch.export.save."
         )
     if suffix == ".py":

@@ -20,6 +20,7 @@ from requant.data.files.reading import first_line
 from requant.errors import DataError
 from requant.numerics.encoding import Array
 from requant.progress import bar
+from requant.recover.breakdown import Breakdown
 from requant.report.accuracy import Tally
 from requant.saved.manifest import Fixed, Manifest
 
@@ -45,7 +46,8 @@ def score_program(
         raise DataError("--weights is for the float model. Give --model too.")
 
     entries = [entry for entry in manifest.outputs if not isinstance(entry, Fixed)]
-    tallies: dict[tuple[str, int | None], Tally] = defaultdict(Tally)
+    tallies: dict[tuple[str, int | None], Tally] = {}
+    carried = {name for state in manifest.state for name in (state.input, state.output)}
     scores: dict[str, list[Array]] = defaultdict(list)
     labels: list[Any] = []
     dataset = program.dataset(data, preprocessor, flags, hub_model)
@@ -60,6 +62,8 @@ def score_program(
         for key, outputs in results.items():
             if labels[0] is not None:
                 scores[key].append(outputs[entries[0].label])
+        signals = [x for name, x in batch.arrays.items() if x.dtype.kind == "f" and name not in carried]
+        signals = [x[: batch.rows] if manifest.batch else x for x in signals]
         for entry in entries if reference else ():
             actual, expected = (outputs[entry.label] for outputs in results.values())
             if actual.shape != expected.shape:
@@ -69,7 +73,11 @@ def score_program(
             edges, axis = part_edges(entry)
             parts = zip(*(np.split(x, edges, axis) if edges else [x] for x in (expected, actual)), strict=True)
             for index, (truth, part) in enumerate(parts):
-                tallies[entry.label, index if edges else None].add(truth, part, decides=not edges)
+                if (place := (entry.label, index if edges else None)) not in tallies:
+                    # A folder does not keep the float graph, which would tell probabilities for certain.
+                    breakdown = Breakdown(probabilities=bool(((truth >= 0) & (truth <= 1)).all()))
+                    tallies[place] = Tally(breakdown=None if entry.label in carried else breakdown)
+                tallies[place].add(truth, part, not edges and entry.label not in carried, signals)
 
     saturation, saturated = program.saturation()
     facts: dict[str, Any] = {"samples": len(labels), "engine": program.engine, **saturation}
@@ -91,6 +99,7 @@ def score_program(
             figures = (output.sqnr, "SQNR", "{:.2f} dB"), (output.agreement, "Decisions as in float", "{:.2%}")
             for value, title, form in (*figures, (output.exact, "Integers as in float", "{:.2%}")):
                 rows += [] if value is None else [(f"{title}, {output.title}", form.format(value))]
+            rows += [(f"SQNR, {output.title}: {words}", f"{sqnr:.2f} dB") for words, sqnr in output.weakest.items()]
     return Result(facts, table(rows))
 
 
