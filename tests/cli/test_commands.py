@@ -389,9 +389,7 @@ def test_eval_shows_quiet_samples_and_no_decisions_for_a_waveform(tmp_path):
     np.save(
         data := tmp_path / "a.npy", np.random.default_rng(0).normal(size=(16, 256)) * np.tile([[1], [0.01]], (8, 1))
     )
-    command(
-        f"compile user_nets.py:Masked --calibration {data} --target tosa --precision a8w8 --effort fast -o {tmp_path}/out"
-    )
+    command(f"compile user_nets.py:Masked --calibration {data} {CHIP} --effort fast -o {tmp_path}/out")
     (output,) = command(f"eval {tmp_path}/out {data} --model user_nets.py:Masked --json")["outputs"]
     assert output["agreement"] is None and output["quiet_sqnr"] < 10 < 30 < output["sqnr"]
     assert "quiet samples" in command(f"eval {tmp_path}/out {data} --model user_nets.py:Masked").stdout
@@ -405,3 +403,27 @@ def test_a_replay_that_misses_the_stored_budget_is_refused(project, tmp_path):
     assert "90" in command(line, 2).stderr and not (tmp_path / "out").exists()
     command(f"{line} --min-sqnr 10 --no-channels-last")
     assert command(f"inspect {tmp_path}/out --json")["inputs"][0]["permutation"] is None
+
+
+def test_a_ten_bit_sensors_program_takes_deep_pictures(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    frames = np.random.default_rng(0).integers(0, 1024, (4, 1, 6, 8), dtype=np.uint16)
+    for index, frame in enumerate(frames):
+        Image.fromarray(frame[0]).save(data / f"{index}.{'pgm' if index % 2 else 'png'}")
+    flags = "--shape 1,1,6,8 --pixel-range 65535 --std 1023 --inputs x:int16,std=1023 --precision a16w8 --effort fast"
+    command(f"compile user_nets.py:Masked --calibration {data} {flags} --target tosa -o {tmp_path}/out")
+    command(f"run {tmp_path}/out {data} -o {tmp_path}/y.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), frames / 1023 * 2, atol=1e-3)
+    command(f"run {tmp_path}/out {data} --raw -o {tmp_path}/y.npy")
+    expected = requant.load(tmp_path / "out").run(frames.astype(np.int16), raw=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected)
+
+
+def test_eval_asks_for_the_order_of_numbered_class_folders(tmp_path):
+    order = sorted(map(str, range(12)))
+    for name, scores in zip(order, np.eye(12), strict=True):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        np.save(tmp_path / "data" / name / "a.npy", scores[None])
+    command(f"compile user_nets.py:Masked --calibration {tmp_path}/data --target tosa --effort fast -o {tmp_path}/out")
+    assert f"--classes {','.join(order)}" in command(f"eval {tmp_path}/out {tmp_path}/data", 2).stderr
+    assert command(f"eval {tmp_path}/out {tmp_path}/data --classes {','.join(order)} --json")["accuracy"] == 1

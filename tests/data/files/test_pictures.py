@@ -90,3 +90,12 @@ def test_a_phones_jpeg_with_a_second_picture_is_one_sample(tmp_path):
         tmp_path / "a.jpg", "MPO", save_all=True, append_images=[Image.new("RGB", (6, 4))]
     )
     assert (read(tmp_path / "a.jpg", (1, 3, 4, 6)) == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_a_turned_grey_picture_is_upright(tmp_path, name, dtype):
+    values, turned = COLOUR[..., 0].astype(dtype), Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(values).transpose(Image.Transpose.ROTATE_90).save(tmp_path / name, exif=turned)
+    np.testing.assert_array_equal(read(tmp_path / name, (1, 1, 4, 6), dtype)[0], values)

@@ -39,7 +39,7 @@ def deep_pixels(path: Path, file: Any) -> tuple[Array, int] | None:
     planar = file.format == "TIFF" and file.tag_v2.get(PLANAR_CONFIGURATION) == 2
     if planar or not re.fullmatch("RGB[AX]?;16[BLN]", mode):
         raise DataError(f"{path} has 16 bits in planes, in CMYK or premultiplied. Save it as a 16-bit PNG, or as .npy.")
-    with Image.open(path) as again:
+    with path.open("rb") as stream, Image.open(stream) as again:
         return _upright(file).astype(np.uint16) << 8 | _upright(again, mode[:-1] + OTHER_BYTE[mode[-1]]), white
 
 

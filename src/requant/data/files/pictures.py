@@ -28,7 +28,8 @@ class Picture:
 
 def open_picture(path: Path, channels: int = 3) -> Picture:
     """Upright as the camera's tag says, with all its bits. Transparency is dropped, as torchvision does."""
-    with reading_of(path, "a picture"), Image.open(path) as file:
+    # Given a name, Pillow maps an uncompressed TIFF, and scrambles one that is turned by a quarter.
+    with reading_of(path, "a picture"), path.open("rb") as stream, Image.open(stream) as file:
         if (count := _frames(path, file)) > 1:
             raise DataError(
                 f"{path} holds {count} pages or frames, and a picture is one sample. "
