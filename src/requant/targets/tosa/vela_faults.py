@@ -20,6 +20,7 @@ from requant.targets.tosa.lower.emitter import Emitter
 _RANK = 4
 _MOST_DILATION, _MOST_STRIDE = 2, 3  # The chip's own. Vela splits an operator that has more.
 _ELEMENTWISE = tosa.Rescale | tosa.Cast | tosa.Clamp | tosa.Table | tosa.Unary | tosa.Binary | tosa.Mul
+_LONGEST_CHAIN = 4  # Operations.
 _TABLES_SHARE_MEMORY = 64  # With no more MACs than this, the accumulators' memory holds the tables too.
 
 
@@ -30,7 +31,7 @@ def avoid_faults(graph: Graph, chip: Chip) -> Graph:
     """Each remedy sees what the ones before it made."""
     for remedy in _REMEDIES:
         graph = _rewritten(graph, chip, remedy)
-    return graph
+    return _unshare_widenings(graph) if chip.limited else graph
 
 
 def isolate(graph: Graph, chip: Chip, names: Container[str]) -> Graph:
@@ -68,8 +69,18 @@ def _rewritten(graph: Graph, chip: Chip, remedy: Remedy) -> Graph:
     return emit.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
 
 
-def _unshaped(x: Node) -> Node:
-    return x.inputs[0] if isinstance(x.op, tosa.Reshape) else x
+def _is_slice(x: Node) -> bool:
+    """Vela moves a SLICE into its reader, also across a RESHAPE that only adds or drops leading axes of size 1."""
+    y = x.inputs[0] if isinstance(x.op, tosa.Reshape) else x
+    rank = min(x.rank, y.rank)
+    return isinstance(y.op, tosa.Slice) and x.shape[x.rank - rank :] == y.shape[y.rank - rank :]
+
+
+def _fused_with(x: Node) -> Node:
+    """The operator whose output stage gives x."""
+    while isinstance(x.op, tosa.Rescale | tosa.Clamp | tosa.Reshape):
+        x = x.inputs[0]
+    return x
 
 
 def _with_first(emit: Emitter, node: Node, x: Node) -> Node:
@@ -114,7 +125,7 @@ def _dilation_into_padding(emit: Emitter, node: Node) -> Node | None:
 def _split_window_on_a_slice(emit: Emitter, node: Node) -> Node | None:
     """Where Vela splits an operator that reads a SLICE, the padding moves from the top and left to the other sides."""
     op, x = node.op, node.inputs[0]
-    if not isinstance(op, tosa.Convolution | tosa.Pool) or not isinstance(_unshaped(x).op, tosa.Slice):
+    if not isinstance(op, tosa.Convolution | tosa.Pool) or not _is_slice(x):
         return None
     stepped = max(op.stride) > _MOST_STRIDE or (isinstance(op, tosa.Convolution) and max(op.dilation) > _MOST_DILATION)
     split = stepped or x.shape[0] > 1 or _multiplies_depth(node)
@@ -178,30 +189,74 @@ def _widening_alone(emit: Emitter, node: Node) -> Node | None:
     return emit.add(node.op, *(widened(x) if _widens(x) else x for x in node.inputs))
 
 
+def _unshare_widenings(graph: Graph) -> Graph:
+    """Vela copies a widening for each of its readers too late to fuse them all, and the rest lose their shapes.
+
+    A builder would share the copies again, so this makes its own nodes, and comes last.
+    """
+    shared = {node for node in graph.operations if _widens(node) and len(graph.readers[node]) > 1} - graph.results
+    nodes: list[Node] = []
+    made: dict[Node, Node] = {}
+    for node in graph.nodes:
+        copies = [
+            replace(made[x], name=f"{node.name}.in{i}") if x in shared else made[x] for i, x in enumerate(node.inputs)
+        ]
+        made[node] = replace(node, inputs=tuple(copies)) if copies else node
+        nodes += [copy for copy, x in zip(copies, node.inputs, strict=True) if x in shared]
+        nodes += [] if node in shared else [made[node]]
+    return replace(graph, nodes=tuple(nodes), outputs={name: made[node] for name, node in graph.outputs.items()})
+
+
 def _widens(x: Node) -> bool:
     return isinstance(x.op, tosa.Rescale) and x.dtype is I32 and x.inputs[0].dtype.bits < 32 and not x.op.input_unsigned
 
 
-def _depth_multiplier_into_concat(emit: Emitter, node: Node) -> Node | None:
-    """A depthwise layer with a multiplier ends in a transpose, which ignores its place in a CONCAT."""
-
-    def multiplied(x: Node) -> bool:
-        while isinstance(x.op, tosa.Rescale | tosa.Clamp | tosa.Reshape):
-            x = x.inputs[0]
-        return _multiplies_depth(x)
-
-    if not isinstance(node.op, tosa.Concat | tosa.Pad) or not any(map(multiplied, node.inputs)):
+def _sum_of_a_slice(emit: Emitter, node: Node) -> Node | None:
+    """REDUCE_SUM reads the whole row that a SLICE cuts."""
+    if not (isinstance(node.op, tosa.Reduce) and node.op.name == "REDUCE_SUM"):
         return None
-    return emit.add(node.op, *(emit.copied(x) if multiplied(x) else x for x in node.inputs))
+    (terms,) = node.inputs
+    x = terms.inputs[0] if _widens(terms) else terms
+    if not _is_slice(x):
+        return None
+    return emit.add(node.op, emit.copied(x) if x is terms else emit.add(terms.op, emit.copied(x)))
+
+
+def _several_passes_into_concat(emit: Emitter, node: Node) -> Node | None:
+    """A depthwise layer with a multiplier, and Ethos-U55's MATMUL, write their result as if it stood alone."""
+
+    def misplaced(x: Node) -> bool:
+        return _multiplies_depth(x := _fused_with(x)) or (emit.chip.limited and isinstance(x.op, tosa.MatMul))
+
+    if not isinstance(node.op, tosa.Concat | tosa.Pad) or not any(map(misplaced, node.inputs)):
+        return None
+    return emit.add(node.op, *(emit.copied(x) if misplaced(x) else x for x in node.inputs))
+
+
+def _two_tables_in_a_chain(emit: Emitter, node: Node) -> Node | None:
+    """Ethos-U85 loads a chain's tables before it starts, and a 16-bit one takes all the room. A pool ends a chain."""
+    if not isinstance(node.op, tosa.Table) or emit.chip.limited:
+        return None
+    x = node.inputs[0]
+
+    def clashes(y: Node, room: int) -> bool:
+        if isinstance(y.op, tosa.Table):
+            return I32 in (y.dtype, node.dtype)
+        room -= isinstance(y.op, tosa.Binary | tosa.Mul | tosa.Unary)
+        chained = room > 0 and isinstance(y.op, _ELEMENTWISE | tosa.Reshape)
+        return chained and any(clashes(z, room) for z in y.inputs if z.type.size == x.type.size and emit.is_private(z))
+
+    if not (emit.is_private(x) and clashes(x, _LONGEST_CHAIN)):
+        return None
+    image = emit.reshape(x, (1, math.prod(x.shape[:-2]), *(1, 1, *x.shape)[-2:]))
+    return _with_first(emit, node, emit.reshape(emit.add(tosa.MaxPool2d((1, 1)), image), x.shape))
 
 
 def _table_after_transpose(emit: Emitter, node: Node) -> Node | None:
     """On the two smallest chips, the table of a transpose is sent to an address past the end of their memory."""
     if not isinstance(node.op, tosa.Table) or emit.chip.macs > _TABLES_SHARE_MEMORY:
         return None
-    x = node.inputs[0]
-    while isinstance(x.op, tosa.Rescale | tosa.Clamp | tosa.Reshape):
-        x = x.inputs[0]
+    x = _fused_with(node.inputs[0])
     transposed = isinstance(x.op, tosa.Transpose) or _multiplies_depth(x)
     return _with_first(emit, node, emit.copied(node.inputs[0])) if transposed else None
 
@@ -211,7 +266,9 @@ _REMEDIES: tuple[Remedy, ...] = (
     _split_window_on_a_slice,
     _minimum,
     _extreme_of_one_row,
-    _depth_multiplier_into_concat,
+    _sum_of_a_slice,
+    _several_passes_into_concat,
+    _two_tables_in_a_chain,
     _table_after_transpose,
     _elementwise_past_four_axes,
     _widening_alone,
