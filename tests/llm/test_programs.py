@@ -98,7 +98,7 @@ def test_the_emulator_agrees_and_the_context_is_shared(options):
     llm = program(HTP, **options)
     assert decibels(llm.logits(IDS[:, :12]), llm.logits(IDS[:, :12], prefill=10, engine="htp")) > 30
     assert len([name for name in llm.report.files if name.endswith(".bin")]) == 1
-    assert not llm.report.notes
+    assert ["QAIRT" in note for note in llm.report.notes] == [True]
 
 
 @pytest.mark.skipif(not qnn.installed(), reason="needs Qualcomm's libraries")

@@ -54,7 +54,10 @@ class Program:
     def dequantized(self, name):
         """The codes (if they are constant), scales and zero points behind a float value."""
         stored = {tensor.name for tensor in self.graph.initializer}
-        return [self.constant(x) if x in stored else None for x in self.producer(name).input]
+        node = self.producer(name)
+        if node.op_type == "If":  # The other branch holds the same weights as unsigned codes.
+            (node,) = onnx.helper.get_node_attr_value(node, "then_branch").node
+        return [self.constant(x) if x in stored else None for x in node.input]
 
     def scores(self, engine=None, against=None, data=None):
         """Each output's SQNR against the float model. An integer output that is exact scores infinity."""

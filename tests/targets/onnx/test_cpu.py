@@ -8,12 +8,14 @@ import torch
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 import requant
-from requant.targets.onnx import cpu
+from requant.targets.onnx import cpu, saturation
+from requant.targets.onnx.runtime import open_session
 from tests.support import compiling
 from tests.support.onnx_programs import Program, normal_samples, samples
-from tests.support.small_models import linear, module, normal, seeded
+from tests.support.small_models import linear, module, normal, seeded, sqnr
 
 
 def kernels(program):
@@ -60,8 +62,7 @@ def test_convolutions_get_the_channels_of_the_direct_kernel():
 
 
 @pytest.mark.parametrize("precision", ["a8w8", "a8w4"])
-def test_padded_weights_do_not_saturate_on_the_exact_kernels(precision, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+def test_padded_weights_do_not_saturate(precision):
     model = module(lambda self, x: (self.a(x), self.b(x.flip(3))), a=nn.Conv2d(3, 16, 3), b=nn.Conv2d(3, 16, 2))
     for parameter in model.parameters():
         nn.init.constant_(parameter, 1.0)
@@ -90,23 +91,80 @@ def test_kernels_that_quantize_their_own_input(precision, kernel, least):
     assert program.scores(data=data)[0] > least
 
 
-@pytest.mark.parametrize("precision", ["a8w8", "dynamic"])
-def test_the_largest_products_do_not_saturate(precision):
+def largest_products(precision):
     def forward(self, x):
         return self.convolution(x), self.layer(x), self.tied(x), self.tied(x.flip(3) * 0.9)
 
     model = module(forward, convolution=nn.Conv2d(16, 16, 1), layer=nn.Linear(16, 16), tied=nn.Linear(16, 8))
     for parameter in model.parameters():
         nn.init.constant_(parameter, 1.0)
-    program = Program(model, samples(lambda: (torch.rand(1, 16, 2, 16) * 0.2 + 0.8,)), "cpu", precision)
+    return Program(model, samples(lambda: (torch.rand(1, 16, 2, 16) * 0.2 + 0.8,)), "cpu", precision)
+
+
+def session_scores(program, level="ORT_ENABLE_ALL", config=None, against=None):
+    """Each output's SQNR in a session that a user opens."""
+    (x,) = program.data[0]
+    results = open_session("model.onnx", program.files, level, config or {}).run(None, {"x": x.numpy()})
+    expected = tree_leaves((against or program.model)(x))
+    return [sqnr(exact.detach(), torch.from_numpy(y)) for exact, y in zip(expected, results, strict=True)]
+
+
+@pytest.mark.parametrize("precision", ["a8w8", "dynamic"])
+def test_the_largest_products_do_not_saturate_in_any_session(precision):
+    program = largest_products(precision)
+    onnx.checker.check_model(program.files["model.onnx"], full_check=True)
+    assert min(program.scores()) > 40 and "If" not in kernels(program)
+    for level in ("ORT_ENABLE_ALL", "ORT_ENABLE_BASIC", "ORT_DISABLE_ALL"):
+        assert min(session_scores(program, level)) > 40
+
+
+@pytest.mark.parametrize("precision", ["a8w8", "dynamic"])
+def test_both_kinds_of_processor_get_the_same_integer_kernels_and_results(precision, monkeypatch):
+    programs = []
+    for exact in (True, False):
+        monkeypatch.setattr(saturation, "_signed_kernels_are_exact", lambda w, exact=exact: w.constant(exact))
+        programs.append(largest_products(precision))
+    signed, unsigned = programs
+    assert kernels(signed) == kernels(unsigned)
+    assert min(session_scores(signed, config={"session.x64quantprecision": "1"}, against=unsigned.compiled)) > 100
+
+
+def test_a_file_of_the_first_release_gets_its_session_options(monkeypatch):
+    monkeypatch.setattr("requant.targets.onnx.model.NO_OPTIONS", None)
+    monkeypatch.setattr("requant.targets.onnx.spell.products.can_saturate", lambda codes: False)
+    program = largest_products("a8w8")
+    assert cpu.NO_OPTIONS.encode() not in program.files["model.onnx"] and not program.nodes("If")
     assert min(program.scores()) > 40
-    assert "x64quantprecision" in program.report
 
 
-@pytest.mark.parametrize(("capabilities", "exact"), [({"avx2": True}, "1"), ({"avx_vnni": True}, "0"), ({}, "1")])
-def test_the_exact_kernels_are_asked_for_only_without_vnni(capabilities, exact, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-    assert cpu.config_here()["session.x64quantprecision"] == exact
+@pytest.mark.parametrize(("precision", "shape"), [("a16w8", (4, 64)), ("a16w8", (2, 3, 64)), ("a16w4", (4, 24))])
+def test_16_bit_activations_keep_their_bits(precision, shape):
+    model = module(lambda self, x: self.b(self.a(x).relu()), a=linear(shape[-1], 24), b=linear(24, 32))
+    program = Program(model, normal_samples(shape), "cpu", precision)
+    assert session_scores(program, "ORT_DISABLE_ALL", against=program.compiled)[0] > 75
+
+
+def test_a_conversion_keeps_both_encodings():
+    def forward(self, x):
+        y = self.a(x)
+        return self.b(y), self.c(torch.cat([y, self.wide(x)], 1)), self.d(y.relu())
+
+    sizes = {"a": 4, "b": 4, "c": 8, "d": 4, "wide": 4}
+    layers = seeded(lambda: {name: nn.Conv2d(size, 4, 1) for name, size in sizes.items()})
+    layers["wide"].weight.data *= 8
+    program = Program(module(forward, **layers), normal_samples((1, 4, 5, 5)), "cpu", "a8w8")
+    assert program.nodes("Sum")
+    kept = {"session.disable_double_qdq_remover": "1"}
+    assert min(session_scores(program, config=kept, against=program.compiled)) > 100
+
+
+def test_an_rms_norm_is_standard_onnx_and_one_kernel():
+    model = module(lambda self, x: self.norm(self.layer(x)), layer=linear(16, 16), norm=nn.RMSNorm(16, 0.1))
+    program = Program(model, normal_samples((1, 5, 16)), "cpu", "a8w8")
+    file = onnx.load_from_string(program.files["model.onnx"])
+    onnx.checker.check_model(file, full_check=True)
+    assert (file.ir_version, [(x.domain, x.version) for x in file.opset_import]) == (10, [("", 21)])
+    assert kernels(program)["SimplifiedLayerNormalization"] == 1 and program.scores()[0] > 35
 
 
 def test_a_float_layer_between_integer_ones_stays_float():

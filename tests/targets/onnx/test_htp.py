@@ -15,6 +15,7 @@ import requant
 from requant.errors import ToolError, UnsupportedError
 from requant.ops import Pointwise
 from requant.targets.onnx import qnn
+from requant.targets.onnx.chips import CHIPS
 from requant.targets.onnx.runtime import onnxruntime
 from requant.targets.onnx.spell import SPELLINGS
 from requant.targets.onnx.spell.table import Spelling
@@ -150,6 +151,29 @@ def test_a_faint_channel_and_a_huge_bias():
     assert program.scores("htp")[0] > 45
 
 
+@needs_qnn
+@pytest.mark.parametrize(("precision", "least"), [("a16w8", 50), ("a8w8", 33)])
+def test_softmax_over_long_rows_whose_tail_holds_real_mass(precision, least):
+    def draw():
+        scores = torch.randn(4, 6625)
+        return (scores.scatter(1, torch.randint(6625, (4, 1)), torch.empty(4, 1).uniform_(10, 12)),)
+
+    def forward(self, x):
+        masked = x.masked_fill(torch.arange(6625) % 7 == 0, -torch.inf)
+        return x.softmax(1), x.T.softmax(0), masked.softmax(1)
+
+    program = Program(module(forward), samples(draw), HTP, precision)
+    assert min(program.scores("htp", data=program.data[:1])) > least and "fp16" not in program.report
+
+
+@needs_qnn
+@pytest.mark.parametrize("precision", ["a8w4", "a16w4"])
+def test_4_bit_layers_with_one_output(precision):
+    layers = seeded(lambda: {"a": nn.Conv2d(2, 1, 1), "b": nn.Conv2d(2, 1, 3), "c": nn.Linear(64, 1)})
+    model = module(lambda self, x: (self.a(x), self.b(x), self.c(x.flatten(2))), **layers)
+    assert min(Program(model, normal_samples((1, 2, 8, 8)), HTP, precision).scores("htp")) > 25
+
+
 def test_a_result_that_is_always_zero_has_a_scale(without_the_extra):
     model = module(lambda self, x: (self.layer(x).abs() - 99).relu(), layer=linear())
     program = Program(model, normal_samples((3, 6)), HTP, "a16w8")
@@ -158,7 +182,7 @@ def test_a_result_that_is_always_zero_has_a_scale(without_the_extra):
 
 def test_a_misspelled_chip_is_refused():
     with pytest.raises(requant.Error, match="htp-sm8650"):
-        requant.compile(linear(), normal_samples((3, 6)), "htp-sm8560x")
+        requant.compile(linear(), normal_samples((3, 6)), "htp-sm8650x")
 
 
 @needs_qnn
@@ -166,6 +190,51 @@ def test_a_misspelled_chip_is_refused():
 def test_the_compiler_learns_the_generation_of_a_chip_whose_name_it_does_not_know(target):
     # Taken for a v68, it would refuse these weights.
     assert Program(linear(), normal_samples((3, 6)), target, "a16w16").scores("htp")[0] > 70
+
+
+@needs_qnn
+@pytest.mark.parametrize(
+    ("chip", "asked", "generation", "size"),
+    [
+        ("qcs6690", None, 73, 2),
+        ("v73", None, 73, 2),
+        ("v73", 8, 73, 8),
+        ("sm8950", None, 85, 8),
+        ("sm8975", None, 85, 12),
+    ],
+)
+def test_the_compiler_is_told_the_vtcm(chip, asked, generation, size, monkeypatch):
+    logs, start = [], qnn._Worker.start
+    monkeypatch.setattr(
+        qnn._Worker, "start", lambda self, *given: (start(self, *given), logs.append(self.log.read_bytes()))
+    )
+    program = Program(linear(), normal_samples((3, 6)), f"htp-{chip}", "a16w8", vtcm_mb=asked)
+    assert b"min_arch = %d\n" % generation in logs[0] and b"vtcm_size = %d\n" % (size << 20) in logs[0]
+    assert f"{size} MB of VTCM" in program.report and program.scores("htp")[0] > 40
+
+
+def test_a_generation_takes_no_more_vtcm_than_any_of_its_chips():
+    for chip in CHIPS.values():
+        assert CHIPS.get(f"v{chip.generation}", chip).vtcm_mb <= chip.vtcm_mb
+
+
+@pytest.mark.parametrize(("target", "message"), [("htp-qcs6690", "2 MB at most"), ("cpu", "no use for vtcm_mb")])
+def test_more_vtcm_than_the_chip_has_is_refused(target, message):
+    with pytest.raises(requant.Error, match=message):
+        requant.compile(linear(), normal_samples((3, 6)), target, vtcm_mb=4)
+
+
+@needs_qnn
+def test_the_files_ask_for_no_newer_runtime_than_they_need():
+    model = module(lambda self, x: self.norm(x) + x, norm=nn.RMSNorm(8, 0.5))
+    program = Program(model, normal_samples((4, 8)), HTP, "a16w8")
+    for name in ("model.onnx", "model_ctx.onnx"):
+        file = onnx.load_from_string(program.files[name])
+        onnx.checker.check_model(file, full_check=True)
+        assert (file.ir_version, {x.domain: x.version for x in file.opset_import}) == (10, {"": 21, "com.microsoft": 1})
+    assert min(*program.scores(), *program.scores("htp")) > 60 and "fp16" not in program.report
+    version = program.manifest["tools"]["qairt"]
+    assert f"v{version}.".encode() in program.files["model_ctx.onnx"] and f"QAIRT {version} or newer" in program.report
 
 
 def test_an_old_chip_refuses_16_bit_weights():

@@ -10,7 +10,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import onnx_ir as onnx
-import torch
 
 from requant.ir import Graph, Node, rewrite, rewrite_to_fixed_point
 from requant.ir.program import Part
@@ -20,25 +19,16 @@ from requant.precision import Precision
 from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.onnx import spell
 from requant.targets.onnx.cpu_scheme import CpuScheme
-from requant.targets.onnx.model import Written, write, write_sharing
+from requant.targets.onnx.model import NO_OPTIONS, Written, write, write_sharing
 from requant.targets.onnx.prepare import COMMON_RULES, cancel_row_scales
 from requant.targets.onnx.runtime import SessionEngine, open_session
 
-# Without VNNI, x86's unsigned-by-signed kernels add two products in 16 bits and saturate. This avoids them.
-EXACT_KERNELS = "session.x64quantprecision"
-SESSION_CONFIG = {
-    EXACT_KERNELS: "1",
-    # Where onnxruntime itself turns a product into MatMulNBits, it must not cut the activations to 8 bits.
+# What a file that lacks NO_OPTIONS needs to run right.
+_CONFIG_OF_EARLIER_FILES = {
+    "session.x64quantprecision": "1",
     "session.qdq_matmulnbits_accuracy_level": "1",
-    # It would merge the two encodings of a conversion into a third.
     "session.disable_double_qdq_remover": "1",
 }
-
-
-def config_here() -> dict[str, str]:
-    """With VNNI the usual kernels are exact, and twice as fast."""
-    has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
-    return SESSION_CONFIG | {EXACT_KERNELS: str(int(not has_vnni))}
 
 
 class CpuTarget(Target):
@@ -68,23 +58,19 @@ class CpuTarget(Target):
         built = written.built
         kernels, unfused = _optimized(written)
         notes = list(built.notes)
-        if written.has_signed_weights:
-            notes.append(
-                f'If you open the file yourself on an x86 processor that lacks VNNI, set the option "{EXACT_KERNELS}" '
-                'to "1". Without it, results are wrong there.'
-            )
         if unfused:
             notes.append(
                 f"onnxruntime has no integer kernel for {len(unfused)} quantized layers, the first in "
                 f"{unfused[0].source}. They run no faster than in float."
             )
-        tools = {"onnxruntime": version("onnxruntime"), "session_config": SESSION_CONFIG, "kernels": kernels}
+        tools = {"onnxruntime": version("onnxruntime"), "session_config": {}, "kernels": kernels}
         return replace(
             built, cost=Cost(flash_bytes=sum(map(len, built.files.values()))), tools=tools, notes=tuple(notes)
         )
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
-        return SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", config_here()))
+        config = {} if NO_OPTIONS.encode() in files[file] else _CONFIG_OF_EARLIER_FILES
+        return SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", config))
 
 
 def _optimized(written: Written) -> tuple[dict[str, int], list[Node]]:

@@ -16,10 +16,14 @@ from requant.numerics.encoding import Encoding
 from requant.ops import Reshape
 from requant.options import chosen
 from requant.targets.base import Built, Port
+from requant.targets.onnx import rms_norm
 from requant.targets.onnx.chips import Chip
 from requant.targets.onnx.shared import SharedData
 from requant.targets.onnx.spell import SPELLINGS
-from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, element_type, unsigned
+from requant.targets.onnx.writer import CONTRIB, IR_VERSION, OPSET, Tensor, Writer, element_type, unsigned
+
+# The description of a CPU's file. Those of requant 0.1 lack it.
+NO_OPTIONS = "This file needs no session options."
 
 # Protocol buffers end at 2 GiB. The rest is left for the graph.
 LARGEST_INLINE_BYTES = 2_000_000_000
@@ -29,7 +33,6 @@ LARGEST_INLINE_BYTES = 2_000_000_000
 class Written:
     built: Built
     authors: Mapping[str, Node] = field(repr=False)  # The node that each ONNX node spells, by the latter's name.
-    has_signed_weights: bool
 
 
 def write_sharing(
@@ -55,19 +58,23 @@ def write(
 
     read = [value for value in w.inputs.values() if value.uses()]
     operators = Counter(node.op_type for node in w.nodes)
-    opset, ir_version = (23, 11) if "RMSNormalization" in operators else (21, 10)
-    opsets = {"": opset} | {node.domain: 1 for node in w.nodes if node.domain == CONTRIB}
+    opsets = {"": OPSET} | {node.domain: 1 for node in w.nodes if node.domain == CONTRIB}
     body = onnx.Graph(
         read, boundary.results, nodes=w.nodes, initializers=w.initializers, opset_imports=opsets, name=part.name
     )
     file = f"{part.name}.onnx"
-    model = onnx.Model(body, ir_version=ir_version, producer_name="requant")
+    model = onnx.Model(
+        body, ir_version=IR_VERSION, producer_name="requant", doc_string=NO_OPTIONS if chip is None else None
+    )
+    if rms_norm.FUNCTION in operators:
+        function = rms_norm.definition()
+        model.functions[function.identifier()] = function
     if shared is not None:
         shared.take(body)
     files = _serialized(model, file)
     unread = frozenset(name for name, value in w.inputs.items() if not value.uses())
     built = Built(file, files, inputs, outputs, unread, dict(operators), notes=tuple(boundary.notes))
-    return Written(built, w.authors, any(value.dtype == onnx.DataType.INT8 for value in w.initializers))
+    return Written(built, w.authors)
 
 
 class _Boundary:

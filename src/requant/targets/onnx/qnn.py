@@ -18,12 +18,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as onnx
 
 from requant.errors import ToolError, UnsupportedError
 from requant.ir import Node
 from requant.numerics.encoding import Array
 from requant.targets.onnx.chips import Chip
 from requant.targets.onnx.shared import data_files
+from requant.targets.onnx.writer import IR_VERSION
 
 WORKER = Path(__file__).with_name("qnn_worker.py")
 INSTALL = 'Install the extra from a checkout of requant: `pip install ".[qualcomm]"` (Linux or Windows).'
@@ -50,12 +52,13 @@ def context_file(file: str) -> str:
 @dataclass(frozen=True)
 class Context:
     files: Mapping[str, bytes]
+    qairt: str  # The version of Qualcomm's SDK that made it. A device needs that one, or a newer.
     traffic: Mapping[str, int]  # Bytes to and from DRAM in one call, by the compiler's count.
     half_precision: Mapping[str, int]  # How many of each of the compiler's own operators give fp16.
 
 
 def compile_context(
-    graphs: Sequence[str], files: Mapping[str, bytes], chip: Chip, authors: Mapping[str, Node]
+    graphs: Sequence[str], files: Mapping[str, bytes], chip_options: Mapping[str, str], authors: Mapping[str, Node]
 ) -> Context:
     """Several graphs get one binary, which holds their weights once. The traffic is that of the last."""
     config = {"ep.context_enable": "1", "ep.context_embed_mode": "0"}
@@ -67,7 +70,7 @@ def compile_context(
     provider = {"enable_htp_prepare_only": "1", "profiling_level": "optrace", "profiling_file_path": "profile.csv"}
     with closing(_Worker(files)) as worker:
         try:
-            worker.start(sessions, chip.provider_options | provider, _VERBOSE)
+            worker.start(sessions, {**chip_options, **provider}, _VERBOSE)
         except ToolError as error:
             if refused := _refused(worker.log, authors):
                 raise UnsupportedError(
@@ -76,10 +79,24 @@ def compile_context(
                 ) from error
             raise
         stem = tuple(context_file(file).removesuffix(".onnx") for file in graphs)
+        (qairt,) = {_finish_wrapper(worker.folder / context_file(file)) for file in graphs}
         made = {path.name: path.read_bytes() for path in sorted(worker.folder.iterdir()) if path.name.startswith(stem)}
         traffic = {name: int(count) for line in _lines(worker.log) for name, count in _TRAFFIC.findall(line)}
         half = Counter(kind for path in worker.folder.glob("*_schematic.bin") for kind in _half_precision(path))
-        return Context(made, traffic, dict(sorted(half.items())))
+        return Context(made, qairt, traffic, dict(sorted(half.items())))
+
+
+def _finish_wrapper(path: Path) -> str:
+    """Gives the SDK's version. onnxruntime writes its own newest IR version and opsets, which older ones refuse."""
+    model = onnx.load(path)
+    used = {"", *(node.domain for node in model.graph)}
+    for domain in model.opset_imports.keys() - used:
+        del model.opset_imports[domain]
+    model.ir_version = IR_VERSION
+    model.functions.clear()
+    path.write_bytes(onnx.to_proto(model).SerializeToString(deterministic=True))
+    version = next(node.attributes["ep_sdk_version"].as_string() for node in model.graph if node.op_type == "EPContext")
+    return ".".join(version.removeprefix("v").split(".")[:3])
 
 
 class HtpEngine:
@@ -104,7 +121,7 @@ class HtpEngine:
             worker, self._worker = self._worker, None  # One that fails or is interrupted is not asked again.
             if worker is None:
                 worker = _Worker(self._files)
-                worker.start({self._file: {}}, self._chip.provider_options, _WARNINGS)
+                worker.start({self._file: {}}, self._chip.provider_options(), _WARNINGS)
             outputs = worker.run(inputs)
             self._worker = worker
             return outputs

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from requant.ir import Node
@@ -75,6 +77,8 @@ class HtpScheme(OnnxScheme):
         return {4: Codes.symmetric(4), 16: HTP_WIDE_CODES}.get(bits) or super().weight_codes(bits, activation_bits)
 
     def weight_encoding(self, node: Node, precision: Precision, smallest_scales: Array) -> Encoding:
+        if precision.weights == 4 and len(smallest_scales) == 1:  # Qualcomm's compiler refuses 4 bits for one output.
+            precision = replace(precision, weights=8)
         if not takes_blocks(node, precision):
             return super().weight_encoding(node, precision, smallest_scales)
         scales = block_scales(node, Codes.full(4))
@@ -92,7 +96,8 @@ class HtpScheme(OnnxScheme):
         if encoding.block is not None:
             whole = encoding.axis == 1 and encoding.block in BLOCK_SIZES and weight.shape[-1] % encoding.block == 0
             narrow = symmetric and -8 <= weight.data.min() <= weight.data.max() <= 7
-            if not (isinstance(node.op, Linear) and whole and narrow and (levels := two_levels(encoding))):
+            several = isinstance(node.op, Linear) and len(scales) > 1
+            if not (several and whole and narrow and (levels := two_levels(encoding))):
                 return False
             scales = levels[0]
         elif encoding.bits > 8:

@@ -7,7 +7,7 @@ quantizes the result, which is the pattern that both runtimes turn into one inte
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from requant.ir import DType, Graph, Node
 from requant.numerics.encoding import Codes, Encoding
 from requant.targets.onnx.chips import Chip
 
+# Later ones would shut out older runtimes, and add nothing that a program needs.
+OPSET, IR_VERSION = 21, 10
 CONTRIB = "com.microsoft"
 _SHARED_BY_CONTENT_BYTES = 1 << 18
 
@@ -47,6 +49,15 @@ def element_type(dtype: DType | np.dtype[Any]) -> onnx.DataType:
     return onnx.DataType.from_numpy(dtype.numpy if isinstance(dtype, DType) else dtype)
 
 
+def is_dequantized(x: Tensor) -> bool:
+    """Also through the operators that onnxruntime moves a DequantizeLinear past."""
+    producer = x.value.producer()
+    while producer and producer.op_type in ("Reshape", "Transpose", "Slice", "MaxPool"):
+        source = producer.inputs[0]
+        producer = source.producer() if source else None
+    return producer is not None and producer.op_type == "DequantizeLinear"
+
+
 class Writer:
     def __init__(self, graph: Graph, chip: Chip | None) -> None:
         self.graph = graph
@@ -57,7 +68,8 @@ class Writer:
         self.authors: dict[str, Node] = {}  # The node that each ONNX node spells.
         self.current: Node | None = None
         self._tensors: dict[Node, Tensor] = {}
-        self._shared: dict[Hashable, onnx.Value] = {}
+        self._constants: dict[Hashable, onnx.Value] = {}
+        self._results: dict[Hashable, onnx.Value] = {}
         self._counts: Counter[str] = Counter()
 
     def __setitem__(self, node: Node, tensor: Tensor) -> None:
@@ -77,12 +89,12 @@ class Writer:
         # A large one is known by its owner, or else by its address.
         content = array.tobytes() if array.nbytes <= _SHARED_BY_CONTENT_BYTES else owner or array.ctypes.data
         key = array.dtype, array.shape, array.strides, content, encoding, owner
-        if key not in self._shared:
+        if key not in self._constants:
             name = self._name("constant")
-            self._shared[key] = onnx.val(name, element_type(array.dtype), array.shape)
-            self._shared[key].const_value = onnx.Tensor(array, name=name)
-            self.initializers.append(self._shared[key])
-        return Tensor(self._shared[key], encoding)
+            self._constants[key] = onnx.val(name, element_type(array.dtype), array.shape)
+            self._constants[key].const_value = onnx.Tensor(array, name=name)
+            self.initializers.append(self._constants[key])
+        return Tensor(self._constants[key], encoding)
 
     def real(self, values: ArrayLike, encoding: Encoding | None) -> Tensor:
         """A constant of real numbers, rounded to `encoding`."""
@@ -99,9 +111,9 @@ class Writer:
     def emit(self, kind: str, *inputs: Tensor | None, outputs: int = 1, shared: bool = True, **given: Any) -> Tensor:
         """One node on the values as they are stored, or an equal one from before. Gives its first result."""
         values = tuple(tensor.value if tensor else None for tensor in inputs)
-        key = kind, values, repr(given)
-        if shared and key in self._shared:
-            return Tensor(self._shared[key])
+        key = kind, values, repr(given) if shared else None
+        if shared and key in self._results:
+            return Tensor(self._results[key])
         domain, _, op_type = kind.rpartition(".")
         name = self._name(op_type)
         results = [onnx.Value(name=f"{name}.{index}" if index else name) for index in range(outputs)]
@@ -109,8 +121,21 @@ class Writer:
         if self.current is not None:
             self.authors[name] = self.current
         if shared:
-            self._shared[key] = results[0]
+            self._results[key] = results[0]
         return Tensor(results[0])
+
+    def choose(
+        self, condition: Tensor, if_true: Callable[[], Tensor], if_false: Callable[[], Tensor], dtype: onnx.DataType
+    ) -> Tensor:
+        """An If. Each function writes the nodes of one branch, and gives its result."""
+        outer, branches = (self.nodes, self._results), {}
+        for attribute, write in ("then_branch", if_true), ("else_branch", if_false):
+            self.nodes, self._results = [], {}
+            result = write().value
+            result.dtype = dtype
+            branches[attribute] = onnx.Graph([], [result], nodes=self.nodes, name=self._name(attribute))
+        self.nodes, self._results = outer
+        return self.emit("If", condition, outputs=1, shared=False, **branches)
 
     def apply(self, kind: str, *operands: Operand, to: Encoding | None = None, **attributes: Any) -> Tensor:
         """An operator on real numbers, with its result rounded `to` an encoding."""
@@ -132,6 +157,8 @@ class Writer:
     def quantize(self, x: Tensor, encoding: Encoding | None) -> Tensor:
         if encoding is None:
             return x
+        if self.chip is None and is_dequantized(x):
+            x = self.emit("Sum", x)  # A copy. onnxruntime would merge the two encodings into a third.
         rounded = self._round(x, encoding)
         return self.clip(rounded, *encoding.range) if encoding.codes.narrow else rounded
 
@@ -141,7 +168,8 @@ class Writer:
             return x
         layout = {"axis": encoding.axis, "block_size": encoding.block}
         attributes: dict[str, Any] = {name: value for name, value in layout.items() if value is not None}
-        return self.emit("DequantizeLinear", x, *self.parameters(x), shared=shared, **attributes)
+        # Qualcomm's provider sees a file that has a function before onnxruntime has given each reader its own.
+        return self.emit("DequantizeLinear", x, *self.parameters(x), shared=shared and not self.chip, **attributes)
 
     def clip(self, x: Tensor, low: float, high: float) -> Tensor:
         if (encoding := x.encoding) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from requant.errors import UnsupportedError
 from requant.ir import DType, Node
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import ChannelAffine, LogSoftmax, Normalize, Softmax
+from requant.targets.onnx.rms_norm import rms_norm
 from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES
 from requant.targets.onnx.sizes import reshape
 from requant.targets.onnx.spell.table import spells
@@ -20,6 +22,10 @@ _MASKED = -(2.0**120)  # It absorbs any score, and the sum is still finite.
 # The HTP's softmax is far off below this step, and its log_softmax above this span.
 _FINEST_SCORES = 2.0**-16
 _WIDEST_SCORES = 24_000
+
+# The HTP's softmax rounds each small term of its sum, and loses 6 dB with each doubling of a row. By the result's
+# bits, these are the longest rows that keep about 44 and 37 dB where one score leads.
+_LONGEST_SOFTMAX = {16: 512, 8: 1024}
 
 
 @spells(LogSoftmax)
@@ -38,7 +44,7 @@ def _softmax(w: Writer, node: Node, op: Softmax) -> Tensor:
     if len(node.inputs) == 1:
         if w.chip and x.encoding and x.encoding.scale < _FINEST_SCORES:
             x = w.convert(x, x.encoding.times(_FINEST_SCORES / x.encoding.scale))
-        return w.apply("Softmax", x, axis=op.axis, to=result)
+        return _shares(w, node, op, x, result)
     mask = node.inputs[1]
     keep, no_row_is_empty = w[mask], mask.is_constant and mask.data.any(op.axis).all()
 
@@ -55,8 +61,21 @@ def _softmax(w: Writer, node: Node, op: Softmax) -> Tensor:
     scores = unsigned(16, floor, high)
     masked = w.select("Where", keep, w.convert(x, scores), w.real(floor, scores))
     wide = node.encoding if node.encoding.bits == 16 else unsigned(16, *node.encoding.range)
-    shares = w.convert(w.apply("Softmax", masked, axis=op.axis, to=wide), result)
+    shares = w.convert(_shares(w, node, op, masked, wide), result)
     return shares if no_row_is_empty else w.select("Where", keep, shares, w.real(0, result))
+
+
+def _shares(w: Writer, node: Node, op: Softmax, x: Tensor, result: Encoding | None) -> Tensor:
+    """On the HTP a long row is exp(log_softmax) at 16 bits, which is right at any length."""
+    if not (w.chip and x.encoding and result):
+        return w.apply("Softmax", x, axis=op.axis, to=result)
+    if node.shape[op.axis] <= _LONGEST_SOFTMAX[node.encoding.bits] or np.ptp(x.encoding.range) > _WIDEST_SCORES:
+        return w.apply("Softmax", x, axis=op.axis, to=result)
+    scores = x if x.encoding.bits == 16 else w.convert(x, unsigned(16, *x.encoding.range))
+    wide = result if result.bits == 16 else unsigned(16, *result.range)
+    # Logarithms saturate at a quarter of the result's step, which rounds to 0. Their own step is about 2^-12.
+    logarithms = w.apply("LogSoftmax", scores, axis=op.axis, to=unsigned(16, math.log(min(wide.scale, 1) / 4), 0))
+    return w.convert(w.apply("Exp", logarithms, to=wide), result)
 
 
 @spells(Normalize, htp_rank=4)
@@ -72,13 +91,11 @@ def _normalize(w: Writer, node: Node, op: Normalize) -> Tensor:
 
 def _normalize_rows(w: Writer, node: Node, op: Normalize, x: Tensor) -> Tensor:
     affine = fused_affine(w, node)
-    attributes = {"axis": -1, "epsilon": float(op.epsilon)}
-    kind = "LayerNormalization" if op.centred else "RMSNormalization"
+    write = partial(w.apply, "LayerNormalization", axis=-1) if op.centred else partial(rms_norm, w)
     if affine is None:
         width = node.shape[-1] if isinstance(node.shape[-1], int) else 1
-        return w.apply(
-            kind, x, w.real(np.ones(width), x.encoding and unsigned(8, 0, 1)), to=node.type.encoding, **attributes
-        )
+        ones = w.real(np.ones(width), x.encoding and unsigned(8, 0, 1))
+        return write(x, ones, epsilon=float(op.epsilon), to=node.type.encoding)
 
     gain, bias = (operand.values for operand in affine.inputs[1:])
     gains = x.encoding and _gain_encoding(x.encoding, gain, bias)
@@ -86,7 +103,7 @@ def _normalize_rows(w: Writer, node: Node, op: Normalize, x: Tensor) -> Tensor:
     if bias.any():
         biases = x.encoding and gains and Encoding(BIAS_CODES, np.array(x.encoding.scale * gains.scale), np.array(0))
         operands.append(w.real(bias, biases))
-    return w.apply(kind, x, *operands, to=affine.type.encoding, **attributes)
+    return write(x, *operands, epsilon=float(op.epsilon), to=affine.type.encoding)
 
 
 def fused_affine(w: Writer, norm: Node) -> Node | None:

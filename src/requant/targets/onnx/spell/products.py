@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import onnx_ir as onnx
 
 from requant.ir import Convert, DType, Node, Op
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import ChannelAffine, Clamp, Conv, Linear, MatMul, Window
 from requant.precision import Precision
 from requant.targets.onnx.chips import WIDE_PRODUCTS, Chip
+from requant.targets.onnx.saturation import can_saturate, exactly
 from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES, two_levels
 from requant.targets.onnx.sizes import reshape
 from requant.targets.onnx.spell.elementwise import with_constant
 from requant.targets.onnx.spell.movement import window_attributes
 from requant.targets.onnx.spell.normalize import fused_affine
 from requant.targets.onnx.spell.table import spells
-from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, unsigned
+from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, is_dequantized, unsigned
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level. The others are slower than float.
 _MOST_GAINS = 256  # The channels of a depthwise 1x1 convolution of 16 bits, on the HTP.
@@ -34,29 +37,22 @@ def _objection(node: Node, precision: Precision, chip: Chip | None) -> str | Non
 
 
 def _weights(w: Writer, weight: Node, codes: Array) -> Tensor:
-    """Signed, with two exceptions. The HTP takes an offset only on unsigned weights. And onnxruntime's guard against
-    saturation fails on weights that two layers share, while unsigned ones need no guard."""
+    """Signed, with two exceptions. The HTP takes an offset only on unsigned weights. And onnxruntime's option
+    `session.x64quantprecision`, which a user may set, fails on signed weights that two layers share."""
     encoding = weight.encoding
     if encoding.codes.signed and (encoding.zero_points.any() if w.chip else len(w.graph.readers[weight]) > 1):
         codes = codes.astype(np.int16) + 128
         encoding = replace(encoding, codes=Codes.full(8, signed=False), zero_points=encoding.zero_points + 128)
+    if w.chip and encoding.bits == 4 and encoding.scales.size == 1:  # Its compiler refuses 4 bits with one scale.
+        encoding = replace(encoding, codes=Codes.full(8, encoding.codes.signed))
     return w.constant(codes, encoding, owner=weight)
-
-
-def _is_dequantized(x: Tensor) -> bool:
-    """Also through the operators that onnxruntime moves a DequantizeLinear past."""
-    producer = x.value.producer()
-    while producer and producer.op_type in ("Reshape", "Transpose", "Slice", "MaxPool"):
-        source = producer.inputs[0]
-        producer = source.producer() if source else None
-    return producer is not None and producer.op_type == "DequantizeLinear"
 
 
 def _operands(w: Writer, node: Node, x: Tensor, codes: Array | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The input, weight and bias of a Conv or Gemm. With an encoded input, `codes` may stand in for the weight's."""
     _, weight, bias = node.inputs
     if x.encoding is None:
-        if _is_dequantized(x):
+        if is_dequantized(x):
             x = w.emit("Sum", x)  # A copy. onnxruntime would quantize float weights between a DQ and a Q.
         return x, w.real(weight.values, None), w.real(bias.values, None)
 
@@ -80,7 +76,17 @@ def _convolve(w: Writer, node: Node, x: Tensor, window: Window, groups: int) -> 
         amounts = w.integers([0, 0, 0, 0, 0, missing, 0, 0])
         x = w.select("Pad", x, amounts, w.real(0.0, x.encoding))
         weights = replace(weights, value=w.emit("Pad", weights, amounts).value)  # Folded as the file is loaded.
-    return w.apply("Conv", x, weights, bias, to=node.type.encoding, group=groups, **window_attributes(window))
+    return _product(w, "Conv", node, x, weights, bias, group=groups, **window_attributes(window))
+
+
+def _product(w: Writer, kind: str, node: Node, x: Tensor, weights: Tensor, bias: Tensor, **attributes: Any) -> Tensor:
+    if w.chip is None and x.encoding and x.encoding.bits == 8 and _saturates(node, weights):
+        weights = exactly(w, weights, w.dequantize, onnx.DataType.FLOAT)
+    return w.apply(kind, x, weights, bias, to=node.type.encoding, **attributes)
+
+
+def _saturates(node: Node, weights: Tensor) -> bool:
+    return weights.encoding is not None and weights.encoding.codes.signed and can_saturate(node.inputs[1].data)
 
 
 def _missing_channels(x: Tensor, weights: Tensor, codes: Array) -> int:
@@ -135,7 +141,7 @@ def _linear(w: Writer, node: Node, op: Op) -> Tensor:
     if weights and weights.block:
         y = _blocks_on_htp(w, node, x)
     else:
-        y = w.apply("Gemm", *_operands(w, node, x), to=node.type.encoding, transB=1)
+        y = _product(w, "Gemm", node, *_operands(w, node, x), transB=1)
         # onnxruntime gives floats from an integer Gemm only if no Q reads them, and no ReLU that it would fuse.
         absorbed = (Convert, Clamp) if node.rank == 2 else (Convert,)
         if x.encoding and not y.encoding and any(isinstance(reader.op, absorbed) for reader in w.graph.readers[node]):
@@ -151,8 +157,12 @@ def _dynamic(w: Writer, node: Node, x: Tensor) -> Tensor:
     assert quantizer is not None
     scale, zero_point = map(Tensor, quantizer.outputs[1:])
     weights = _weights(w, weight, weight.data.T)
-    scales, zero_points = w.parameters(weights)
-    sums = w.emit("MatMulInteger", codes, weights, zero_point, zero_points)
+    scales, _ = w.parameters(weights)
+
+    def multiply(weights: Tensor) -> Tensor:
+        return w.emit("MatMulInteger", codes, weights, zero_point, w.parameters(weights)[1])
+
+    sums = exactly(w, weights, multiply, onnx.DataType.INT32) if _saturates(node, weights) else multiply(weights)
     product = w.emit("Mul", w.cast(sums, DType.FLOAT), w.emit("Mul", scale, scales))
     return with_constant(w, "Add", product, bias.values, None) if bias.values.any() else product
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from requant.ir import Node
 from requant.ops import Amax, Amin, Argmax, CumSum, L2Norm, Mean, Reduce, Sum
+from requant.targets.onnx.rms_norm import rms_norm
 from requant.targets.onnx.spell.table import spells
 from requant.targets.onnx.writer import Tensor, Writer, unsigned
 
@@ -43,7 +44,7 @@ def _norm(w: Writer, node: Node, op: Reduce) -> Tensor:
         # x times its own direction. Squares would leave a small norm, such as a quiet bin's, half of the bits.
         gain = w.real(np.full(length, length**-0.5), unsigned(8, 0, length**-0.5))
         epsilon = ((high - low) / 2**18) ** 2  # A quarter of a step.
-        direction = w.apply("RMSNormalization", x, gain, to=unsigned(16, -1, 1), axis=-1, epsilon=epsilon)
+        direction = rms_norm(w, x, gain, epsilon=epsilon, to=unsigned(16, -1, 1))
         return w.convert(w.apply("ReduceSum", w.apply("Mul", x, direction, to=wide), axes, to=wide), node.encoding)
     squares = w.apply("Mul", x, x, to=unsigned(16, 0, min(max(-low, high), peak) ** 2))
     total = w.apply("ReduceSum", squares, axes, to=unsigned(16, 0, peak**2))
