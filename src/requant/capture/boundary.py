@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import keyword
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
@@ -89,6 +90,22 @@ def output_leaves(tree: pytree.TreeSpec, examples: Iterable[Any], names: Names) 
     paths = _paths(tree)
     stems = [path if path and isinstance(path[0], str) else ("output", *path) for path in paths]
     return [_leaf(example, names, *stem) for stem, example in zip(stems, examples, strict=True)]
+
+
+def refuse_empty(arguments: Any) -> None:
+    """One empty tensor among others is fine, as a cache is at first."""
+    tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    if tensors and not any(tensor.numel() for tensor in tensors):
+        raise DataError(f"The example has the shape {list(tensors[0].shape)}, with no elements. Pass one row or more.")
+
+
+def numbers_as_tensors(result: Any, leaves: Sequence[Leaf]) -> Any:
+    """A number that the model computes, as with `.item()`, is a tensor in the program."""
+    values, tree = pytree.tree_flatten(result)
+    numbers = [bool(leaf.name) and isinstance(x, int | float) for leaf, x in zip(leaves, values, strict=False)]
+    if len(values) != len(leaves) or not any(numbers):
+        return result
+    return tree.unflatten([torch.tensor(x) if number else x for number, x in zip(numbers, values, strict=True)])
 
 
 def passed_state(

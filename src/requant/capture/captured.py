@@ -27,6 +27,7 @@ from requant.capture.value import Value, dtype_of, lift
 from requant.capture.weights import checked_weight, is_packed
 from requant.errors import UnsupportedError
 from requant.ir import Builder, Graph, Source, Stage, State, Type
+from requant.ir.limits import check_program
 from requant.ir.program import Signature
 
 _MUTATIONS = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
@@ -50,8 +51,9 @@ class Captured:
         def call(*args: Any, **kwargs: Any) -> Any:
             if isinstance(model, ExportedProgram):
                 args, kwargs = boundary.as_exported(model, args, kwargs)
+            result = boundary.numbers_as_tensors(run(module, args, kwargs), self.signature.outputs)
             # A result may be a buffer that the next call overwrites.
-            return copied(run(module, args, kwargs)) if self._mutated else run(module, args, kwargs)
+            return copied(result) if self._mutated else result
 
         return call
 
@@ -67,6 +69,7 @@ def capture(
     """`state` maps an input's name to the index, among the result's leaves, of its next value."""
     original = open_model(model)
     args, kwargs = tuple(args), dict(kwargs)
+    boundary.refuse_empty((args, kwargs))
     program, reference = _traced(original, args, kwargs, dynamic_shapes, state)
     parameters = boundary.parameter_names(original, len(args))
     free = dynamic_shapes is not None
@@ -148,6 +151,7 @@ def _traced(
         program = export(model.module(check_guards=False), args, kwargs, dynamic_shapes)
     else:
         program = model
+    check_program(program)
     if trains(program.graph_module):
         reference = program = program._update(for_inference(program.graph_module), program.graph_signature)
         training = True

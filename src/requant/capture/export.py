@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 import os
 import re
 import traceback
 import warnings
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +19,16 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
+from requant.capture.archive import load_program
 from requant.capture.source import recording_helpers, users_line
 from requant.capture.stand_in import attribute, inference, run, stand_in, with_own
 from requant.capture.weights import is_packed
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Source
+from requant.ir.limits import check_call
 
 _HOW_TO_SAVE = "Pass the nn.Module, or save it with torch.export.save(torch.export.export(model, example), 'model.pt2')"
 _OTHER_FORMATS = {".onnx": "an ONNX model", ".tflite": "a TensorFlow Lite model", ".safetensors": "weights alone"}
-_RESULT_MODULES = re.compile(r"\b(transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+))\.\w+Output")
 _ASSIGNED = re.compile(r"The tensor attributes? (.*) w(?:as|ere) assigned during export")
 
 
@@ -47,8 +46,9 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
         raise DataError(f"{path} holds {_OTHER_FORMATS[path.suffix.lower()]}; requant reads PyTorch. {_HOW_TO_SAVE}.")
     try:
         with path.open("rb") as file, _quietly():
-            _import_definitions(file)
-            return torch.export.load(file)
+            return load_program(path, file)
+    except DataError:
+        raise
     except OSError as error:
         raise DataError(f"Cannot read the model {path}: {error.strerror}. Give the path of a .pt2 file.") from error
     except Exception as error:
@@ -56,16 +56,6 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
             f"{path} is not a program that this PyTorch can load ({_summary(error)}). "
             f"A checkpoint from torch.save is not one. {_HOW_TO_SAVE}."
         ) from error
-
-
-def _import_definitions(file: BinaryIO) -> None:
-    """A program loads only once the operators and result classes that it names are defined."""
-    with zipfile.ZipFile(file) as archive:
-        text = b"".join(archive.read(name) for name in archive.namelist() if "/models/" in name).decode()
-    file.seek(0)
-    modules = {"torch.ao.quantization.fx._decomposed", *_RESULT_MODULES.findall(text)}
-    for module in sorted(modules | ({"torchao.quantization"} if "torch.ops.torchao." in text else set())):
-        importlib.import_module(module)
 
 
 def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:
@@ -77,6 +67,8 @@ def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dyna
     }
     # Export cannot ask for gradients of weights that were made in inference mode.
     frozen = {id(w): nn.Parameter(w.detach(), requires_grad=False) for w in model.parameters() if w.is_inference()}
+    with _quietly(), inference():
+        check_call(stand_in(model, frozen | blanks), args, kwargs)
     traced = stand_in(model, frozen | blanks)
     # Copies, because export takes one tensor that is passed twice for a single input.
     args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone().contiguous(), (args, kwargs))

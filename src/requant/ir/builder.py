@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from requant.ir.evaluate import tensor_of
 from requant.ir.graph import Constant, Convert, Graph, Input, Node, Op, Origin, Role, Source, Stage, State
+from requant.ir.limits import MOST_ELEMENTS, check_shape
 from requant.ir.types import DType, Type
 from requant.numerics.encoding import Array, Encoding
 
@@ -57,6 +58,9 @@ class Builder:
     def add(self, op: Op, *inputs: Node, encoding: Encoding | None = None) -> Node:
         """Apply `op`. In a quantized graph, one that only selects keeps its operands' encoding."""
         type = op.infer(*(node.type for node in inputs))
+        if self.stage is Stage.FLOAT and type.static and type.size > MOST_ELEMENTS:
+            operands = sum(node.type.size for node in inputs if node.type.static)  # Weights may be larger.
+            check_shape(f"The result of {op.kind} in {self._source}", type.shape, operands)
         if encoding is None and op.role is Role.SELECTS and self.stage is Stage.QUANTIZED:
             encoding = next((node.type.encoding for node in inputs if node.is_real), None)
         type = type.encoded(encoding if type.dtype is DType.FLOAT else None)

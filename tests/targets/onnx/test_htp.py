@@ -19,7 +19,6 @@ from requant.targets.onnx.chips import CHIPS
 from requant.targets.onnx.runtime import onnxruntime
 from requant.targets.onnx.spell import SPELLINGS
 from requant.targets.onnx.spell.table import Spelling
-from requant.targets.registry import find_target
 from tests.support.onnx_programs import HTP, Program, needs_qnn, normal_samples, samples
 from tests.support.small_models import linear, module, seeded, sqnr
 
@@ -267,7 +266,7 @@ def test_a_failed_run_is_not_repeated_on_the_cpu():
         seeded(lambda: nn.Embedding(9, 4)), samples(lambda: (torch.randint(9, (3,)).int(),)), HTP, "a16w8"
     )
     files = {"model.onnx": program.files["model.onnx"]}  # The CPU could run this one, and takes -1 as the last row.
-    engine = find_target(HTP).open("model.onnx", files, "htp")
+    engine = qnn.HtpEngine("model.onnx", files, CHIPS["sm8650"])
     name = program.graph.input[0].name
     with pytest.raises(ToolError, match="could not run"):
         engine({name: np.array([[0, -1, 2]], np.int32)})

@@ -17,6 +17,7 @@ from requant.capture.converters.movement import take
 from requant.capture.converters.products import along
 from requant.capture.value import NoCounterpartError, Value, concat, fixed_amount
 from requant.ir import Dim
+from requant.ir.limits import check_shape
 
 
 def _rank(call: Call) -> int:
@@ -103,6 +104,7 @@ def _adaptive(call: Call, x: Value, whole: type[ops.Reduce], even: Any, uneven: 
 @converts("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def adaptive_avg_pool(call: Call, x: Value) -> Value:
     def uneven(x: Value, axis: int, bins: list[tuple[int, int]]) -> Value:
+        check_shape(f"The matrix for {call.name}", (len(bins), x.fixed(axis)))
         matrix = torch.zeros(len(bins), x.fixed(axis))
         for row, (start, stop) in zip(matrix, bins, strict=True):
             row[start:stop] = 1 / (stop - start)
@@ -138,6 +140,7 @@ def resize(call: Call, x: Value, _: Any, *arguments: Any) -> Value:
     sizes = call.shape[2:]
 
     def matrix(kernel: str, size: int, count: int, factor: float | None) -> Tensor:
+        check_shape(f"The matrix for {call.name}", (max(size, count), size))
         # Two columns, because the antialiasing kernels mishandle a width of 1.
         basis = torch.eye(size).reshape(size, 1, size, 1).repeat(1, 1, 1, 2)
         columns: Tensor = getattr(torch.ops.aten, kernel).default(basis, [count, 2], *corners, factor, None)

@@ -19,6 +19,7 @@ from requant.precision import Precision
 from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.onnx import spell
 from requant.targets.onnx.cpu_scheme import CpuScheme
+from requant.targets.onnx.integer_checks import checked
 from requant.targets.onnx.model import NO_OPTIONS, Written, write, write_sharing
 from requant.targets.onnx.prepare import COMMON_RULES, cancel_row_scales
 from requant.targets.onnx.runtime import SessionEngine, open_session
@@ -70,7 +71,7 @@ class CpuTarget(Target):
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         config = {} if NO_OPTIONS.encode() in files[file] else _CONFIG_OF_EARLIER_FILES
-        return SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", config))
+        return checked(SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", config)), file, files)
 
 
 def _optimized(written: Written) -> tuple[dict[str, int], list[Node]]:

@@ -17,6 +17,7 @@ from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.onnx import qnn, spell
 from requant.targets.onnx.chips import Chip
 from requant.targets.onnx.htp_prepare import HTP_RULES
+from requant.targets.onnx.integer_checks import checked
 from requant.targets.onnx.model import Written, write, write_sharing
 from requant.targets.onnx.runtime import SessionEngine, open_session
 from requant.targets.onnx.schemes import HtpScheme
@@ -88,6 +89,6 @@ class HtpTarget(Target):
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         if engine == "htp":
-            return qnn.HtpEngine(file, files, self.chip)
+            return checked(qnn.HtpEngine(file, files, self.chip), file, files)
         # Optimized, onnxruntime would run 16-bit products at 8 bits, and 8-bit ones on kernels that can saturate.
-        return SessionEngine(open_session(file, files, "ORT_DISABLE_ALL", {}))
+        return checked(SessionEngine(open_session(file, files, "ORT_DISABLE_ALL", {})), file, files)

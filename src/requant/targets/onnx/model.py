@@ -16,7 +16,7 @@ from requant.numerics.encoding import Encoding
 from requant.ops import Reshape
 from requant.options import chosen
 from requant.targets.base import Built, Port
-from requant.targets.onnx import rms_norm
+from requant.targets.onnx import integer_checks, rms_norm
 from requant.targets.onnx.chips import Chip
 from requant.targets.onnx.shared import SharedData
 from requant.targets.onnx.spell import SPELLINGS
@@ -66,6 +66,7 @@ def write(
     model = onnx.Model(
         body, ir_version=IR_VERSION, producer_name="requant", doc_string=NO_OPTIONS if chip is None else None
     )
+    model.metadata_props.update(integer_checks.metadata(w))
     if rms_norm.FUNCTION in operators:
         function = rms_norm.definition()
         model.functions[function.identifier()] = function

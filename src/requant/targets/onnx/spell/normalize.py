@@ -14,6 +14,7 @@ from requant.ops import ChannelAffine, LogSoftmax, Normalize, Softmax
 from requant.targets.onnx.rms_norm import rms_norm
 from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES
 from requant.targets.onnx.sizes import reshape
+from requant.targets.onnx.spell.elementwise import with_constant
 from requant.targets.onnx.spell.table import spells
 from requant.targets.onnx.writer import Tensor, Writer, unsigned
 
@@ -74,8 +75,12 @@ def _shares(w: Writer, node: Node, op: Softmax, x: Tensor, result: Encoding | No
     scores = x if x.encoding.bits == 16 else w.convert(x, unsigned(16, *x.encoding.range))
     wide = result if result.bits == 16 else unsigned(16, *result.range)
     # Logarithms saturate at a quarter of the result's step, which rounds to 0. Their own step is about 2^-12.
-    logarithms = w.apply("LogSoftmax", scores, axis=op.axis, to=unsigned(16, math.log(min(wide.scale, 1) / 4), 0))
-    return w.convert(w.apply("Exp", logarithms, to=wide), result)
+    lowest = math.log(min(wide.scale, 1) / 4)
+    logarithms = w.apply("LogSoftmax", scores, axis=op.axis, to=unsigned(16, lowest, 0))
+    # Its Exp rounds down, which a long tail adds up. A square root has steps to spare, and Mul rounds to nearest.
+    halves = with_constant(w, "Mul", logarithms, 0.5, unsigned(16, lowest / 2, 0))
+    roots = w.apply("Exp", halves, to=unsigned(16, 0, math.sqrt(wide.range[1])))
+    return w.convert(w.apply("Mul", roots, roots, to=wide), result)
 
 
 @spells(Normalize, htp_rank=4)
