@@ -18,13 +18,13 @@ from torch import nn
 from benchmarks import hard_cases, harness, measures, oracles
 from benchmarks.harness import Figure
 from benchmarks.subjects import Program, Subject, arrays, benchmark, call, sqnr
-from requant.targets.onnx.cpu import EXACT_KERNELS, config_here
 from requant.targets.onnx.runtime import onnxruntime
 from requant.targets.tosa.deserialize import deserialize
 
 HTP = "htp-sm8650"
 LEAST_SQNR = {"resnet18": 31, "resnet50": None, "distilbert": 35, "vit": 30}
 TIMED = ("resnet18", "distilbert")
+PEER_WEIGHTS = ("unsigned 8-bit", "7-bit")  # Those that are right on every processor.
 EMULATED_SAMPLES = 2
 TIMING_ROUNDS = 30
 TIMING_NOISE = 1.03
@@ -66,7 +66,7 @@ def emulator(subject):
 
 
 def peer_files(subject, folder, names):
-    """The float model, and what onnxruntime's static quantizer makes of it with each usual setting."""
+    """The float model, and what onnxruntime's static quantizer makes of it with each safe setting."""
     onnxruntime()
     from onnxruntime import quantization
 
@@ -84,25 +84,25 @@ def peer_files(subject, folder, names):
     quantization.quant_pre_process(exported, source, skip_symbolic_shape=True)
     yield "float", source
     convolutional = any(node.op_type == "Conv" for node in onnx.load(source).graph.node)
-    for bits in (8, 7):
-        path = folder / f"{bits}.onnx"
+    for index, kind in enumerate(PEER_WEIGHTS):
+        path = folder / f"{index}.onnx"
         quantization.quantize_static(
             source,
             path,
             Reader(),
             op_types_to_quantize=None if convolutional else ["MatMul", "Gemm"],
             per_channel=True,
-            reduce_range=bits == 7,
+            reduce_range=kind == "7-bit",
+            weight_type=quantization.QuantType.QUInt8 if kind == "unsigned 8-bit" else quantization.QuantType.QInt8,
             activation_type=quantization.QuantType.QUInt8,
         )
-        yield f"onnxruntime's, {bits}-bit weights", path
+        yield f"onnxruntime's, {kind} weights", path
 
 
 def open_file(path):
-    """Every file runs on one thread, and with the exact kernels if this processor needs them."""
+    """Every file runs on one thread, with no other option."""
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.add_session_config_entry(EXACT_KERNELS, config_here()[EXACT_KERNELS])
     session = onnxruntime().InferenceSession(path, options)
     names = [value.name for value in session.get_inputs()]
     return lambda *inputs: torch.from_numpy(session.run(None, dict(zip(names, arrays(inputs), strict=True)))[0])
@@ -134,6 +134,9 @@ def latency(subject):
         yield Figure.against(f"cpu ms, {name}", medians[name], medians[peer], peer, TIMING_NOISE if held else None)
         if name != "float":
             yield Figure(f"cpu SQNR, {name}, dB", scores[name], at_least=scores[best] if held else None)
+    for precision in ("a8w8", "dynamic"):
+        gap = scores[f"ours, {precision}"] - measures.worst_sqnr(program_for(subject, "cpu", precision))
+        yield Figure(f"cpu SQNR, plain session against compiled(x), {precision}, dB apart", abs(gap), at_most=1)
 
 
 def converted(model, samples, train=False):

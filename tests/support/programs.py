@@ -31,14 +31,15 @@ def identical(first, second, samples):
 
 def run_files(folder, inputs):
     """Every graph's outputs by name, from Arm's reference model and onnxruntime."""
-    values = dict(inputs)
+    values, options = dict(inputs), onnxruntime().SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, products would saturate.
     for graph in json.loads((folder / "manifest.json").read_text())["graphs"]:
         feed = {port["name"]: np.asarray(values[port["name"]]).astype(port["dtype"]) for port in graph["inputs"]}
         data, names = (folder / graph["file"]).read_bytes(), [port["name"] for port in graph["outputs"]]
         if graph["file"].endswith(".tosa"):
             values |= run_reference(data, [feed])[0]
         else:
-            values |= zip(names, onnxruntime().InferenceSession(data).run(names, feed), strict=True)
+            values |= zip(names, onnxruntime().InferenceSession(data, options).run(names, feed), strict=True)
     return values
 
 

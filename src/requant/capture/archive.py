@@ -47,10 +47,8 @@ def _holds_code(path: Path) -> DataError:
 
 def _import_definitions(archive: zipfile.ZipFile) -> None:
     """A program loads only once the operators, result classes and packed tensors that it names are defined."""
-    names = archive.namelist()
-    text = b"".join(
-        archive.read(name) for name in names if "/models/" in name or name.endswith("_config.json")
-    ).decode()
+    names = (name for name in archive.namelist() if "/models/" in name or name.endswith("_config.json"))
+    text = b"".join(map(archive.read, names)).decode()
     modules = {"torch.ao.quantization.fx._decomposed", *_RESULT_MODULES.findall(text)}
     packed = '"use_pickle": true' in text and find_spec("torchao") is not None
     for module in sorted(modules | ({"torchao.quantization"} if packed or "torch.ops.torchao." in text else set())):

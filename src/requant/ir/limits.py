@@ -36,13 +36,19 @@ def check_shape(subject: str, shape: Sequence[int], allowed: int = 0) -> None:
 
 def check_call(model: nn.Module, args: Any, kwargs: Any) -> None:
     """Call `model`, which may be changed, on tensors that hold no data. That is many times quicker than export."""
+    from torch._export.utils import _compiling_state_context
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     tally = _Tally([*model.parameters(), *model.buffers()])
     tally.check_sizes("An input", (args, kwargs))
     try:
-        with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
+        # Told that it is traced, a model keeps these tensors out of its caches.
+        with (
+            _compiling_state_context(),
+            torch.no_grad(),
+            FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
+        ):
             args, kwargs = pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), (args, kwargs))
             with _Counting(tally):
                 model(*args, **kwargs)
@@ -118,7 +124,8 @@ class _Counting(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         self._tally.add_call(name, args, kwargs)
-        key = func, _described((args, tuple(kwargs.items())))
+        operands = (args[0], _from_zero(args[1]), *args[2:]) if name in ("__getitem__", "__setitem__") else args
+        key = func, _described((operands, tuple(kwargs.items())))
         if (result := self._results.get(key)) is None:
             result = func(*args, **kwargs)
             if isinstance(result, Tensor | tuple):
@@ -134,6 +141,16 @@ def _described(value: Any) -> Hashable:
     if isinstance(value, Tensor) and getattr(value, "constant", None) is None:
         return value.dtype, _described(tuple(value.shape))
     return repr(value) if isinstance(value, int | float | str | slice | torch.dtype | None) else object()
+
+
+def _from_zero(index: Any) -> Any:
+    """An index that selects as many elements, wherever a loop has moved it."""
+    match index:
+        case tuple():
+            return tuple(map(_from_zero, index))
+        case slice(start=int(start), stop=int(stop)) if 0 <= start <= stop:
+            return slice(0, stop - start, index.step)
+    return 0 if type(index) is int else index
 
 
 def _size(size: Any) -> int:

@@ -35,7 +35,7 @@ def test_a_computed_index_into_a_free_axis_is_checked():
     compiled = Program(model, data, "cpu", "a8w8", dynamic_shapes=({1: Dim.AUTO}, None)).compiled
     assert compiled(torch.ones(2, 7), torch.full((2, 3), 7)).shape == (2, 3)
     for bad in (0, 8):
-        with pytest.raises(requant.Error, match="(?i)out of range"):
+        with pytest.raises(requant.Error, match=r"(?i)out of range"):
             compiled(torch.ones(2, 7), torch.full((2, 3), bad))
 
 
