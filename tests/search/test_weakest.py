@@ -58,6 +58,12 @@ def test_quiet_audio_is_kept_with_state_however_late_it_comes(resets):
     assert sqnr(*on(streaming_filter(), compiled, QUIET)) > 15
 
 
+def test_quiet_audio_is_kept_beside_a_models_own_biases():
+    model = seeded(lambda: nn.Sequential(nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 32)))
+    expected, actual = on(model, requant.compile(model, MIXED, "tosa"), QUIET)
+    assert sqnr(expected - expected.mean(0), actual - expected.mean(0)) > 15
+
+
 def test_biases_are_not_fitted_to_the_loud_samples_alone():
     model = seeded(lambda: nn.Sequential(nn.Linear(32, 32, bias=False), nn.ReLU(), nn.Linear(32, 32, bias=False)))
     samples = [x.abs() for x in audio(64, lambda at: at % 2 == 0)]
@@ -112,6 +118,18 @@ def test_each_interleaved_channel_counts(shape):
         requant.compile(model, samples, "tosa", precision="a8w8")
     expected, actual = on(model, requant.compile(model, samples, "tosa"), draws(16, 1, 32, seed=2))
     assert sqnr(*(y.flatten(1)[:, visibility[0]] for y in (expected, actual))) > 15
+
+
+@pytest.mark.parametrize("moving", [0.002, 1.0], ids=["face mesh", "keypoints"])
+def test_signed_coordinates_are_not_taken_for_class_scores(moving):
+    def forward(self, x):
+        return (self.rest + moving * self.head(x)).clamp(-0.3, 1) * self.scale
+
+    rest = seeded(lambda: torch.rand(1, 96)) * torch.tensor([1.0, 1, 0]).repeat(32)
+    model = module(forward, head=linear(32, 96), rest=rest, scale=torch.tensor([640.0, 640, 1]).repeat(32))
+    with pytest.warns(requant.AccuracyWarning, match=r"on its quiet channels|on what varies"):
+        report = requant.compile(model, draws(32, 1, 32), "tosa", precision="a8w8", effort="fast").report
+    assert report.outputs[0].agreement is None
 
 
 def with_idle_channels():

@@ -6,6 +6,7 @@ near 0 therefore decides nothing.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -42,6 +43,31 @@ class Weakest:
         return tuple(np.inf if x is None else x for x in figures)
 
 
+@dataclass
+class _Spread:
+    """Sums over the samples that have the first one's shape."""
+
+    count: int = 0
+    elements: int = 0
+    signal: float = 0.0
+    noise: float = 0.0
+    total: Array | float = 0.0
+    inputs: Array | float = 0.0  # Each input's power.
+
+    def add(self, truth: Array, rows: Array) -> None:
+        if not self.count or np.shape(self.total) == truth.shape:
+            self.count, self.elements, self.total = self.count + 1, self.elements + truth.size, self.total + truth
+            self.signal, self.noise = self.signal + rows[:, 2].sum(), self.noise + rows[:, 3].sum()
+            self.inputs = self.inputs + rows[:, 4:].mean(0)
+
+    @property
+    def varying(self) -> float:
+        """The sum of squares about the mean sample, or 0 if there are too few to tell."""
+        if self.count < _FEWEST_SAMPLES:
+            return 0.0
+        return (self.signal - float(np.square(self.total).sum()) / self.count) * self.count / (self.count - 1)
+
+
 class Breakdown:
     """Sums for one real output. Memory grows by a few numbers for each sample."""
 
@@ -53,8 +79,8 @@ class Breakdown:
         self._channels: dict[
             tuple[int, int], Array
         ] = {}  # By axis and size: [(count, non-zero, sum, signal, noise), :]
-        self._total: Array | None = None  # Over the samples that have the first one's shape, as are these three:
-        self._alike, self._alike_signal, self._alike_noise = 0, 0.0, 0.0
+        self._all = _Spread()
+        self._by_level: dict[tuple[float, ...], _Spread] = defaultdict(_Spread)  # By the band of each input's power.
 
     def add(self, expected: Array, actual: Array, inputs: Sequence[Array] = (), *, only_quiet: bool = False) -> None:
         """`only_quiet` is for a sample that was picked for being quiet, and would bias the other figures."""
@@ -68,6 +94,9 @@ class Breakdown:
         sums = (x.reshape(rows, -1).sum(1) for x in (signal, noise))
         columns = -1 if only_quiet else self._count, truth.size // rows, *sums, *(row_powers(x, rows) for x in inputs)
         self._rows.append(np.stack(np.broadcast_arrays(*columns), 1))
+        if inputs and truth.size >= _LONG_SAMPLE:
+            band = levels(self._rows[-1][:, 4:].mean(0), 1.0) // _BAND_DB
+            self._by_level[tuple(band)].add(truth, self._rows[-1])
         if only_quiet:
             return
         self._count += 1
@@ -76,13 +105,7 @@ class Breakdown:
             others, size = tuple(x for x in range(truth.ndim) if x != axis), truth.shape[axis]
             found = [np.full(size, truth.size // size), *(x.sum(others) for x in (truth != 0, truth, signal, noise))]
             self._channels[axis, size] = self._channels.get((axis, size), 0) + np.stack(found)
-        if self._total is None:
-            self._total = np.zeros_like(truth)
-        if self._total.shape == truth.shape:
-            self._total += truth
-            self._alike += 1
-            self._alike_signal += float(signal.sum())
-            self._alike_noise += float(noise.sum())
+        self._all.add(truth, self._rows[-1])
 
     def result(self) -> Weakest:
         if not self._count:
@@ -131,14 +154,16 @@ class Breakdown:
                 yield _sqnr(signal[band].sum(), noise[band].sum()), (axis, int(worst))
 
     def _varying(self) -> float | None:
-        if self._total is None or (count := self._alike) < _FEWEST_SAMPLES:
+        """Over all samples, and over those with a quiet input, whose results may be little more than the biases."""
+        whole = self._all
+        if self._probabilities and np.sum(whole.total) - whole.signal < _SATURATED * whole.elements:
             return None
-        varying = (self._alike_signal - float(np.square(self._total).sum()) / count) * count / (count - 1)
-        if varying <= self._alike_signal * 10 ** (_CONSTANT_DB / 10):
-            return None
-        if self._probabilities and self._total.sum() - self._alike_signal < _SATURATED * count * self._total.size:
-            return None
-        return _sqnr(varying, self._alike_noise)
+        found = [whole] if whole.varying > whole.signal * 10 ** (_CONSTANT_DB / 10) else []
+        for part in () if self._probabilities else self._by_level.values():
+            inputs = levels(np.atleast_2d(part.inputs / part.count), whole.inputs / whole.count)
+            heard = levels(np.array(part.varying / part.elements), whole.signal / whole.elements) > SILENT_DB
+            found += [part] * bool(heard and quiet_level(inputs)[0] < 0)
+        return min((_sqnr(x.varying, x.noise) for x in found), default=None)
 
 
 def _bands(level: Array, elements: Array, fewest: int) -> Iterator[Array]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from requant.quantize.sources import sources_of
 
 _FEW_CLASSES = 24  # Up to this many, scores need no peak to be taken for scores.
 _PEAK = 1.25  # How many times farther from the mean the largest of many scores lies than the smallest.
+_PEAK_DEVIATIONS = 2.5  # And in standard deviations. Coordinates that fill a picture reach about 2.
+_FIXED_SHARE = 0.8  # Of the rows' spread, the most that may be the same in every row.
 
 
 def probabilities(graph: Graph) -> set[tuple[str, int]]:
@@ -45,7 +47,9 @@ class ScoreEvidence:
     has_negatives: bool = False
     above: float = 0.0  # The sums of each row's largest distances from its mean.
     below: float = 0.0
-    winners: set[int] = field(default_factory=set)
+    deviations: float = 0.0  # The sum of the rows' standard deviations, and that of their squares.
+    variances: float = 0.0
+    pattern: Array | float = 0.0  # The sum of the rows, each less its mean.
 
     def add(self, values: Array) -> Array | None:
         """Returns the values as [row, class], if they are [classes], [batch, classes] or [batch, classes, 1, 1]."""
@@ -56,13 +60,15 @@ class ScoreEvidence:
         finite = rows.astype(np.float64).clip(-1e30, 1e30)
         low, mean, high = finite.min(1), finite.mean(1), finite.max(1)
         total = np.where(low >= 0, finite.sum(1), np.exp(np.minimum(finite, 1)).sum(1))
+        self.pattern = (finite - mean[:, None]).sum(0) + (self.pattern if classes == self.classes else 0.0)
+        self.deviations += float(finite.std(1).sum())
+        self.variances += float(finite.var(1).sum())
         self.classes, self.rows = classes, self.rows + len(rows)
         self.distributions += int((np.abs(total - 1) < 1e-3).sum())
         self.unit_vectors += int((np.abs(np.square(finite).sum(1) - 1) < 1e-3).sum())
         self.has_negatives |= bool((low < 0).any())
         self.above += float((high - mean).sum())
         self.below += float((mean - low).sum())
-        self.winners.update(rows.argmax(1).tolist())
         return rows
 
     @property
@@ -72,8 +78,9 @@ class ScoreEvidence:
     @property
     def is_peaked(self) -> bool:
         """Many logits, of which one stands out, and not always the same."""
-        stands_out = self.above > _PEAK * self.below and len(self.winners) > min(self.rows - 1, 1)
-        return self.classes > _FEW_CLASSES and self._may_be_logits and stands_out
+        stands_out = self.above > max(_PEAK * self.below, _PEAK_DEVIATIONS * self.deviations)
+        fixed = float(np.square(self.pattern).mean()) > _FIXED_SHARE * self.rows * self.variances
+        return self.classes > _FEW_CLASSES and self._may_be_logits and stands_out and (self.rows == 1 or not fixed)
 
     @property
     def is_few_logits(self) -> bool:
