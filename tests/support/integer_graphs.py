@@ -56,8 +56,10 @@ class Net(Builder):
         return self.add(rescale, self.add(op, x, weight, bias))
 
     def sum(self, a, b):
-        wide = [self.add(tosa.Rescale(I32, (2**30,), (shift,)), x) for x, shift in ((a, 20), (b, 21))]
-        return self.add(tosa.Rescale(a.dtype, (2**30 + 12345,), (41,)), self.add(tosa.Binary("ADD"), *wide))
+        """The larger factor is the chip's own, 2^19 or 2^14: Vela miscompiles other unequal ones."""
+        shift = 11 if a.dtype is I8 else 16
+        wide = [self.add(tosa.Rescale(I32, (2**30,), (shift + index,)), x) for index, x in enumerate((a, b))]
+        return self.add(tosa.Rescale(a.dtype, (2**30 + 12345,), (61 - shift,)), self.add(tosa.Binary("ADD"), *wide))
 
     def table(self, x):
         if x.dtype is I8:

@@ -141,11 +141,11 @@ class Commands:
             raise StreamError("The command stream's header names no known Ethos-U, or has an unknown action.")
         self.hardware = Hardware(_FAMILIES[configuration >> 28], 1 << (configuration & 15))
         length = words[at] >> 16 | (words[at] & 0xFF00) << 8
-        self._words: list[int] = words[at + 1 : at + 1 + length]
+        self.words: list[int] = words[at + 1 : at + 1 + length]
 
     def operations(self, registers: Registers) -> Iterator[tuple[int, Opcode, int]]:
         """Each operation's byte offset, code and parameter, with `registers` as the commands before it left them."""
-        names, words = _U85 if self.hardware.u85 else _U55, enumerate(self._words)
+        names, words = _U85 if self.hardware.u85 else _U55, enumerate(self.words)
         known = {code.value: code for code in Opcode if self.hardware.u85 or code is not Opcode.RESIZE}
         for index, word in words:
             code, parameter = word & 0xFFFF, word >> 16

@@ -45,8 +45,12 @@ def _unpacked(layout: Layout, order: list[Array], streams: list[Array]) -> Array
     from requant.targets.tosa.stream.codec import decode_fast, decode_standard  # numba is slow to import.
 
     weights = np.zeros(math.prod(layout.shape) + 1, np.int16)
+    nonzero = 0
     for indices, stream in zip(order, streams, strict=True):
-        weights[indices] = (decode_fast if layout.fast else decode_standard)(stream, len(indices))
+        weights[indices] = decoded = (decode_fast if layout.fast else decode_standard)(stream, len(indices))
+        nonzero += np.count_nonzero(decoded)
+    if nonzero != np.count_nonzero(weights[:-1]):
+        raise StreamError("its weights are padded with other numbers than zero")
     return weights[:-1].reshape(layout.shape)
 
 
