@@ -129,6 +129,16 @@ def test_both_kinds_of_processor_get_the_same_integer_kernels_and_results(precis
     assert min(session_scores(signed, config={"session.x64quantprecision": "1"}, against=unsigned.compiled)) > 100
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_8_bit_blocks_do_not_saturate(rows):
+    ao = pytest.importorskip("torchao.quantization")
+    model = module(lambda self, x: self.layer(x), layer=nn.Linear(128, 16))
+    nn.init.constant_(model.layer.weight, 1.0)
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int8, ao.PerGroup(32)))
+    program = Program(model, samples(lambda: (torch.rand(rows, 128) * 0.1 + 0.9,)), "cpu", "a8w8")
+    assert program.nodes("MatMulNBits") and session_scores(program)[0] > 40
+
+
 def test_a_file_of_the_first_release_gets_its_session_options(monkeypatch):
     monkeypatch.setattr("requant.targets.onnx.model.NO_OPTIONS", None)
     monkeypatch.setattr("requant.targets.onnx.spell.products.can_saturate", lambda codes: False)

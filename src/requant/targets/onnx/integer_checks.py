@@ -113,6 +113,8 @@ def _intervals(graph: Graph) -> dict[Node, _Interval]:
 def _integer_interval(node: Node, operands: list[_Interval]) -> _Interval:
     if node.is_constant:
         return int(node.data.min()), int(node.data.max())
+    if node.dtype is DType.BOOL:
+        return 0, 1
     match node.op, operands:
         case ops.Argmax(axis) | ops.TopK(axis, indices=True), _ if node.inputs[0].type.static:
             return 0, node.inputs[0].shape[axis] - 1
