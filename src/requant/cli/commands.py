@@ -46,7 +46,8 @@ main.command_class = Command
 def compile_model(**arguments: Any) -> Result:
     """Compile a model, save it, and print the report.
 
-    MODEL is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder.
+    MODEL is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder. A .pt2 file can run
+    code, as a Python file does: give only one that you trust.
     """
     from requant.cli.compile import compile_and_save
 
