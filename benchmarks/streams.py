@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import requant
-from benchmarks import chips, harness, oracles, resources, subjects
+from benchmarks import chips, harness, resources, subjects
 from benchmarks.harness import Figure
 from benchmarks.peers.shared import cpu_seconds
 from requant.errors import TooLargeError, ToolError

@@ -187,7 +187,7 @@ def compile(
         return _Findings(runner, accuracy, result, emulator), replace(figures, drop=in_float - value)
 
     budget = Budget(options.min_sqnr, options.max_drop, options.max_flash)
-    tuner = Tuner(chip, options, Trace(None if debug is None else Path(debug)), examine)
+    tuner = Tuner(chip, options, Trace(None if debug is None else Path(debug)), examine, traced[0])
     tuned = tuner.tune(captured.graph, data, budget, replayed)
 
     runner, decisions = tuned.measured.runner, tuned.decisions

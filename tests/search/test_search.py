@@ -83,7 +83,7 @@ def test_edges_that_must_be_integers_stay_so():
 
 def test_a_model_that_is_good_at_8_bits_is_built_once(monkeypatch):
     builds, back = [], tune.back
-    monkeypatch.setattr(tune, "back", lambda *given: builds.append(given) or back(*given))
+    monkeypatch.setattr(tune, "back", lambda *given, **named: builds.append(given) or back(*given, **named))
     assert recipe_of(requant.compile(bulky(), SAMPLES, U55))["precisions"] == {"*": "a8w8"}
     assert len(builds) == 1
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch.utils._pytree import TreeSpec
 
 from requant.ir.graph import Graph
+from requant.numerics.encoding import Array
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Part:
     graph: Graph
     device: Literal["npu", "host"] = "npu"
     entry: str = "main"  # Parts of one entry run in order; a language model has two entries.
+    state_bytes: int = 0  # The whole program's buffers, which keep their memory while this part runs.
+    sample: Mapping[str, Array] | None = field(default=None, repr=False)  # One call's inputs, as real numbers.
+    draft: bool = False  # It is built for its costs alone, and is never run or saved.
 
 
 @dataclass(frozen=True)

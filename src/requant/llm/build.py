@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+import torch
+
 from requant.data.nesting import Container, Nesting
 from requant.ir import Graph, rewrite
 from requant.ir.program import Part
@@ -9,9 +12,11 @@ from requant.ir.trace import Trace
 from requant.llm.in_place import read_cache_in_place
 from requant.llm.layout import DECODE, PREFILL, Layout
 from requant.llm.resize import resized
+from requant.llm.texts import Passage
 from requant.options import Options
 from requant.pipeline.edges import spell_out_edges
 from requant.pipeline.partition import partition
+from requant.pipeline.sampled import with_samples
 from requant.pipeline.shards import assign_shards
 from requant.saved.describe import graph_file, tools
 from requant.saved.manifest import Manifest, Tensor
@@ -20,8 +25,11 @@ from requant.targets.onnx.cpu import CpuTarget
 from requant.targets.onnx.htp import HtpTarget
 
 
-def build(prefill: Graph, layout: Layout, target: Target, options: Options) -> list[tuple[Part, Built]]:
-    """Shard by shard, prefill before decode. Both are cut at the same places, so that they can share weights."""
+def build(prefill: Graph, layout: Layout, target: Target, options: Options, text: Passage) -> list[tuple[Part, Built]]:
+    """Shard by shard, prefill before decode. Both are cut at the same places, so that they can share weights.
+
+    The target's own check reads the start of `text`.
+    """
     stages = assign_shards(prefill, [("npu", list(prefill.operations))], options.shards)
     # A node that only decode has is on cpu, where there is one shard.
     shard_of = {node.name: index for index, (_, nodes) in enumerate(stages) for node in nodes}
@@ -36,9 +44,13 @@ def build(prefill: Graph, layout: Layout, target: Target, options: Options) -> l
     options = options.model_copy(update={"quantized_io": tuple(cache), "effort": "fast"})
     edges = spell_out_edges(options, prefill, entries[PREFILL], {})
     results: list[tuple[Part, Built]] = []
-    for index in range(len(stages)):
-        suffix = f"_{index}" if len(stages) > 1 else ""
-        parts = [Part(entry + suffix, graphs[index], entry=entry) for entry, graphs in entries.items()]
+    suffixes = [f"_{index}" for index in range(len(stages))] if stages[1:] else [""]
+    shards = []
+    for (entry, graphs), count in zip(entries.items(), (layout.chunk, 1), strict=True):
+        own = [Part(entry + suffix, graph, entry=entry) for suffix, graph in zip(suffixes, graphs, strict=True)]
+        feed = {name: torch.from_numpy(x) for name, x in layout.first_feed(np.resize(text, count).tolist()).items()}
+        shards.append(with_samples(own, feed) if target.checks_builds else own)
+    for suffix, *parts in zip(suffixes, *shards, strict=True):
         if isinstance(target, CpuTarget | HtpTarget):
             built = target.build_sharing(parts, edges, f"weights{suffix}.data")
         else:
@@ -69,5 +81,5 @@ def describe(prefill: Graph, parts: list[tuple[Part, Built]], target: Target) ->
             positions=tuple(x.label for x in inputs),
             result=Container(kind="dict", items=tuple(range(len(outputs))), keys=tuple(x.label for x in outputs)),
         ),
-        tools=tools(built for _, built in parts),
+        tools=tools([built for _, built in parts]),
     )

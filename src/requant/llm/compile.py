@@ -28,7 +28,7 @@ from requant.progress import bar, step
 from requant.saved.describe import recipe
 from requant.saved.folder import RECIPE, json_bytes
 from requant.saved.runner import Runner
-from requant.targets.base import Built
+from requant.targets.base import Built, StreamCheck
 
 _HELD_OUT, _EVALUATED = 2, 16  # Passages.
 _WORST_KL = 0.25
@@ -108,7 +108,7 @@ def compile_llm(
     ends = source.stop_tokens(decoder, tokenizer)
     layout = quantized.layout.model_copy(update={"stop_tokens": ends, "tokenizer": tuple(files)})
     with step("Building"):
-        parts = build(quantized.graph, layout, settings.target, settings.options)
+        parts = build(quantized.graph, layout, settings.target, settings.options, fitting[0])
     program = {file: data for _, built in parts for file, data in built.files.items()}
     asked = {"context": context, "cache_bits": settings.cache_bits, "calibration_tokens": settings.calibration_tokens}
     files |= {LAYOUT: json_bytes(layout.model_dump()), RECIPE: json_bytes(recipe(settings.options) | {"llm": asked})}
@@ -119,6 +119,8 @@ def compile_llm(
         for passage in bar(scored, "Measuring accuracy")
     )
     notes = [*quantized.notes, *(note for _, built in parts for note in built.notes)]
+    if check := StreamCheck.of(built for _, built in parts):
+        notes.append(f"Each command stream {check}.")
     if measured_on == "calibration":
         notes.append(f"No text could be held out, so other text will do worse. Give {4 * context:,} tokens or more.")
     if measured_on == "held-out" and accuracy.tokens < context:

@@ -33,7 +33,9 @@ class Conv(Spatial):
     def apply(self, x: Tensor, *weights: Tensor) -> Tensor:
         weight, bias = weights
         (top, bottom), (left, right) = self.window.padding
-        x, padding = (x, (top, left)) if (top, left) == (bottom, right) else (self.window.pad(x), (0, 0))
+        # With channels last, oneDNN can crash on a window that lies wholly in its own padding.
+        own = (top, left) == (bottom, right) and top < self.window.reach(0) and left < self.window.reach(1)
+        x, padding = (x, (top, left)) if own else (self.window.pad(x), (0, 0))
         return functional.conv2d(x, weight, bias, self.window.stride, padding, self.window.dilation, self.groups)
 
 

@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
+
+from requant.errors import TooLargeError
 from requant.ir import Graph
+from requant.ir.evaluate import Feed
 from requant.ir.program import Part, Program
 from requant.ir.trace import Trace
 from requant.ops import Sensor
@@ -15,6 +19,7 @@ from requant.pipeline.edges import Joined, build_in_order, spell_out_edges, take
 from requant.pipeline.front import asked_precisions
 from requant.pipeline.host import build_on_host, falls_back, host_notes
 from requant.pipeline.partition import partition
+from requant.pipeline.sampled import with_samples
 from requant.pipeline.sensors import sensor_notes
 from requant.pipeline.shards import assign_shards
 from requant.pipeline.stages import Stages, assign_stages
@@ -25,9 +30,8 @@ from requant.quantize.noise import LayerError, layer_errors
 from requant.quantize.plan import Plan
 from requant.quantize.precisions import idle_overrides
 from requant.quantize.statistics import Statistics
-from requant.quantize.weights import WeightCache
 from requant.simplify import drop_unread_rows
-from requant.targets.base import Built, Target
+from requant.targets.base import Built, Target, peak_sram
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,12 @@ class Outcome:
     taps: Mapping[str, str] = field(default_factory=dict)  # Each extra output's module.
 
 
-def back(plan: Plan, target: Target, options: Options, trace: Trace, cache: WeightCache | None = None) -> Outcome:
+def back(
+    plan: Plan, target: Target, options: Options, trace: Trace, feed: Feed | None, *, draft: bool = False
+) -> Outcome:
+    """`feed` is a sample for the target's own check, which a `draft` goes without."""
     refuse_uncalibrated(plan.uncalibrated)
-    quantized = trace("quantize", materialize(plan, cache))
+    quantized = trace("quantize", materialize(plan))
     flat, joins = take_apart(quantized)
     flat, sensors = take_sensors(flat)
     tapped, taps = add_taps(flat, plan.graph, options.tap)
@@ -61,7 +68,16 @@ def back(plan: Plan, target: Target, options: Options, trace: Trace, cache: Weig
     stages = assign_shards(tapped, stages, options.shards)
     graphs = partition(tapped, {node: index for index, (_, nodes) in enumerate(stages) for node in nodes})
     names = [f"model_{index}" for index in range(len(graphs))] if graphs[1:] else ["model"]
-    program = Program(tuple(map(Part, names, graphs, (device for device, _ in stages))))
+    buffers = {state.input: torch.tensor(state.initial) for state in flat.state if state.initial is not None}
+    state_bytes = sum(flat.inputs[name].type.bytes for name in buffers if flat.inputs[name].type.static)
+    parts = [
+        Part(name, graph, device, state_bytes=state_bytes, draft=draft)
+        for name, graph, (device, _) in zip(names, graphs, stages, strict=True)
+    ]
+    if target.checks_builds and feed is not None:
+        sensed = {name: sensor.evaluate(feed[name].float()) for name, sensor in sensors.items()}
+        parts = list(with_samples(parts, {**feed, **sensed, **buffers}))
+    program = Program(tuple(parts))
     edges = spell_out_edges(options, flat, graphs, joins, lays_out="channels_last" in target.own_options)
     notes = (
         *plan.notes,
@@ -69,12 +85,15 @@ def back(plan: Plan, target: Target, options: Options, trace: Trace, cache: Weig
         *sensor_notes(plan.graph, plan.statistics),
         *host_notes(program.parts, causes),
     )
+    built = tuple((build_on_host if x.device == "host" else build_in_order)(x, target, edges, trace) for x in parts)
+    if options.max_sram and (needed := peak_sram(x.cost for x in built) or 0) > options.max_sram:
+        raise TooLargeError(
+            f"With the weights of all its parts, the program needs {needed:,} bytes of SRAM, and max_sram allows "
+            f"{options.max_sram:,}. Allow more, or choose a memory mode that keeps weights in flash."
+        )
     return Outcome(
         program,
-        tuple(
-            (build_on_host if part.device == "host" else build_in_order)(part, target, edges, trace)
-            for part in program.parts
-        ),
+        built,
         joins,
         plan.graph,
         quantized,

@@ -119,6 +119,7 @@ class Tuner(Generic[Measured]):
     options: Options
     trace: Trace
     measure: Callable[[Outcome], tuple[Measured, Figures]]
+    sample: Feed | None = None  # For the target's own check of a build.
 
     def tune(self, graph: Graph, data: Data, budget: Budget, recipe: Recipe | None) -> Tuned[Measured]:
         calibrated = front(graph, data.fitting, self.target, self.options, self.trace)
@@ -143,16 +144,17 @@ class Tuner(Generic[Measured]):
 
     def price(self, plan: Plan, *, limited: bool) -> Sequence[Cost]:
         changes = {"effort": "fast", "max_sram": self.options.max_sram if limited else None}
-        return [built.cost for built in back(plan, self.target, self.options.model_copy(update=changes), Trace()).built]
+        outcome = back(plan, self.target, self.options.model_copy(update=changes), Trace(), None, draft=True)
+        return [built.cost for built in outcome.built]
 
     def confirm(
         self, exact: Candidate, rounded: Candidate, of: PrecisionOf, *, last: bool
     ) -> tuple[Tuned[Measured], Figures]:
         plan = rounded.plan(of, self.target.scheme)
         if last:
-            outcome = back(plan, self.target, self.options, self.trace)
+            outcome = back(plan, self.target, self.options, self.trace, self.sample)
         else:
-            outcome = back(plan, self.target, self.options.model_copy(update={"effort": "fast"}), Trace())
+            outcome = back(plan, self.target, self.options.model_copy(update={"effort": "fast"}), Trace(), self.sample)
         if rounded.graph is not exact.graph:
             outcome = replace(
                 outcome, float_graph=exact.graph, layers=layer_errors(plan, outcome.quantized, exact.graph)

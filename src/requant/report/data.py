@@ -8,6 +8,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from requant.targets.base import StreamCheck
+
 # JSON has no infinity, so an exact result is given this figure. float32 itself holds about 150 dB.
 EXACT_DB = 200.0
 
@@ -150,6 +152,7 @@ class Facts(BaseModel, frozen=True):
     min_sqnr: float | None = None
     metric: MetricResult | None = None
     emulator: EmulatorResult | None = None
+    stream_check: StreamCheck | None = None
     techniques: tuple[str, ...] = ()  # Those that measured better, and were kept.
 
     # The vendor compiler's estimates for one call.

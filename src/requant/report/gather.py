@@ -22,7 +22,7 @@ from requant.report.tables import tables_of
 from requant.report.text import basis
 from requant.saved.manifest import Manifest
 from requant.search.budget import AUTO_DB, floor
-from requant.targets.base import Target
+from requant.targets.base import StreamCheck, Target, peak_sram
 
 POOR_DB = 20.0
 POOR_EXACT = 0.8
@@ -71,6 +71,7 @@ def gather(
             "min_sqnr": options.min_sqnr,
             "metric": metric,
             "emulator": emulator.result,
+            "stream_check": StreamCheck.of(outcome.built),
             "techniques": decisions.techniques,
             "search": [{**vars(point), "sqnr": bounded(point.sqnr)} for point in decisions.curve],
             "notes": list(dict.fromkeys(all_notes)),
@@ -102,8 +103,8 @@ def gather(
 def _cost(outcome: Outcome) -> dict[str, Any]:
     """Graphs run one after another: time and weights add up, and working memory is used again."""
     costs = [built.cost for built in outcome.built]
-    sums, peaks = ("cycles", "milliseconds", "flash_bytes"), ("sram_bytes", "dram_bytes")
-    total: dict[str, Any] = {}
+    sums, peaks = ("cycles", "milliseconds", "flash_bytes"), ("dram_bytes",)
+    total: dict[str, Any] = {"sram_bytes": peak_sram(costs)}
     for name in sums + peaks:
         if given := [figure for cost in costs if (figure := getattr(cost, name)) is not None]:
             total[name] = sum(given) if name in sums else max(given)

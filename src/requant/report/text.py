@@ -78,7 +78,7 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
     if facts.milliseconds is not None:
         rows.append(("Time", f"{facts.milliseconds:,.{3 if facts.milliseconds < 1 else 2}f} ms", "from those cycles"))
     memory = [
-        ("SRAM", facts.sram_bytes, "working memory at its peak"),
+        ("SRAM", facts.sram_bytes, "all that lies there, at its peak"),
         ("DRAM", facts.dram_bytes, "working memory outside SRAM"),
         ("Flash", facts.flash_bytes, "weights and commands"),
     ]
@@ -91,6 +91,8 @@ def program(facts: Facts) -> list[tuple[str, str]]:
         counts := Counter(bits(x) or "not quantized" for x in facts.layers if x.kind not in _EDGES)
     ):
         rows.append(("Layers", ", ".join(f"{count} {name}" for name, count in counts.most_common())))
+    if facts.stream_check:
+        rows.append(("Command stream", str(facts.stream_check)))
     if facts.techniques:
         rows.append(("Techniques", ", ".join(facts.techniques)))
     for graph in facts.graphs if len(facts.graphs) > 1 else ():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -21,7 +21,7 @@ from requant.saved.calibrated import calibrated
 from requant.saved.convert import array_of, file_inputs, to_file
 from requant.saved.example import drawn, to_bytes
 from requant.saved.manifest import FORMAT_VERSION, Fixed, GraphFile, Joined, Manifest, Port, Shape, State, Tap, Tensor
-from requant.targets.base import Built
+from requant.targets.base import Built, StreamCheck
 from requant.targets.base import Port as BuiltPort
 
 
@@ -87,8 +87,9 @@ def graph_file(part: Part, built: Built, raw: Container[str] = ()) -> GraphFile:
     )
 
 
-def tools(parts: Iterable[Built]) -> dict[str, Any]:
-    return {"requant": version("requant")} | {key: value for built in parts for key, value in built.tools.items()}
+def tools(parts: Sequence[Built]) -> dict[str, Any]:
+    used = {"requant": version("requant")} | {key: value for built in parts for key, value in built.tools.items()}
+    return used | {"stream_check": asdict(check)} if (check := StreamCheck.of(parts)) else used
 
 
 def recipe(options: Options) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -48,6 +48,34 @@ class Cost:
     figures: Mapping[str, int] = field(default_factory=dict)  # Others, under the vendor's names.
 
 
+def peak_sram(costs: Iterable[Cost]) -> int | None:
+    """Of parts that run one after another."""
+    known = [(x.sram_bytes - x.resident_bytes, x.resident_bytes) for x in costs if x.sram_bytes is not None]
+    return max(working for working, _ in known) + sum(resident for _, resident in known) if known else None
+
+
+@dataclass(frozen=True)
+class StreamCheck:
+    """How what is flashed was compared with the simulator, and found to give the same integers."""
+
+    inputs: int
+    with_sample: bool
+    rebuilt: tuple[str, ...]  # The operators that the vendor's compiler first got wrong.
+
+    @classmethod
+    def of(cls, parts: Iterable[Built]) -> StreamCheck | None:
+        """What holds for all that were checked."""
+        if not (checks := [built.check for built in parts if built.check]):
+            return None
+        rebuilt = dict.fromkeys(place for check in checks for place in check.rebuilt)
+        return cls(min(x.inputs for x in checks), all(x.with_sample for x in checks), tuple(rebuilt))
+
+    def __str__(self) -> str:
+        inputs = "a sample and random codes" if self.with_sample else "random codes"
+        again = f"; Vela miscompiled {', '.join(self.rebuilt)}, so that was built again" if self.rebuilt else ""
+        return f"gives the simulator's outputs and accumulators on {self.inputs} inputs, {inputs}{again}"
+
+
 @dataclass(frozen=True)
 class Built:
     """One part of a program, compiled."""
@@ -61,6 +89,7 @@ class Built:
     cost: Cost = Cost()
     tools: Mapping[str, Any] = field(default_factory=dict)  # Versions and settings, as JSON.
     notes: tuple[str, ...] = ()  # What the report must tell the user.
+    check: StreamCheck | None = None
 
 
 class Engine(Protocol):
@@ -74,6 +103,7 @@ class Target(ABC):
     scheme: Scheme
     engines: Mapping[str, str]  # Each engine's name and how the report describes it. The first is the default.
     own_options: frozenset[str]  # Which of the target-specific options it takes.
+    checks_builds = False  # It runs what it builds, and wants each part's sample for that.
     channel_multiple = 1  # A convolution is slower if its channels are no multiple of this.
 
     def takes(self, precision: Precision) -> bool:

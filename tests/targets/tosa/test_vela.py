@@ -130,7 +130,7 @@ def test_a_full_disk_is_named(monkeypatch):
 
     monkeypatch.setattr(Path, "write_bytes", full)
     with pytest.raises(ToolError, match=r"No space left.*TMPDIR"):
-        vela.vela_tflite(b"", settings())
+        run_vela(serialize(small_cnn()), settings())
 
 
 @pytest.mark.parametrize(

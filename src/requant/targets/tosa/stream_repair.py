@@ -11,6 +11,7 @@ from requant.errors import TooLargeError, ToolError
 from requant.ir import Builder, Graph
 from requant.ir.graph import owner
 from requant.numerics.encoding import Array
+from requant.targets.base import StreamCheck
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.serialize import serialize
@@ -22,15 +23,6 @@ from requant.targets.tosa.vela import run_vela
 from requant.targets.tosa.vela_settings import Feature, Settings
 
 _FEATURES: tuple[Feature, ...] = ("chaining", "ifm-reuse", "buffering", "cascading")
-
-
-@dataclass(frozen=True)
-class StreamCheck:
-    """What was checked, for the manifest and the report."""
-
-    inputs: int
-    with_sample: bool
-    rebuilt: tuple[str, ...]  # Where the operators are that Vela first got wrong.
 
 
 def verified(

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from requant.ir import Graph, Node
 from requant.ir.program import Part
 from requant.ir.trace import Trace
+from requant.numerics.encoding import Array
 from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options, chosen
 from requant.precision import Precision
@@ -68,6 +69,7 @@ class Tosa(Target):
 class EthosU(Tosa):
     own_options = Tosa.own_options | {"system_config", "memory_mode", "vela_config", "max_sram", "max_flash"}
     engines: Mapping[str, str] = {**Tosa.engines, "stream": "requant's interpreter of Vela's command stream"}
+    checks_builds = True
 
     def __init__(self, device: Device) -> None:
         self.device, self.name = device, device.name
@@ -83,16 +85,19 @@ class EthosU(Tosa):
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
         laid_out = trace("layout", assign_layout(part.graph, _boundary(part.graph, options)))
         with step("Compiling with Vela"):
-            settings = replace(Settings.of(self.device, options).suited_to(laid_out), state_bytes=_state_bytes(part))
+            settings = replace(Settings.of(self.device, options).suited_to(laid_out), state_bytes=part.state_bytes)
             best = fastest(laid_out, self.chip, settings, options.effort)
-        with step("Checking the command stream"):
-            best, check = verified(best, laid_out, self.chip, None)
+        check = None
+        if not part.draft:
+            with step("Checking the command stream"):
+                best, check = verified(best, laid_out, self.chip, _codes(part, options))
         built, result = _built(part, options, trace("lower", best.integer), best.tosa), best.result
         return replace(
             built,
             files={**built.files, f"{part.name}_vela.npz": result.npz},
             cost=replace(result.cost, layers=best.by_node(part.graph)),
-            tools={**result.tools, "tactics": asdict(best.tactics), "stream_check": asdict(check)},
+            tools={**result.tools, "tactics": asdict(best.tactics)},
+            check=check,
         )
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
@@ -102,8 +107,15 @@ class EthosU(Tosa):
         return Interpreter(StreamProgram.from_npz(files[f"{file.removesuffix('.tosa')}_vela.npz"], inputs | outputs))
 
 
-def _state_bytes(part: Part) -> int:
-    return sum(part.graph.inputs[state.input].type.bytes for state in part.graph.state if state.initial is not None)
+def _codes(part: Part, options: Options) -> dict[str, Array] | None:
+    """The part's sample as its file takes it."""
+    if part.sample is None:
+        return None
+    orders, codes = _boundary(part.graph, options), {}
+    for name, node in part.graph.inputs.items():
+        values = node.encoding.quantize(part.sample[name]) if node.type.encoding else part.sample[name]
+        codes[name] = values.transpose(orders.get(name, range(node.rank)))
+    return codes
 
 
 def _built(part: Part, options: Options, integer: Graph, tosa: bytes) -> Built:

@@ -27,7 +27,7 @@ from requant.targets.tosa.deserialize import boundary, operator_results
 from requant.targets.tosa.devices import DEVICES
 from requant.targets.tosa.vela_settings import MARGIN, Settings
 
-__all__ = ["Settings", "VelaResult", "run_vela", "settings_of", "vela_tflite"]
+__all__ = ["Settings", "VelaResult", "run_vela", "settings_of"]
 
 # How often a smaller arena is tried before Vela is asked for its smallest schedule.
 _ARENA_RETRIES = 5
@@ -111,12 +111,6 @@ def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResul
         f"{settings.memory_mode} allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a "
         "memory mode that keeps less in SRAM."
     )
-
-
-def vela_tflite(tosa: bytes, settings: Settings) -> bytes:
-    """The same program in Vela's TensorFlow Lite container."""
-    with _vela(tosa, settings, "--output-format=tflite") as folder:
-        return (folder / "model_vela.tflite").read_bytes()
 
 
 def _compile(tosa: bytes, settings: Settings) -> VelaResult:

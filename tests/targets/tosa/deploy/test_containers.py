@@ -10,7 +10,7 @@ from requant.errors import DataError, Error
 from requant.targets.tosa.deploy import export
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.stream import Interpreter, StreamProgram
-from requant.targets.tosa.vela import settings_of, vela_tflite
+from requant.targets.tosa.vela import _vela, settings_of
 
 
 def test_tflite_has_the_manifests_tensors_at_velas_offsets(saved):
@@ -53,7 +53,8 @@ def regions(data):
 def test_tflite_is_velas_own_but_for_arenas_that_do_not_overlap(saved):
     data = export("tflite", saved.manifest, saved.files)["model_vela.tflite"]
     kind, tensors = regions(data)
-    velas_kind, velas = regions(vela_tflite(saved.files["model.tosa"], settings_of(saved.manifest["tools"])))
+    with _vela(saved.files["model.tosa"], settings_of(saved.manifest["tools"]), "--output-format=tflite") as folder:
+        velas_kind, velas = regions((folder / "model_vela.tflite").read_bytes())
     assert (kind, tensors[:2]) == (velas_kind, velas[:2])
     arena, fast = (b"scratch", saved.arena_size, 0), (b"scratch_fast", saved.fast_size, saved.arena_size)
     assert tensors[2:] == [arena, fast if "u85" in saved.manifest["target"] else arena]
