@@ -156,7 +156,6 @@ def compile(
         feeder.check(evaluating)
         unseen = feeder.repeatable(evaluating)
     data = divide(captured.graph, samples, unseen, options)
-    quiet = data.quiet if evaluation is None else ()  # Evaluation samples are all scored.
     scored = [feeder.example] if data.judged is None else data.judged
     # Read before the long work, so that a sample of the wrong form is refused at once.
     traced = [item for item in Head(scored, _TRACED_SAMPLES) if item is not RESET]
@@ -172,6 +171,7 @@ def compile(
         if independent_rows(manifest, captured.reference, feeder, traced):
             manifest = manifest.model_copy(update={"batch": feeder.batch})
         runner = Runner(manifest, {name: file for built in outcome.built for name, file in built.files.items()})
+        quiet = data.quiet if evaluation is None else ()  # Evaluation samples are all scored.
         measuring = bar(scored, "Measuring accuracy")
         accuracy = measure(runner, outcome.float_graph, captured.reference, feeder, measuring, quiet=quiet)
         figures, emulator = Figures(accuracy.sqnr, weakest=accuracy.weakest), None

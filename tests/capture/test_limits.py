@@ -112,3 +112,36 @@ def test_a_file_with_packed_weights_loads(tmp_path):
     ao.quantize_(model, ao.Int8WeightOnlyConfig())
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
     assert torch.equal(open_model(tmp_path / "model.pt2").module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"), [(nn.Upsample(scale_factor=3000), (1, 8, 4, 4)), (nn.ReLU(), (10**6, 10**6))]
+)
+def test_the_limits_come_before_any_run_on_real_tensors(model, shape):
+    def refuse_real(_, args):
+        if type(args[0]) is torch.Tensor:
+            pytest.fail("The model ran.")
+
+    model.register_forward_pre_hook(refuse_real)
+    with pytest.raises(requant.Error, match="one tensor"):
+        requant.compile(model.eval(), [torch.zeros(()).expand(shape)], "cpu")
+
+
+def test_a_list_of_results_for_each_row_takes_only_its_own_batch():
+    model = module(lambda self, x: list(self.layer(x).split(1)), layer=linear())
+    data = [torch.linspace(-1, 1, 6).roll(shift)[None] for shift in range(6)]
+    compiled = requant.compile(model, data, "cpu", effort="fast")
+    assert sqnr(model(data[0])[0].detach(), compiled(data[0])[0]) > 30
+    with pytest.raises(requant.Error, match="cannot run"):
+        compiled(torch.ones(2, 6))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_product_past_32_bits_is_refused_on_tosa(fused, monkeypatch):
+    monkeypatch.setattr("requant.targets.tosa.simulate.simulator._should_compile", lambda elements: fused)
+    data = [(torch.arange(3) + shift, torch.arange(3)) for shift in range(4)]
+    compiled = requant.compile(module(lambda self, a, b: a * b + 1), data, "tosa", effort="fast")
+    large = torch.full((3,), 100_000)
+    assert compiled(large, -large // 5).tolist() == [-1_999_999_999] * 3
+    with pytest.raises(requant.Error, match="32 bits"):
+        compiled(large, large)

@@ -18,7 +18,7 @@ from tests.support.small_models import sqnr
 def build(graph, feeds, options):
     """What `requant.compile` builds, with no measurement of it."""
     tuner = Tuner(find_target(options.target), options, Trace(), lambda outcome: (None, Figures()))
-    return tuner.tune(graph, Data(feeds, feeds, "calibration"), Budget(), None).outcome
+    return tuner.tune(graph, Data(feeds, feeds, "calibration", graph), Budget(), None).outcome
 
 
 def outcome_of(model, draw, target="tosa", precision="a8w8", **options):

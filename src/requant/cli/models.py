@@ -44,12 +44,12 @@ def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedP
     if suffix in FOREIGN:
         raise DataError(
             f"{source} is {FOREIGN[suffix]} model, and requant compiles PyTorch. Give the model that it came from, "
-            "as file.py:name or as a .pt2 file from torch.export.save."
+            "as file.py:name or as a .pt2 file from torch.export.save that you trust."
         )
     if suffix in WEIGHTS:
         raise DataError(
             f"{source} is a checkpoint, which holds weights and not what to compute. "
-            f"Give the model's code as file.py:name with --weights {source}, or a .pt2 file from torch.export.save."
+            f"Give the model's code as file.py:name with --weights {source}, or a .pt2 file that you trust."
         )
     if suffix == ".py":
         raise DataError(f"Say which model of {source} to take, as {source}:name.")

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from requant.data.arguments import as_tensor, converted, is_array
 from requant.data.optional import role
 from requant.errors import DataError
+from requant.ir.limits import LimitError, check_call, check_shape
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -125,6 +126,7 @@ def _in_model_dtypes(model: nn.Module, call: Call, explicit: bool) -> tuple[Call
             tensor = as_tensor(value, "a leaf")
         except DataError as error:
             raise DataError(f"The example cannot be used: {error}.") from None
+        check_shape("An input", tensor.shape)
         foreign = tensor.is_floating_point() and tensor.dtype not in floats
         return tensor.to(real if foreign else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -177,9 +179,13 @@ def _trial(model: nn.Module, call: Call) -> list[Tensor] | None:
     """The tensors that a copy of the model returns, or None if it fails."""
     args, kwargs = copy.deepcopy(call)
     try:
-        twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
+        weights = {id(weight): weight for weight in model.parameters()}
+        check_call(copy.deepcopy(model, dict(weights)).eval(), args, kwargs)
+        twin = copy.deepcopy(model, weights).eval()
         with torch.no_grad():
             return [leaf for leaf in pytree.tree_leaves(twin(*args, **kwargs)) if isinstance(leaf, Tensor)]
+    except LimitError:
+        raise
     except Exception:
         return None
 

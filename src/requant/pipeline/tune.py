@@ -53,7 +53,13 @@ class Data:
     fitting: Samples
     judged: Samples  # What a search goes by.
     kind: Literal["evaluation", "held-out", "calibration"]
-    quiet: Sequence[Feed | Reset] = ()  # The few samples that are emulated or scored may lack these.
+    graph: Graph
+    everything: Samples = None  # The evaluation samples, or else all calibration samples.
+
+    @cached_property
+    def quiet(self) -> Sequence[Feed | Reset]:
+        """The few samples that are emulated or scored may lack these."""
+        return quiet_samples(self.everything or (), self.graph)
 
     @cached_property
     def scored(self) -> int:
@@ -95,20 +101,20 @@ def divide(graph: Graph, samples: Samples, evaluation: Samples, options: Options
     """Without evaluation data, a search holds samples out. So does its replay, to give the same program."""
     if evaluation is not None:
         kind: Literal["calibration", "evaluation"] = "calibration" if evaluation is samples else "evaluation"
-        return Data(samples, evaluation, kind, quiet_samples(evaluation, graph))
+        return Data(samples, evaluation, kind, graph, evaluation)
     if samples is None:
-        return Data(None, None, "calibration")
-    quiet = quiet_samples(samples, graph)
+        return Data(None, None, "calibration", graph)
     if not searches(options) or (shares := hold_out(samples, bool(graph.state))) is None:
         work = _SCORED_WORK // 2 if options.effort == "fast" else _SCORED_WORK
         affordable = work // max(sum(map(multiplications, graph.operations)), 1)
-        return Data(samples, Head(samples, min(max(affordable, _FEWEST_SCORED), _MOST_SCORED)), "calibration", quiet)
+        scored = Head(samples, min(max(affordable, _FEWEST_SCORED), _MOST_SCORED))
+        return Data(samples, scored, "calibration", graph, samples)
     # Here a refusal can still give the sample's own number.
     try:
         sum(1 for _ in finite(samples))
     except DataError:
         sum(1 for _ in finite(samples, mask_input_candidates(simplify(graph))))
-    return Data(*shares, "held-out", quiet)
+    return Data(*shares, "held-out", graph, samples)
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,10 @@ class Tally:
         )
 
 
+class _OtherResultsError(DataError):
+    """The number of results depends on the input, as that of a list with one for each row does."""
+
+
 def measure(
     runner: Runner,
     graph: Graph,
@@ -180,6 +184,8 @@ def independent_rows(manifest: Manifest, reference: Reference, feeder: Feeder, f
     model = reference()
     try:
         together = _float_outputs(model, feeder, {**first, **{n: torch.cat([first[n], second[n]]) for n in names}}, 0)
+    except _OtherResultsError:
+        return False
     except Error:
         return True
     alone = _float_outputs(model, feeder, second, 0)
@@ -219,6 +225,11 @@ def _float_outputs(model: Callable[..., Any], feeder: Feeder, feed: Feed, index:
         raise DataError(
             f"The float model fails on sample {index}: {type(error).__name__}: {error}. Mend it or leave it out."
         ) from error
+    if len(leaves) != len(feeder.signature.outputs):
+        raise _OtherResultsError(
+            f"The float model gives {len(leaves)} results for sample {index}, and {len(feeder.signature.outputs)} for "
+            "the example. Return the same number each time, such as by stacking them."
+        )
     outputs = {leaf.name: value for leaf, value in zip(feeder.signature.outputs, leaves, strict=True) if leaf.name}
     if any(value.isnan().any() for value in outputs.values()) and any(x.isinf().any() for x in feed.values()):
         raise DataError(

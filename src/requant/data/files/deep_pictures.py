@@ -53,7 +53,8 @@ def _upright(file: Any, raw_mode: str | None = None) -> Array:
             tile._replace(args=raw_mode if isinstance(tile.args, str) else (raw_mode, *tile.args[1:]))
             for tile in file.tile
         ]
-    return np.atleast_3d(np.asarray(ImageOps.exif_transpose(file)))
+    values: Array = np.atleast_3d(np.asarray(ImageOps.exif_transpose(file)))
+    return values
 
 
 def _netpbm(path: Path, file: Any) -> tuple[Array, int] | None:

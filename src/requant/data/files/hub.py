@@ -54,6 +54,8 @@ def loading(
 
 def whole_model(kind: Any, source: str, config: Any, unused: tuple[str, ...] = (), **options: Any) -> Any:
     """In float32 and in plain PyTorch, with no weight left random but those that start with one of `unused`."""
+    if getattr(config, "quantization_config", None):  # Its loader may fetch kernels from the Hub, which are code.
+        raise DataError(f"{source} was quantized for another runtime. Give the float model that it came from.")
     # A config may name a kernel on the Hub, which is code. None replaces that by PyTorch's own.
     options |= {"attn_implementation": None, "experts_implementation": None, "use_kernels": False}
     model, loaded = kind.from_pretrained(
@@ -71,7 +73,7 @@ def load_model(source: str) -> Any:
         modules, folder = _sentence_modules(source)
         config_in = partial(_json, source, "config.json")
         after = after_transformer(modules, config_in, partial(_weights, source)) if modules else None
-        options = {"subfolder": folder, "trust_remote_code": False}
+        options: dict[str, Any] = {"subfolder": folder, "trust_remote_code": False}
         config = transformers.AutoConfig.from_pretrained(source, **options)
         config.use_cache = False
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)

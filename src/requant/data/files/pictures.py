@@ -57,7 +57,7 @@ def _frames(path: Path, file: Image.Image) -> int:
 def _with_channels(values: Array, white: int, channels: int) -> Array:
     colour = np.broadcast_to(values[..., :3], (*values.shape[:2], 3))
     if channels == 1:
-        return np.rint(colour @ LUMA).astype(np.int32)[..., None]
+        return np.asarray(np.rint(colour @ LUMA), np.int32)[..., None]
     alpha = values[..., 3:] if values.shape[2] == 4 else np.full_like(values[..., :1], white)
     return np.dstack([colour, alpha])[..., :channels].astype(np.int32)
 
@@ -73,7 +73,8 @@ def fitted(picture: Picture, size: tuple[int, ...] | None, resize: tuple[int, ..
         high, wide = resize if len(resize) == 2 else (side * resize[0] // min(sides) for side in sides)
         eight_bits = values.dtype == np.uint8
         planes = [values.squeeze(2) if values.shape[2] == 1 else values] if eight_bits else values.transpose(2, 0, 1)
-        values = np.dstack([Image.fromarray(plane).resize((wide, high), Image.Resampling.BILINEAR) for plane in planes])
+        resized = (Image.fromarray(plane).resize((wide, high), Image.Resampling.BILINEAR) for plane in planes)
+        values = np.dstack([np.asarray(plane) for plane in resized])
 
     high, wide = values.shape[:2]
     height, width = size or (resize * 2)[:2] or (high, wide)

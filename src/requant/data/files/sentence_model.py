@@ -84,7 +84,7 @@ class SentenceModel(nn.Module):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> Any:
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        has_types = token_type_ids is not None and getattr(self.config, "type_vocab_size", 0)
+        has_types = token_type_ids is not None and bool(getattr(self.config, "type_vocab_size", None))
         types = {"token_type_ids": token_type_ids} if has_types else {}
         tokens = self.transformer(input_ids=input_ids, attention_mask=mask, **types)[0]
         return self.head(self.pooling(tokens, mask))[:, : self.dimensions]

@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from requant.errors import DataError
 from requant.ir import Graph, Node
 from requant.numerics.encoding import Array
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.simulate import Simulator, UndefinedError
+from requant.targets.tosa.simulate.plain import with_checked_products
 from requant.targets.tosa.stream import Interpreter, StreamError, StreamProgram
 
 _SMALL_GRAPH = 1 << 21  # Elements in all tensors. Past this, two inputs have to do.
@@ -44,16 +46,16 @@ def probe_inputs(graph: Graph, plain: Container[str], sample: Mapping[str, Array
 def check_stream(graph: Graph, program: StreamProgram, inputs: Mapping[str, Array]) -> int:
     """Raise a StreamError unless both give the same integers. Returns on how many of the inputs they were compared.
 
-    An input for which TOSA defines no result, such as one that overflows an integer, is left out.
+    An input for which TOSA defines no result, or that overflows an integer, is left out.
     """
-    count = len(next(iter(inputs.values()))) if inputs else 1
+    graph, count = with_checked_products(graph), len(next(iter(inputs.values()))) if inputs else 1
     try:
         _compare(graph, program, inputs)
         return count
-    except UndefinedError:
+    except (UndefinedError, DataError):
         compared = 0
         for index in range(count):
-            with suppress(UndefinedError):
+            with suppress(UndefinedError, DataError):
                 _compare(graph, program, {name: x[index : index + 1] for name, x in inputs.items()})
                 compared += 1
         if not compared:

@@ -11,6 +11,7 @@ from requant.errors import TooLargeError, ToolError
 from requant.ir import Builder, Graph
 from requant.ir.graph import owner
 from requant.numerics.encoding import Array
+from requant.ops import Reshape
 from requant.targets.base import StreamCheck
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.deserialize import deserialize
@@ -51,14 +52,20 @@ def verified(
 
 
 def _safer(trial: Trial, laid_out: Graph, index: int) -> Iterator[tuple[Tactics, Settings]]:
-    """The cheapest first: isolate the operator, then do without one of Vela's optimizations, then everything."""
+    """Isolate the operator, do without one of Vela's optimizations, isolate its neighbours too, and do all of it."""
     tactics, settings, node = trial.tactics, trial.result.settings, laid_out.operations[index]
     yield replace(tactics, isolated=(*tactics.isolated, node.name)), settings
     for feature in _FEATURES:
         if feature not in settings.disabled:
             yield tactics, replace(settings, disabled=(*settings.disabled, feature))
-    neighbours = (x.name for x in (*node.inputs, node, *laid_out.readers[node]) if x.inputs)
-    yield replace(tactics, isolated=(*tactics.isolated, *neighbours)), replace(settings, disabled=_FEATURES)
+    readers = list(laid_out.readers[node])
+    for reader in readers:  # Vela sees through a reshape.
+        readers += laid_out.readers[reader] if isinstance(reader.op, Reshape) else []
+    wider = replace(
+        tactics, isolated=(*tactics.isolated, *(x.name for x in (*node.inputs, node, *readers) if x.inputs))
+    )
+    yield wider, settings
+    yield wider, replace(settings, disabled=_FEATURES)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from requant.targets.tosa.prepare import prepare
 from requant.targets.tosa.scheme import TosaScheme
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
+from requant.targets.tosa.simulate.plain import with_checked_products
 from requant.targets.tosa.stream import Interpreter, StreamProgram
 from requant.targets.tosa.stream_repair import verified
 from requant.targets.tosa.trials import fastest, spell
@@ -63,7 +64,7 @@ class Tosa(Target):
         return _built(part, options, integer, serialize(integer))
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
-        return Simulator(deserialize(files[file]))
+        return Simulator(with_checked_products(deserialize(files[file])))
 
 
 class EthosU(Tosa):

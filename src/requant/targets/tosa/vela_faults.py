@@ -40,14 +40,15 @@ def isolate(graph: Graph, chip: Chip, names: Container[str]) -> Graph:
     def is_isolated(node: Node) -> bool:
         return owner(node.name, names) in names
 
+    def copied(emit: Emitter, x: Node) -> Node:
+        """On both sides of a RESHAPE."""
+        return emit.copied(emit.before_reshape(x, emit.copied) if isinstance(x.op, tosa.Reshape) else x)
+
     def remedy(emit: Emitter, node: Node) -> Node | None:
         if not is_isolated(node):
             return None
         moves = isinstance(node.op, tosa.Movement)
-        operands = [
-            emit.before_reshape(x, emit.copied) if not x.is_constant and (moves or not is_isolated(x)) else x
-            for x in node.inputs
-        ]
+        operands = [x if x.is_constant or (is_isolated(x) and not moves) else copied(emit, x) for x in node.inputs]
         if isinstance(node.op, tosa.Convolution):
             return _padded_first(emit, replace(node, inputs=tuple(operands)), (0, 1))
         result = emit.add(node.op, *operands)

@@ -18,6 +18,7 @@ from requant.targets.tosa import dialect
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.simulate import machine
 from requant.targets.tosa.simulate.machine import BLOCK, Code
+from requant.targets.tosa.simulate.plain import CheckedMul
 from requant.targets.tosa.simulate.threads import in_parallel
 
 # A code and its numbers. A node or an array among them stands for that tensor.
@@ -126,6 +127,8 @@ def _instructions(node: Node) -> list[Instruction] | None:
                 return [(Code.TABLE8 if node.dtype is I8 else Code.TABLE16, entries)]
         case dialect.Binary("ADD" | "SUB" | "MAXIMUM" | "MINIMUM" as name):
             return [(Code[name], node.dtype.bits)]
+        case CheckedMul():  # A sum checks its range.
+            return [(Code.MUL, 0), (Code.LOAD, np.zeros((1,) * (node.rank + 1), np.int32)), (Code.ADD, 32)]
         case dialect.Mul(shift) if 0 <= shift <= 63:
             wraps = not shift and node.inputs[0].dtype is node.dtype is I32
             return [(Code.MUL, shift), (Code.WRAP, 32)] if wraps else [(Code.MUL, shift)]

@@ -8,13 +8,14 @@ each partial one. Those can only overflow first past 65,536 terms.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import reduce, singledispatch
 from typing import Any
 
 import numpy as np
 
 from requant.errors import DataError, Error
-from requant.ir import DType, Node, Op
+from requant.ir import Builder, DType, Graph, Node, Op, rewrite
 from requant.numerics.encoding import Array
 from requant.targets.tosa import dialect
 from requant.targets.tosa.dialect import I8, I16, I32, Pair, Sides
@@ -219,6 +220,30 @@ def _mul(op: dialect.Mul, node: Node, a: Array, b: Array) -> Array:
         return _wrap(product, node.dtype)
     _within(np.array(op.shift), (0, 63), "the shift")
     return _within(_shift_rounding_up(product, op.shift), I32.bounds, "the product")
+
+
+@dataclass(frozen=True)
+class CheckedMul(dialect.Mul):
+    """An int32 product that must not wrap around, although TOSA lets it."""
+
+
+def with_checked_products(graph: Graph) -> Graph:
+    def checked(builder: Builder, node: Node) -> Node | None:
+        wraps = node.op == dialect.Mul(0) and node.inputs[0].dtype is I32
+        return builder.add(CheckedMul(), *node.inputs) if wraps else None
+
+    return rewrite(graph, checked)
+
+
+@compute.register
+def _checked_mul(op: CheckedMul, node: Node, a: Array, b: Array) -> Array:
+    product = _wide(a) * b
+    if (outside := product[product != product.astype(np.int32)]).size:
+        raise DataError(
+            f"The product {node.name} reaches {outside[0]:,}, and the target holds integers in 32 bits. "
+            "Keep the numbers smaller, or compute them outside the model."
+        )
+    return product
 
 
 @compute.register

@@ -57,7 +57,10 @@ def elementwise(operation: Operation, parameter: int) -> None:
     multiplier, shift = (1, 0) if operation.scales_by_channel else scale_of(operation.registers, "OFM_SCALE")
     if operation.ifm.bits == 32 and (mode is Mode.MUL or not operation.u85):
         multiplier = 1
-    operation.store(_FUNCTIONS[mode](*operands), multiplier, shift)
+    result = _FUNCTIONS[mode](*operands)
+    if mode is Mode.MUL and not shift and operation.ofm.bits == 32 and (result != result.astype(np.int32)).any():
+        raise StreamError("a product does not fit 32 bits")
+    operation.store(result, multiplier, shift)
 
 
 def _operand(operation: Operation, source: FeatureMap, broadcast: int, scalar: bool) -> Array:
