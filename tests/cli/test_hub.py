@@ -77,6 +77,12 @@ def test_a_kernel_that_a_config_names_is_not_fetched(tmp_path, monkeypatch, key,
     assert not fetched
 
 
+def test_a_config_that_names_a_quantizer_is_refused(tmp_path):
+    transformers.LlamaConfig(quantization_config={"quant_method": "eetq"}).save_pretrained(tmp_path)
+    with pytest.raises(DataError, match="quantized for another runtime"):
+        open_decoder(str(tmp_path), False)
+
+
 def sentence_folder(path, pooling, after=(), inner=""):
     config = transformers.BertConfig(
         vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8

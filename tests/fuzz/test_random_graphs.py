@@ -17,10 +17,12 @@ from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.targets.registry import find_target
+from requant.targets.tosa.devices import DEVICES
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.target import Tosa
 from tests.support.compiling import build
 from tests.support.integer_graphs import assert_same
+from tests.support.random_cnns import random_cnn
 from tests.support.random_models import cases
 
 EXAMPLES = int(os.environ.get("REQUANT_FUZZ_EXAMPLES", "20"))
@@ -40,7 +42,7 @@ def check(case, target_name, channels_last):
     options = Options(
         target=target_name, effort="fast", precision=case.precision, overrides=overrides, channels_last=channels_last
     )
-    outcome = build(captured.graph, feeds, options)  # Vela must take it, or this raises.
+    outcome = build(captured.graph, feeds, options)
     assert_float_agreement(case.model, outcome.float_graph, feeds[0])
     assert_reference_agreement(target, outcome)
     assert_each_operator_rounds_well(target, outcome.program.parts[0].graph, feeds[0])
@@ -64,9 +66,10 @@ def assert_reference_agreement(target, outcome):
             drawn = generator.integers(*ends, shape, endpoint=True), generator.choice(ends, shape)
             inputs[name] = np.stack([*drawn, *(np.full(shape, end) for end in ends)]).astype(port.dtype)
     if inputs:
-        found = target.open(built.file, built.files, "simulator")(inputs)
         expected = run_reference(built.files[built.file], [{n: x[i] for n, x in inputs.items()} for i in range(4)])
-        assert_same(found, {name: np.stack([outputs[name] for outputs in expected]) for name in found})
+        for engine in ("simulator", "stream"):
+            found = target.open(built.file, built.files, engine)(inputs)
+            assert_same(found, {name: np.stack([outputs[name] for outputs in expected]) for name in built.outputs})
 
 
 def assert_each_operator_rounds_well(target, graph, feed):
@@ -118,6 +121,6 @@ def assert_each_operator_rounds_well(target, graph, feed):
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-@given(cases(), st.sampled_from(["ethos-u55-128", "ethos-u85-256"]), st.booleans())
-def test_a_random_graph_is_right_in_float_in_integers_and_through_vela(case, target_name, channels_last):
+@given(cases() | st.randoms(use_true_random=True).map(random_cnn), st.sampled_from(list(DEVICES)), st.booleans())
+def test_a_random_graph_is_right_in_float_in_integers_and_in_its_command_stream(case, target_name, channels_last):
     check(case, target_name, channels_last)

@@ -200,3 +200,8 @@ def test_bad_configuration_files(tmp_path, text, message):
     (tmp_path / "board.ini").write_text(text)
     with pytest.raises(Error, match=message):
         settings(vela_config=tmp_path / "board.ini", system_config="Board", memory_mode="Small")
+
+
+def test_a_dedicated_sram_of_no_stated_size_is_bounded():
+    assert settings(U85, memory_mode="Dedicated_Sram").sram_limit == 384 * 1024
+    assert settings(U85, memory_mode="Dedicated_Sram", max_sram=2**20).sram_limit == 2**20

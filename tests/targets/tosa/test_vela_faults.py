@@ -9,8 +9,16 @@ from torch import nn
 
 import requant
 from requant.errors import ToolError
+from requant.options import Options
+from requant.targets.registry import find_target
+from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa import stream_repair, vela_faults
-from requant.targets.tosa.stream import StreamError
+from requant.targets.tosa.dialect import I32
+from requant.targets.tosa.serialize import serialize
+from requant.targets.tosa.stream import StreamError, StreamProgram
+from requant.targets.tosa.stream_check import check_stream, probe_inputs
+from requant.targets.tosa.vela import Settings, run_vela
+from tests.support.integer_graphs import Net
 from tests.support.programs import run_files
 from tests.support.small_models import draws, module, seeded
 
@@ -86,19 +94,12 @@ CASES = {
     ),
     "two tables": (
         "_two_tables_in_a_chain",
-        function(lambda self, x: (x.tanh() + self.offset).sigmoid(), offset=lambda: torch.randn(1, 1, 8, 5)),
-        (1, 4, 8, 5),
+        function(lambda self, x: (x.tanh() + self.offset).sigmoid(), offset=lambda: torch.randn(1, 1, 8, 1)),
+        (1, 16, 8, 13),
         U85,
         {"precision": "a16w8", "channels_last": False},
     ),
     "five axes": ("_elementwise_past_four_axes", interleaved, (1, 8, 6, 6), U85, {}),
-    "widened slice": (
-        "_widening_alone",
-        function(lambda _, x: x[..., 2:9].argmax(-1)),
-        (1, 3, 12),
-        U55,
-        {"precision": "a16w8"},
-    ),
 }
 
 
@@ -150,3 +151,18 @@ def test_a_stream_that_stays_wrong_is_refused_with_its_module(options, monkeypat
     model = seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)))
     with pytest.raises(ToolError, match=r"Vela miscompiles Table in module 1 .* for ethos-u55-128"):
         requant.compile(model, draws(16, 1, 4), U55, **options)
+
+
+def test_a_slice_that_is_widened_beside_an_int32_operand():
+    net, target = Net(), find_target(U55)
+    rows = net.add(tosa.Slice((0, 0, 3, 0), (1, 1, 5, 8)), net.tensor("x", (1, 1, 9, 8)))
+    wide = net.add(tosa.Rescale(I32, (3 << 29,), (28,), 7), rows)
+    graph = net.finish({"y": net.add(tosa.Binary("ADD"), wide, net.constant(np.full((1, 1, 1, 8), 70_000), dtype=I32))})
+
+    def check(lowered):
+        npz = run_vela(serialize(lowered), Settings.of(target.device, Options(target=U55))).npz
+        check_stream(graph, StreamProgram.from_npz(npz), probe_inputs(graph, ()))
+
+    check(vela_faults.avoid_faults(graph, target.chip))
+    with pytest.raises(StreamError):
+        check(graph)

@@ -135,7 +135,7 @@ class TestPlantedFaults:
 
     def test_each_removed_wait(self, target):
         graph = network(I8)
-        program = program_of(graph, target, arena_cache_size=16_000)  # So that buffers are used again.
+        program = program_of(graph, target, arena_cache_size=12_000)  # So that buffers are used again.
         waits = [(at, code) for at, code, _ in operations(program) if code in (Opcode.DMA_WAIT, Opcode.KERNEL_WAIT)]
         assert len({code for _, code in waits}) == 2
         for at, _ in waits:
