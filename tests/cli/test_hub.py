@@ -79,7 +79,7 @@ def test_a_kernel_that_a_config_names_is_not_fetched(tmp_path, monkeypatch, key,
 
 def test_a_config_that_names_a_quantizer_is_refused(tmp_path):
     transformers.LlamaConfig(quantization_config={"quant_method": "eetq"}).save_pretrained(tmp_path)
-    with pytest.raises(DataError, match="quantized for another runtime"):
+    with pytest.raises(requant.Error, match="quantized for another runtime"):
         open_decoder(str(tmp_path), False)
 
 
