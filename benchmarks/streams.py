@@ -71,6 +71,11 @@ def cases(file, json_file, markdown_file):
     harness.publish(rows, json_file, markdown_file)
 
 
+def _has_layer(model, glob):
+    """Another step may compute nothing, and an override of that is refused."""
+    return bool(list(model.get_submodule(glob.rstrip("*")).parameters()))
+
+
 def outcome(kind, seed):
     """What becomes of one random model, on a random chip, width and memory mode."""
     choose = random.Random(f"{kind} {seed}")
@@ -79,7 +84,7 @@ def outcome(kind, seed):
     options = {
         "memory_mode": choose.choice(["Shared_Sram", "Sram_Only", *dedicated]),
         "precision": case.precision,
-        "overrides": case.overrides,
+        "overrides": {glob: name for glob, name in case.overrides.items() if _has_layer(case.model, glob)},
         "channels_last": choose.choice([False, True]),
         "effort": "fast",
     }
