@@ -13,7 +13,7 @@ from ethosu.vela.tflite.Model import Model
 
 from benchmarks import harness
 from benchmarks.harness import Figure
-from requant.targets.tosa.stream import Interpreter, Placement, StreamProgram
+from requant.targets.ethos_u.stream import Interpreter, Placement, StreamProgram
 
 
 def c_array(file):

@@ -34,7 +34,7 @@ from requant.precision import FLOAT
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import make_plan
 from requant.quantize.ranges import RangePolicy
-from requant.saved.runner import Runner
+from requant.runtime.runner import Runner
 from requant.targets.registry import find_target
 
 CONTEXT, CHUNK, PASSAGE, HTP = 256, 64, 128, "htp-sm8650"

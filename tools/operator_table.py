@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
-from requant.capture import capture
+from requant.codegen.checks import objections
+from requant.frontends.torch import capture
 from requant.ops.pointwise import FUNCTIONS, Pointwise
-from requant.pipeline.checks import objections
 from requant.precision import Precision
 from requant.simplify import simplify
 from requant.targets.registry import find_target

@@ -21,8 +21,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from requant.api import compile
-    from requant.capture import register_pointwise
     from requant.compiled import Compiled
+    from requant.frontends.torch import register_pointwise
     from requant.llm.compile import compile_llm
     from requant.llm.load import load
     from requant.llm.model import LanguageModel

@@ -12,14 +12,17 @@ from typing import Any, Literal
 from torch import nn
 from torch.export import ExportedProgram
 
-from requant.capture import capture, open_model
+from requant.codegen.build import Outcome
+from requant.codegen.checks import check_options
+from requant.codegen.describe import describe, example_file
+from requant.codegen.describe import recipe as recipe_options
 from requant.compiled import Compiled
 from requant.data.example import example_for
 from requant.data.samples import Feeder, Source
 from requant.errors import AccuracyWarning, DataError, Error
+from requant.frontends.torch import capture, open_model
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline import Outcome, check_options
 from requant.pipeline.calibration import calibration_warnings
 from requant.pipeline.tune import Tuner, divide
 from requant.progress import bar
@@ -30,10 +33,8 @@ from requant.report.gather import gather, least_sqnr
 from requant.report.metric import check_metric, scored_by
 from requant.report.report import Report
 from requant.reset import RESET
-from requant.saved.describe import describe, example_file
-from requant.saved.describe import recipe as recipe_options
-from requant.saved.folder import EXAMPLE, RECIPE, REPORT, json_bytes, parse, read_folder
-from requant.saved.runner import Runner
+from requant.runtime.folder import EXAMPLE, RECIPE, REPORT, json_bytes, parse, read_folder
+from requant.runtime.runner import Runner
 from requant.search.budget import Budget, Figures
 from requant.search.holdout import Head
 from requant.search.recipe import Recipe, architecture, read_recipe

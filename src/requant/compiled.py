@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from requant import manifest as saved
+from requant.codegen.example import from_bytes, to_bytes, tried
 from requant.data.arguments import as_tensor, batched, check_fixed, converted, is_array, misfit, rows_of
 from requant.data.nesting import fill
 from requant.errors import AccuracyWarning, DataError
 from requant.numerics.encoding import Array
 from requant.report.html import page
 from requant.report.report import Report
-from requant.saved import manifest as saved
-from requant.saved.convert import array_of, exactly, from_file, to_file
-from requant.saved.example import from_bytes, to_bytes, tried
-from requant.saved.folder import EXAMPLE, PAGE, REPORT, json_bytes, write_folder
-from requant.saved.formats import with_formats
-from requant.saved.runner import Runner
-from requant.saved.saturation import Range, far_message
+from requant.runtime.convert import array_of, exactly, from_file, to_file
+from requant.runtime.folder import EXAMPLE, PAGE, REPORT, json_bytes, write_folder
+from requant.runtime.formats import with_formats
+from requant.runtime.runner import Runner
+from requant.runtime.saturation import Range, far_message
 
 
 class Compiled:

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import requant
-from requant.capture import capture
 from requant.data.example import example_for
 from requant.data.samples import Feeder, Source
+from requant.frontends.torch import capture
 from tests.support.small_models import draws, linear, mlp, module, seeded
 
 ROWS = torch.cat(draws(10, 1, 6))

@@ -10,14 +10,14 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from requant import ops
-from requant.capture import capture
+from requant.frontends.torch import capture
 from requant.ir import Role
 from requant.ir.evaluate import Interpreter, tensor_of
 from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.options import Options
+from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.registry import find_target
-from requant.targets.tosa.devices import DEVICES
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.target import Tosa
 from tests.support.compiling import build

@@ -13,7 +13,7 @@ import requant
 from benchmarks.oracles import Reference
 from requant.llm.layout import DECODE
 from requant.llm.settings import Settings
-from requant.targets.onnx import qnn
+from requant.targets.htp import qnn
 from tests.support.decoders import CHAT, compiled, decoder, texts, tokenizer, tokens
 
 HTP, U85 = "htp-sm8650", "ethos-u85-256"

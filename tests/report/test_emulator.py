@@ -2,7 +2,7 @@ import pytest
 
 import requant
 from requant.report import emulator
-from requant.targets.onnx import qnn
+from requant.targets.htp import qnn
 from tests.support.small_models import draws, linear
 
 HTP, SAMPLES = "htp-v73", draws(8, 16, 6)

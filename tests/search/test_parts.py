@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from torch import nn
 
-from requant.capture import capture
+from requant.frontends.torch import capture
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.pipeline.front import front

@@ -68,7 +68,7 @@ def test_the_program_gives_what_the_whole_one_does(target, precision, monkeypatc
         return requant.compile(classifier(), samples(sentence), target, precision=precision, effort="fast")
 
     short = compiled()
-    monkeypatch.setattr("requant.pipeline.back.drop_unread_rows", lambda graph: graph)
+    monkeypatch.setattr("requant.codegen.build.drop_unread_rows", lambda graph: graph)
     whole, sample = compiled(), seeded(sentence, 5)
     assert torch.equal(short(*sample), whole(*sample))
     if target != "cpu":

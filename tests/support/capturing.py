@@ -4,7 +4,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from requant import ops
-from requant.capture import capture
+from requant.frontends.torch import capture
 from requant.ir.evaluate import Interpreter
 from requant.ir.verify import verify
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import requant
-from requant.capture import capture
+from requant.frontends.torch import capture
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.pipeline.tune import Data, Tuner

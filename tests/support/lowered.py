@@ -5,13 +5,13 @@ import torch
 
 from requant.ir import Builder, DType, Stage, Type
 from requant.numerics.encoding import Codes, Encoding
+from requant.targets.ethos_u.devices import DEVICES
+from requant.targets.ethos_u.vela import Settings, run_vela
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.devices import DEVICES
 from requant.targets.tosa.lower import lower
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
-from requant.targets.tosa.vela import Settings, run_vela
 from requant.targets.tosa.vela_quirks import unify_ranks
 
 CHIPS = "ethos-u55-128", "ethos-u85-256"

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from torch.utils._pytree import tree_leaves
 
 import requant
-from requant.targets.onnx import qnn
+from requant.targets.htp import qnn
 from tests.support.small_models import normal, seeded, sqnr
 
 HTP = "htp-sm8650"

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from requant import ops
-from requant.capture import capture
+from requant.frontends.torch import capture
 from requant.ir import Builder, DType, Stage, Type
 from requant.ir.evaluate import Interpreter
 from requant.ir.verify import verify

@@ -14,10 +14,10 @@ from requant.cli.output import Result, table
 from requant.data.files import arrays, tables
 from requant.errors import DataError
 from requant.llm.layout import LAYOUT
+from requant.manifest import Port
 from requant.numerics.encoding import Array
-from requant.saved.folder import EXAMPLE, read_folder
-from requant.saved.manifest import Port
-from requant.saved.runner import Runner
+from requant.runtime.folder import EXAMPLE, read_folder
+from requant.runtime.runner import Runner
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".json")
 

@@ -16,11 +16,11 @@ from requant.cli.language import compile_language_model
 from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
 from requant.errors import Error
-from requant.saved.folder import MANIFEST, check_destination, listed_files
+from requant.runtime.folder import MANIFEST, check_destination, listed_files
 from requant.search.recipe import read_recipe
+from requant.targets.ethos_u.deploy import check_name, format_of
+from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.registry import find_target
-from requant.targets.tosa.deploy import check_name, format_of
-from requant.targets.tosa.devices import DEVICES
 
 
 def compile_and_save(

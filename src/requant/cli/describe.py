@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from requant.cli.output import Result, table
-from requant.saved.folder import read_folder
-from requant.saved.manifest import Fixed, Port, ports_of
+from requant.manifest import Fixed, Port, ports_of
+from requant.runtime.folder import read_folder
+from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.registry import find_target, target_names
-from requant.targets.tosa.devices import DEVICES
 
 
 def describe_program(folder: Path) -> Result:

@@ -17,10 +17,10 @@ import click
 from torch import nn
 from torch.export import ExportedProgram
 
-from requant.capture import open_model
 from requant.data.files import arrays, hub
 from requant.data.files.reading import first_line
 from requant.errors import DataError
+from requant.frontends.torch import open_model
 
 FORMS = "A model is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder."
 FOREIGN = {".onnx": "an ONNX", ".tflite": "a TFLite", ".h5": "a Keras", ".keras": "a Keras", ".pb": "a TensorFlow"}

@@ -15,7 +15,7 @@ from requant.data.files.fitting import Inputs
 from requant.data.files.shapes import first_arrays
 from requant.data.files.source import FLAGS, Source
 from requant.errors import DataError
-from requant.saved.folder import json_bytes, parse
+from requant.runtime.folder import json_bytes, parse
 
 FILE = "pictures.json"
 

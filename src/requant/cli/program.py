@@ -18,9 +18,9 @@ from requant.data.files.fitting import Inputs
 from requant.data.files.shapes import settle
 from requant.data.nesting import fill
 from requant.errors import DataError
+from requant.manifest import Fixed, Joined, Manifest, Tensor, ports_of
 from requant.numerics.encoding import Array
-from requant.saved.convert import array_of, from_file
-from requant.saved.manifest import Fixed, Joined, Manifest, Tensor, ports_of
+from requant.runtime.convert import array_of, from_file
 
 
 @dataclass

@@ -18,11 +18,11 @@ from requant.cli.program import Program, Stepper, part_edges
 from requant.data.files.classes import class_indices
 from requant.data.files.reading import first_line
 from requant.errors import DataError
+from requant.manifest import Fixed, Manifest
 from requant.numerics.encoding import Array
 from requant.progress import bar
 from requant.recover.breakdown import Breakdown
 from requant.report.accuracy import Tally
-from requant.saved.manifest import Fixed, Manifest
 
 
 def score_program(

@@ -5,6 +5,11 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from requant.codegen.boundary import spell_out_edges
+from requant.codegen.describe import graph_file, tools
+from requant.codegen.partition import partition
+from requant.codegen.sampled import with_samples
+from requant.codegen.shards import assign_shards
 from requant.data.nesting import Container, Nesting
 from requant.ir import Graph, rewrite
 from requant.ir.program import Part
@@ -13,16 +18,11 @@ from requant.llm.in_place import read_cache_in_place
 from requant.llm.layout import DECODE, PREFILL, Layout
 from requant.llm.resize import resized
 from requant.llm.texts import Passage
+from requant.manifest import Manifest, Tensor
 from requant.options import Options
-from requant.pipeline.edges import spell_out_edges
-from requant.pipeline.partition import partition
-from requant.pipeline.sampled import with_samples
-from requant.pipeline.shards import assign_shards
-from requant.saved.describe import graph_file, tools
-from requant.saved.manifest import Manifest, Tensor
 from requant.targets.base import Built, Target
-from requant.targets.onnx.cpu import CpuTarget
-from requant.targets.onnx.htp import HtpTarget
+from requant.targets.cpu.target import CpuTarget
+from requant.targets.htp.target import HtpTarget
 
 
 def build(prefill: Graph, layout: Layout, target: Target, options: Options, text: Passage) -> list[tuple[Part, Built]]:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from requant import memory
+from requant.codegen.describe import recipe
 from requant.errors import AccuracyWarning, Error
 from requant.ir.program import Part
 from requant.llm import source
@@ -25,9 +26,8 @@ from requant.llm.settings import Settings
 from requant.llm.texts import Passage, as_chat, filled, passages, read_tokens
 from requant.ops import Linear
 from requant.progress import bar, step
-from requant.saved.describe import recipe
-from requant.saved.folder import RECIPE, json_bytes
-from requant.saved.runner import Runner
+from requant.runtime.folder import RECIPE, json_bytes
+from requant.runtime.runner import Runner
 from requant.targets.base import Built, StreamCheck
 
 _HELD_OUT, _EVALUATED = 2, 16  # Passages.

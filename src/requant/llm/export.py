@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from requant.capture import capture
 from requant.data.files import hub
 from requant.data.files.reading import first_line
 from requant.errors import DataError, Error, UnsupportedError
+from requant.frontends.torch import capture
 from requant.ir import Graph
 from requant.ir.evaluate import Interpreter
 from requant.llm.layout import DECODE, LOGITS, PREFILL, Cached, Conversation, Layout

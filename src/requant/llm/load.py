@@ -9,8 +9,8 @@ from requant import api
 from requant.compiled import Compiled
 from requant.llm.layout import LAYOUT
 from requant.llm.model import LanguageModel
-from requant.saved.folder import read_folder, read_manifest
-from requant.saved.runner import Runner
+from requant.runtime.folder import read_folder, read_manifest
+from requant.runtime.runner import Runner
 
 
 def load(folder: str | os.PathLike[str]) -> Compiled | LanguageModel:

@@ -19,10 +19,10 @@ from requant.llm.sampling import Sampler, check_count
 from requant.llm.source import saved_tokenizer
 from requant.llm.texts import encode, encode_chat
 from requant.numerics.encoding import Array
-from requant.saved.convert import from_file
-from requant.saved.folder import PAGE, REPORT, json_bytes, parse, write_folder
-from requant.saved.formats import with_formats
-from requant.saved.runner import Runner
+from requant.runtime.convert import from_file
+from requant.runtime.folder import PAGE, REPORT, json_bytes, parse, write_folder
+from requant.runtime.formats import with_formats
+from requant.runtime.runner import Runner
 
 Prompt = str | Sequence[Mapping[str, str]]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from requant.codegen.checks import objections, refuse_uncalibrated
 from requant.errors import UnsupportedError
 from requant.ir import Graph
 from requant.llm import fit
@@ -19,7 +20,6 @@ from requant.llm.settings import Settings
 from requant.llm.texts import Passage
 from requant.llm.widths import pin_cache, precisions_for, scheme_for, spare
 from requant.ops import Linear
-from requant.pipeline.checks import objections, refuse_uncalibrated
 from requant.progress import step
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan, make_plan

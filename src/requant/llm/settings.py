@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
+from requant.codegen.checks import check_options
 from requant.data.files.reading import first_line
 from requant.errors import Error
 from requant.llm import ranks
 from requant.options import Options
-from requant.pipeline import check_options
 from requant.precision import Precision
 from requant.targets.base import Target
-from requant.targets.onnx.htp import HtpTarget
+from requant.targets.ethos_u.vela_settings import ROWS_AT_ONCE
+from requant.targets.htp.target import HtpTarget
 from requant.targets.registry import find_target
 from requant.targets.tosa.target import Tosa
-from requant.targets.tosa.vela_settings import ROWS_AT_ONCE
 
 _SHORTEST_CONTEXT, _CHUNK = 8, 64
 _TOKENS = {8: 2048, 4: 8192}  # GPTQ has more to make up for at 4 bits, and needs better Hessians.

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from requant.capture.stand_in import stand_in
 from requant.data.files import hub
 from requant.errors import DataError, Error, UnsupportedError
+from requant.frontends.torch.stand_in import stand_in
 
 
 def not_a_decoder(name: str, why: str) -> Error:

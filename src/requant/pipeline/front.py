@@ -6,18 +6,26 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from requant.codegen.checks import (
+    asked_precisions,
+    check_names,
+    check_outputs,
+    finite,
+    objections,
+    refuse,
+    refuse_overflow,
+)
+from requant.codegen.host import falls_back, host_objection, host_precisions
+from requant.codegen.taps import check_taps
 from requant.errors import DataError
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline.checks import check_names, check_outputs, finite, objections, refuse, refuse_overflow
-from requant.pipeline.host import falls_back, host_objection, host_precisions
-from requant.pipeline.sensors import attach_sensors, fold_into_padded, sensor_precisions
-from requant.pipeline.taps import check_taps
 from requant.precision import Precision
 from requant.progress import bar
-from requant.quantize.precisions import assign_precisions, check_overrides
+from requant.quantize.precisions import check_overrides
+from requant.quantize.sensors import attach_sensors, fold_into_padded
 from requant.quantize.statistics import Statistics, calibrate, mask_ranges
 from requant.recover.equalize import channel_axes, equalize
 from requant.recover.parts import sliced_axes, split_gains, split_outputs, split_uneven
@@ -73,13 +81,6 @@ def starting_precisions(graph: Graph, target: Target, options: Options) -> dict[
     """What the options ask for, with "auto" as a8w8. A search changes no node that is FLOAT here, or overridden."""
     asked = asked_precisions(graph, options)
     return asked | host_precisions(graph, objections(graph, asked, target)) if falls_back(target, options) else asked
-
-
-def asked_precisions(graph: Graph, options: Options) -> dict[Node, Precision]:
-    """The starting precisions before anything moves to the host."""
-    default = Precision.parse("a8w8" if options.precision == "auto" else options.precision)
-    precisions = assign_precisions(graph, default, options.overrides)
-    return precisions | sensor_precisions(graph, default, options.overrides)
 
 
 def _open_ranges(samples: Samples, options: Options) -> dict[str, tuple[float, float]]:

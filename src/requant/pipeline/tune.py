@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Generic, Literal, TypeVar
 
+from requant.codegen.build import Outcome, back
+from requant.codegen.checks import finite, objections, refuse
 from requant.errors import DataError, Error, TooLargeError
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline.back import Outcome, back
-from requant.pipeline.checks import finite, objections, refuse
 from requant.pipeline.front import Samples, front, starting_precisions
 from requant.precision import Precision
 from requant.quantize.noise import layer_errors
@@ -24,16 +24,16 @@ from requant.recover.quiet import quiet_samples
 from requant.recover.work import Subset, count
 from requant.reset import Reset
 from requant.search import names
-from requant.search.balancing import while_balancing
+from requant.search.bisection import Job, Point, Trust
 from requant.search.budget import Budget, Figures
+from requant.search.cost_model import multiplications, weight_count
+from requant.search.equalization import while_balancing
 from requant.search.holdout import Head, hold_out
 from requant.search.layers import Layers
-from requant.search.prices import multiplications, weight_count
 from requant.search.recipe import Recipe
 from requant.search.rounded import Roundings
 from requant.search.search import Search
 from requant.search.sensitivity import limiting, sensitivity
-from requant.search.walk import Job, Point, Trust
 from requant.simplify import mask_input_candidates, simplify
 from requant.targets.base import Cost, Target
 

@@ -15,7 +15,7 @@ from requant.errors import Error
 from requant.ir.evaluate import Feed
 from requant.quantize.scheme import Scheme
 from requant.recover.candidate import Candidate, Effort, PrecisionOf
-from requant.recover.judge import Judge, Score
+from requant.recover.evaluator import Judge, Score
 from requant.recover.quiet import quiet_samples
 from requant.recover.rescale import RANGE_METHODS, RESCALINGS, TOKENS, by_token, rescaled
 from requant.recover.rounding import fit, with_rounded

@@ -15,9 +15,9 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.quantize.statistics import Statistics
 from requant.simplify.axes import channel_axis, is_view
+from requant.simplify.concats import Span, seams
 from requant.simplify.edit import is_plain, remake
 from requant.simplify.fused import sliced_layers
-from requant.simplify.seams import Span, seams
 
 # Sharing an encoding may cost a part this factor of its resolution: three bits.
 _WIDEST_RATIO = 8.0

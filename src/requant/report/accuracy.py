@@ -18,6 +18,7 @@ from requant.data.samples import Feeder
 from requant.errors import DataError, Error
 from requant.ir import Graph
 from requant.ir.evaluate import Feed
+from requant.manifest import Fixed, Joined, Manifest, ports_of
 from requant.numerics.encoding import Array
 from requant.quantize.statistics import HUGE
 from requant.recover.breakdown import Breakdown
@@ -25,9 +26,8 @@ from requant.recover.quiet import signals
 from requant.recover.scores import ScoreEvidence, probabilities
 from requant.report.data import OutputAccuracy, bounded, decibels
 from requant.reset import RESET, Reset
-from requant.saved.convert import array_of, between, file_inputs, from_file
-from requant.saved.manifest import Fixed, Joined, Manifest, ports_of
-from requant.saved.runner import Runner
+from requant.runtime.convert import array_of, between, file_inputs, from_file
+from requant.runtime.runner import Runner
 
 Reference = Callable[[], Callable[..., Any]]  # Gives the float model with its buffers as they start.
 Part = tuple[str, int | None]  # An output's name and, if it is joined, the index of one part.

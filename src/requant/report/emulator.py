@@ -15,11 +15,11 @@ from requant.options import Options
 from requant.report.accuracy import Reference, measure
 from requant.report.data import EmulatorResult, OutputAccuracy
 from requant.reset import Reset
-from requant.saved.runner import Runner
+from requant.runtime.runner import Runner
 from requant.search.budget import Figures
+from requant.search.cost_model import elements, multiplications
 from requant.search.holdout import Head
-from requant.search.prices import elements, multiplications
-from requant.targets.onnx import qnn
+from requant.targets.htp import qnn
 
 _MOST_SAMPLES, _MOST_MULTIPLICATIONS = 4, 1 << 31  # A few seconds of the emulator's time.
 _POOR_DB, _GAP_DB = 20.0, 12.0  # Other rounding on the chip costs far less than this gap.

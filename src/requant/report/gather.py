@@ -7,10 +7,11 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from requant.codegen.build import Outcome
 from requant.ir import Convert, Graph, Role
 from requant.ir.evaluate import Feed
+from requant.manifest import Manifest
 from requant.options import Options
-from requant.pipeline import Outcome
 from requant.pipeline.tune import Decisions
 from requant.report.accuracy import Accuracy
 from requant.report.data import EXACT_DB, Facts, Layer, MetricResult, bounded, worst_of
@@ -20,7 +21,6 @@ from requant.report.outliers import outliers
 from requant.report.report import Report
 from requant.report.tables import tables_of
 from requant.report.text import basis
-from requant.saved.manifest import Manifest
 from requant.search.budget import AUTO_DB, floor
 from requant.targets.base import StreamCheck, Target, peak_sram
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from requant.codegen.build import Outcome
 from requant.ir import Graph, Node, Role
 from requant.ir.evaluate import Feed, Interpreter, round_to
 from requant.ir.graph import owner
 from requant.numerics.encoding import Encoding
 from requant.ops import Clamp
-from requant.pipeline import Outcome
 from requant.quantize.statistics import HUGE, Statistics
 from requant.report.data import Histogram, Layer, bounded, decibels, short
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.recover.judge import Score
+from requant.recover.evaluator import Score
 
 AUTO_DB = 25.0  # What "auto" aims for when the user gave no budget.
 

@@ -21,14 +21,14 @@ from requant.precision import Precision
 from requant.quantize.plan import Plan
 from requant.recover.candidate import PrecisionOf
 from requant.recover.improve import Candidate, balance
-from requant.search.balancing import while_balancing, wide_modules
+from requant.search.bisection import PACES, Emulation, Job, Point, bisect, summary, top_of
 from requant.search.budget import AUTO_DB, Figures
-from requant.search.ladder import Ladder, Limits, footprint, has_free_weights, widenable
+from requant.search.cost_model import Column, Prices, VelaPrices, weight_count
+from requant.search.equalization import while_balancing, wide_modules
+from requant.search.greedy import Ladder, Limits, footprint, has_free_weights, widenable
 from requant.search.layers import NARROW, Choice
-from requant.search.prices import Column, Prices, VelaPrices, weight_count
 from requant.search.rounded import Roundings
 from requant.search.sensitivity import Sensitivity
-from requant.search.walk import PACES, Emulation, Job, Point, bisect, summary, top_of
 from requant.targets.base import Cost
 
 Result = TypeVar("Result", covariant=True)

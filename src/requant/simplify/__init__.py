@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from requant.ir import Graph, rewrite_to_fixed_point
-from requant.simplify import arithmetic, broadcast, logic, norms, seams
+from requant.simplify import arithmetic, broadcast, logic, norms
+from requant.simplify import concats as seams
 from requant.simplify.affine import fold_into_producer, fold_into_readers, fold_signs
 from requant.simplify.fused import fold_into_slices
 from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks

@@ -13,8 +13,8 @@ from requant.numerics.encoding import Array
 from requant.simplify.affine import Affine
 from requant.simplify.axes import along, channel_axis, is_view, to_result
 from requant.simplify.channels import is_free_layer
+from requant.simplify.concats import Span
 from requant.simplify.edit import scaled_origin, times
-from requant.simplify.seams import Span
 
 
 def sliced_layers(graph: Graph) -> dict[Node, dict[str, list[Span]]]:

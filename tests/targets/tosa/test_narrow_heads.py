@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from requant.targets.tosa import trials
+from requant.targets.ethos_u import autotune as trials
 from tests.support.programs import results, run_files, saved
 from tests.support.small_models import draws, module, seeded
 

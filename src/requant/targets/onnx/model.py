@@ -16,10 +16,10 @@ from requant.numerics.encoding import Encoding
 from requant.ops import Reshape
 from requant.options import chosen
 from requant.targets.base import Built, Port
+from requant.targets.htp.chips import Chip
 from requant.targets.onnx import integer_checks, rms_norm
-from requant.targets.onnx.chips import Chip
+from requant.targets.onnx.lower import SPELLINGS
 from requant.targets.onnx.shared import SharedData
-from requant.targets.onnx.spell import SPELLINGS
 from requant.targets.onnx.writer import CONTRIB, IR_VERSION, OPSET, Tensor, Writer, element_type, unsigned
 
 # The description of a CPU's file. Those of requant 0.1 lack it.

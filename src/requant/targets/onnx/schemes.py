@@ -11,7 +11,7 @@ from requant.numerics.encoding import SMALLEST_RANGE, Array, Codes, Encoding
 from requant.ops import Linear, MatMul
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
-from requant.targets.onnx.chips import Chip
+from requant.targets.htp.chips import Chip
 from requant.targets.onnx.writer import unsigned
 
 BLOCK = 32

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from requant.ir import DType, Graph, Node
 from requant.numerics.encoding import Codes, Encoding
-from requant.targets.onnx.chips import Chip
+from requant.targets.htp.chips import Chip
 
 # Later ones would shut out older runtimes, and add nothing that a program needs.
 OPSET, IR_VERSION = 21, 10

@@ -16,8 +16,8 @@ from requant.ir import Constant, DType, Graph, Input, Node, Op, Stage, Type
 from requant.numerics.encoding import Array
 from requant.targets.tosa.dialect import I4, I8, I16, I32, I48
 from requant.targets.tosa.flatbuffer import DAMAGE, Table
+from requant.targets.tosa.operands import SPELLINGS, Attribute, Operand, file_dtype
 from requant.targets.tosa.schema import Block, File, Operator, Region, Shape, Tensor, Version
-from requant.targets.tosa.spelling import SPELLINGS, Attribute, Operand, file_dtype
 
 _DTYPES = {int(file_dtype(dtype)): dtype for dtype in (I4, I8, I16, I32, I48)}
 

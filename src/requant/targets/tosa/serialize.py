@@ -18,8 +18,8 @@ from requant.errors import Error
 from requant.ir import DType, Graph, Input, Node
 from requant.numerics.encoding import Array
 from requant.targets.tosa.flatbuffer import Offset, Writer
+from requant.targets.tosa.operands import SPELLINGS, Attribute, Operand, file_dtype
 from requant.targets.tosa.schema import Block, Compatibility, File, Operator, Region, Shape, Tensor, Version
-from requant.targets.tosa.spelling import SPELLINGS, Attribute, Operand, file_dtype
 
 # A flatbuffer's offsets have 31 bits.
 MAX_FILE_BYTES = 2**31 - 1

@@ -15,22 +15,22 @@ from requant.options import Options, chosen
 from requant.precision import Precision
 from requant.progress import step
 from requant.targets.base import Built, Engine, Port, Target
+from requant.targets.ethos_u.autotune import fastest, spell
+from requant.targets.ethos_u.devices import DEVICES, Device
+from requant.targets.ethos_u.stream import Interpreter, StreamProgram
+from requant.targets.ethos_u.stream_repair import verified
+from requant.targets.ethos_u.vela import Settings
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.deserialize import boundary, deserialize
-from requant.targets.tosa.devices import DEVICES, Device
 from requant.targets.tosa.dialect import MAX_RANK
 from requant.targets.tosa.layout import Order, assign_layout
+from requant.targets.tosa.legalize import prepare
 from requant.targets.tosa.lower import storage
 from requant.targets.tosa.lower.registry import LOWERINGS
-from requant.targets.tosa.prepare import prepare
 from requant.targets.tosa.scheme import TosaScheme
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from requant.targets.tosa.simulate.plain import with_checked_products
-from requant.targets.tosa.stream import Interpreter, StreamProgram
-from requant.targets.tosa.stream_repair import verified
-from requant.targets.tosa.trials import fastest, spell
-from requant.targets.tosa.vela import Settings
 
 
 class Tosa(Target):

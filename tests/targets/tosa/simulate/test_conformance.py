@@ -20,11 +20,11 @@ from tosa_tools import tosa_serializer as ts
 from requant.errors import DataError
 from requant.ir import Constant, Graph
 from requant.targets.tosa.deserialize import deserialize, main_block
+from requant.targets.tosa.operands import SPELLINGS
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.schema import Block, Operator, Tensor
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator, simulator
-from requant.targets.tosa.spelling import SPELLINGS
 from tests.support.integer_graphs import assert_same, one_by_one
 
 EVERY_CASE = os.environ.get("REQUANT_CONFORMANCE") == "all"

@@ -1,0 +1,1 @@
+"""From a plan to the files and the manifest of a program."""

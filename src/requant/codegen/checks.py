@@ -1,0 +1,134 @@
+"""Refusals that come before the long work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+
+from torch import Tensor
+
+from requant.codegen.host import HOST, host_objection
+from requant.errors import DataError, Error, UnsupportedError
+from requant.ir import Graph, Node
+from requant.ir.evaluate import Feed
+from requant.ops import Add, CumSum, Join, Mul, Opaque, Pin, Sensor, Sub, Sum
+from requant.options import TARGET_SPECIFIC, Options
+from requant.precision import FLOAT, Precision
+from requant.quantize.precisions import assign_precisions
+from requant.quantize.sensors import sensor_precisions
+from requant.reset import RESET, Reset
+from requant.targets.base import Target
+
+_PLACES_SHOWN = 10
+
+
+def check_options(target: Target, options: Options) -> None:
+    for name in TARGET_SPECIFIC:
+        if name not in target.own_options and getattr(options, name) != Options.model_fields[name].default:
+            raise Error(f"The target {target.name} has no use for {name}. Leave it out, or choose another target.")
+    overrides = (name for name in options.overrides.values() if Precision.parse(name) != FLOAT)
+    for name in ([] if options.precision == "auto" else [options.precision]) + list(overrides):
+        if not target.takes(Precision.parse(name)):
+            raise Error(f"The target {target.name} has no precision {name!r}. It has {', '.join(target.precisions)}.")
+    target.check(options)
+
+
+def check_names(graph: Graph, options: Options) -> None:
+    tensors = {**graph.inputs, **graph.outputs}
+    fitting = {
+        "channels_last": ("rank-4", [name for name, node in tensors.items() if node.rank == 4]),
+        "quantized_io": ("float", [name for name, node in tensors.items() if node.is_real]),
+    }
+    for option, (kind, known) in fitting.items():
+        names = getattr(options, option)
+        for name in () if isinstance(names, bool) else names:
+            if name not in known:
+                choices = f"Those are {', '.join(known)}." if known else "The model has none."
+                raise Error(f"{option} names {name!r}, which is not a {kind} input or output. {choices}")
+    fed_back = {state.input for state in graph.state}
+    known = [name for name, node in graph.inputs.items() if node.is_real and name not in fed_back]
+    for name in options.inputs:
+        if name in fed_back:
+            raise Error(f"inputs names {name!r}, which is state: the program itself writes it. Leave it out.")
+        if name not in known:
+            choices = f"Those are {', '.join(known)}." if known else "The model has none."
+            raise Error(f"inputs names {name!r}, which is not a float input. {choices}")
+
+
+def check_outputs(graph: Graph) -> None:
+    for name, node in graph.outputs.items():
+        if 0 in node.shape:
+            raise Error(f"The output {name} has the shape {list(node.shape)}, with no elements. Do not return it.")
+
+
+def asked_precisions(graph: Graph, options: Options) -> dict[Node, Precision]:
+    """The starting precisions before anything moves to the host."""
+    default = Precision.parse("a8w8" if options.precision == "auto" else options.precision)
+    precisions = assign_precisions(graph, default, options.overrides)
+    return precisions | sensor_precisions(graph, default, options.overrides)
+
+
+def objections(graph: Graph, precisions: Mapping[Node, Precision], target: Target) -> dict[Node, str]:
+    found = {}
+    for node in graph.operations:
+        if isinstance(node.op, Opaque):
+            found[node] = node.op.reason or "requant has no integer form of it"
+        elif not isinstance(node.op, Pin | Sensor | Join) and (reason := target.objection(node, precisions[node])):
+            found[node] = reason
+    return found
+
+
+def refuse(objections: Mapping[Node, str], target: Target) -> None:
+    places: dict[tuple[str, str], dict[str, None]] = {}
+    for node, reason in objections.items():
+        places.setdefault((node.op.kind, reason), {})[str(node.source)] = None
+    lines = []
+    for (kind, reason), sources in places.items():
+        lines += [f"  {kind}: {reason}", *(f"    in {source}" for source in list(sources)[:_PLACES_SHOWN])]
+        lines += [f"    and in {len(sources) - _PLACES_SHOWN} more places"] * (len(sources) > _PLACES_SHOWN)
+    if lines:
+        hosted = 0 if target.name == HOST else sum(not host_objection(node) for node in objections)
+        way_out = f'fallback="host" runs {"them" if hosted == len(objections) else "some of them"} on the host. '
+        raise UnsupportedError(
+            "\n".join([f"The target {target.name} cannot run these operators:", *lines])
+            + f"\n{way_out if hosted else ''}"
+            "Move them out of the model, spell them with other operators, or choose another target or precision."
+            " A function of one tensor can be added with requant.register_pointwise."
+        )
+
+
+def refuse_overflow(target: Target, node: Node, value: Tensor) -> None:
+    """An NPU works on int64 tensors in 32 bits."""
+    if target.name == HOST or not isinstance(node.op, Add | Sub | Mul | Sum | CumSum):
+        return
+    if (lost := value != value.int()).any():
+        raise UnsupportedError(
+            f"{node.op.kind} in {node.source} reaches {int(value[lost][0]):,} on the calibration data, and "
+            f"{target.name} holds integers in 32 bits. Keep the numbers smaller, such as with an earlier remainder, "
+            "or compute them outside the model."
+        )
+
+
+def refuse_uncalibrated(nodes: Sequence[Node]) -> None:
+    if nodes:
+        places = (f"{node.op.kind} in {node.source}" if node.inputs else f"input {node.name}" for node in nodes)
+        raise DataError(
+            f"{len(nodes)} tensors have no encoding yet, such as {'; '.join(islice(places, 3))}. Pass calibration data."
+        )
+
+
+def finite(samples: Iterable[Feed | Reset], masks: Iterable[str] = ()) -> Iterator[Feed | Reset]:
+    """The samples, each checked as it passes. An additive mask may hold minus infinity."""
+    index, masks = 0, set(masks)
+    for sample in samples:
+        if sample is not RESET:
+            for name, tensor in sample.items():
+                if tensor.is_floating_point():
+                    checked = tensor.clamp(min=0) if name in masks else tensor.float()
+                    if not checked.isfinite().all():
+                        found = "NaN" if checked.isnan().any() else "infinity"
+                        raise DataError(f"Calibration sample {index} holds {found} in {name}. Remove or mend it.")
+            index += 1
+        yield sample
+    if not index:
+        raise DataError("The calibration data is empty. Give a few dozen samples like those that the model will see.")

@@ -1,0 +1,1 @@
+"""Model formats become float graphs."""

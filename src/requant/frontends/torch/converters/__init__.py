@@ -1,0 +1,37 @@
+"""One short function for each ATen operator. Importing a module here fills the table of converters."""
+
+from requant.frontends.torch.converters import (
+    arithmetic,
+    attention,
+    convolution,
+    indexing,
+    movement,
+    normalization,
+    pointwise,
+    pooling,
+    products,
+    recurrent,
+    reduction,
+    sorting,
+)
+from requant.frontends.torch.converters.arithmetic import python_arithmetic
+from requant.frontends.torch.converters.complex import Complex
+from requant.frontends.torch.converters.quantized import weight_only
+
+__all__ = [
+    "Complex",
+    "arithmetic",
+    "attention",
+    "convolution",
+    "indexing",
+    "movement",
+    "normalization",
+    "pointwise",
+    "pooling",
+    "products",
+    "python_arithmetic",
+    "recurrent",
+    "reduction",
+    "sorting",
+    "weight_only",
+]

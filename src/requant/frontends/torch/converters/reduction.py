@@ -1,0 +1,119 @@
+"""Operators that combine elements along axes. The walk drops the reduced axes where PyTorch does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from requant import ops
+from requant.frontends.torch.call import Call, converts
+from requant.frontends.torch.training import bound_arguments
+from requant.frontends.value import Value, combine, stack
+from requant.ir import Dim, DType
+
+
+def _axes(call: Call, x: Value) -> list[int]:
+    """The operator's `dim`, wherever its overload has it. None or none mean all."""
+    arguments = bound_arguments(call.node)
+    axes = arguments.get("dim", arguments.get("dims"))
+    return [axes] if isinstance(axes, int) else list(axes or range(x.rank))
+
+
+def _count(x: Value, axes: Sequence[int]) -> Dim:
+    return math.prod(x.shape[axis] for axis in axes) if x.rank else 1
+
+
+converts("sum nansum prims::sum")(lambda call, x: x.cast(call.dtype).reduce(ops.Sum, _axes(call, x)))
+converts("mean nanmean")(lambda call, x: x.real().reduce(ops.Mean, _axes(call, x)))
+converts("amax max.default prims::amax")(lambda call, x: x.reduce(ops.Amax, _axes(call, x)))
+converts("amin min.default prims::amin")(lambda call, x: x.reduce(ops.Amin, _axes(call, x)))
+converts("any")(lambda call, x: x.cast(DType.BOOL).reduce(ops.Amax, _axes(call, x)))
+converts("all")(lambda call, x: x.cast(DType.BOOL).reduce(ops.Amin, _axes(call, x)))
+converts("count_nonzero")(lambda call, x: x.cast(DType.BOOL).cast(DType.INT64).reduce(ops.Sum, _axes(call, x)))
+converts("aminmax")(lambda call, x: [lambda k=kind: x.reduce(k, _axes(call, x)) for kind in (ops.Amin, ops.Amax)])
+
+
+@converts("cumsum")
+def cumsum(call: Call, x: Value, axis: int) -> Value:
+    return x.cast(call.dtype).apply(ops.CumSum(x.axis(axis))) if x.rank else x
+
+
+@converts("argmax argmin")
+def arg_extreme(call: Call, x: Value, axis: int | None) -> Value:
+    x, axis = (x.reshape(-1), 0) if axis is None or not x.rank else (x, x.axis(axis))
+    if x.dtype in (DType.BOOL, DType.UINT8):
+        x = x.cast(DType.INT32)
+    if "min" in call.name:
+        x = -x if x.is_real else combine(ops.Sub(), -1, x)  # The lowest integer has no negative.
+    return x.apply(ops.Argmax(axis))
+
+
+@converts("max.dim min.dim")
+def extreme_with_index(call: Call, x: Value, axis: int) -> Any:
+    kind = ops.Amax if call.name == "max" else ops.Amin
+    return [lambda: x.reduce(kind, [axis]), lambda: arg_extreme(call, x, axis)]
+
+
+@converts("var std var_mean std_mean")
+def spread(call: Call, x: Value) -> Any:
+    axes, arguments = _axes(call, x), bound_arguments(call.node)
+    correction = arguments.get("correction", arguments.get("unbiased"))
+    correction = 1 if correction is None else correction
+    mean, count = x.reduce(ops.Mean, axes), _count(x, axes)
+
+    def result() -> Value:
+        if call.name.startswith("std"):
+            return (x - mean).reduce(ops.L2Norm, axes) * x.lift(count - correction).function("rsqrt")
+        variance = (x - mean).function("pow", 2).reduce(ops.Mean, axes)
+        return variance * (x.lift(count) / (count - correction)) if correction else variance
+
+    return [result, mean] if call.name.endswith("mean") else result()
+
+
+@converts("linalg_vector_norm norm")
+def vector_norm(call: Call, x: Value, order: float | None = 2) -> Value:
+    return _length(x.real(), _axes(call, x), order)
+
+
+def _length(x: Value, axes: Sequence[int], order: float | None) -> Value:
+    if order is None or order == 2:
+        return x.reduce(ops.L2Norm, axes)
+    if order == 0:
+        return (~x.equals(0)).real().reduce(ops.Sum, axes)
+    x = x.function("abs")
+    if math.isinf(order):
+        return x.reduce(ops.Amax if order > 0 else ops.Amin, axes)
+    return (
+        x.reduce(ops.Sum, axes)
+        if order == 1
+        else x.function("pow", order).reduce(ops.Sum, axes).function("pow", 1 / order)
+    )
+
+
+@converts("logsumexp special_logsumexp")
+def logsumexp(call: Call, x: Value) -> Value:
+    axes = _axes(call, x)
+    peak = x.real().reduce(ops.Amax, axes)
+    return (x - peak).function("exp").reduce(ops.Sum, axes).function("log") + peak
+
+
+@converts("prod")
+def product(call: Call, x: Value) -> Value:
+    x = x.cast(call.dtype)
+    for axis in _axes(call, x) if x.rank else ():
+        while (size := x.fixed(axis)) > 1:
+            x = x.pad({axis: (0, size % 2)}, 1)
+            half = (size + 1) // 2
+            x = x.slice(axis, 0, half) * x.slice(axis, half, 2 * half)
+    return x
+
+
+@converts("hypot")
+def hypot(call: Call, x: Value, y: Value) -> Value:
+    return stack([side.expand(*call.shape) for side in (x, y)], -1).reduce(ops.L2Norm, [-1])
+
+
+@converts("cdist _cdist_forward")
+def distances(call: Call, x: Value, y: Value, order: float) -> Value:
+    return _length(x.unsqueeze(-2) - y.unsqueeze(-3), [-1], order)

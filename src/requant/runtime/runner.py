@@ -1,0 +1,69 @@
+"""Run the graphs of a manifest in order, joined by tensor name, on the files' own tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from requant.codegen.host import HOST
+from requant.errors import Error
+from requant.manifest import GraphFile, Manifest, Port
+from requant.numerics.encoding import Array
+from requant.runtime.convert import between
+from requant.targets.base import Engine
+from requant.targets.registry import find_target
+
+
+class Runner:
+    """Holds the buffers between calls. A file is opened when it first runs."""
+
+    def __init__(self, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+        self.manifest = manifest
+        self.files = files
+        self.target = find_target(manifest.target)
+        self._engines: dict[tuple[str, str], Engine] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._buffers = {state.input: state.start()[None] for state in self.manifest.buffers}
+
+    def from_reset(self) -> Runner:
+        """A runner with buffers of its own, on the same engines."""
+        other = Runner(self.manifest, self.files)
+        other._engines = self._engines
+        return other
+
+    def __call__(
+        self, inputs: Mapping[str, Array], samples: int = 1, engine: str | None = None, entry: str = "main"
+    ) -> dict[str | None, Array]:
+        """Every graph's outputs, by name. Arrays have a leading axis of `samples`: 1, if there are buffers."""
+        manifest = self.manifest
+        ports: dict[str | None, Port] = {port.name: port for port in (*manifest.state, *manifest.tensors)}
+        values: dict[str | None, Array] = {**self._buffers, **inputs}  # type: ignore[dict-item]
+        for graph in manifest.graphs:
+            if graph.entry == entry:
+                feed = {str(port.name): between(ports[port.name], port, values[port.name]) for port in graph.inputs}
+                outputs = self._open(graph, engine)(feed)
+                for port in graph.outputs:
+                    output = outputs[str(port.name)]  # A graph that reads nothing gives one sample for them all.
+                    ports[port.name], values[port.name] = port, output if feed else output.repeat(samples, 0)
+        self._buffers = {
+            state.input: between(ports[state.output], state, values[state.output]).copy() for state in manifest.buffers
+        }
+        return values
+
+    def _open(self, graph: GraphFile, engine: str | None) -> Engine:
+        target, file, engines = self.target, graph.file, self.target.engines
+        engine = next(iter(engines)) if engine is None else engine
+        if engine not in engines:
+            raise Error(f"{self.target.name} has no engine {engine!r}. Choose among: {', '.join(engines)}.")
+        if graph.device == "host":
+            target = find_target(HOST)
+            engine = next(iter(target.engines))
+        if (file, engine) not in self._engines:
+            self._engines[file, engine] = target.open(file, self.files, engine)
+        return self._engines[file, engine]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens its own engines, which may hold a vendor's handles."""
+        return {**self.__dict__, "_engines": {}}

@@ -1,0 +1,91 @@
+"""A CPU, through onnxruntime's integer kernels."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx_ir as onnx
+
+from requant.ir import Graph, Node, rewrite, rewrite_to_fixed_point
+from requant.ir.program import Part
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.precision import Precision
+from requant.targets.base import Built, Cost, Engine, Target
+from requant.targets.cpu.scheme import CpuScheme
+from requant.targets.onnx import lower as spell
+from requant.targets.onnx.integer_checks import checked
+from requant.targets.onnx.legalize import COMMON_RULES, cancel_row_scales
+from requant.targets.onnx.model import NO_OPTIONS, Written, write, write_sharing
+from requant.targets.onnx.runtime import SessionEngine, open_session
+
+# What a file that lacks NO_OPTIONS needs to run right.
+_CONFIG_OF_EARLIER_FILES = {
+    "session.x64quantprecision": "1",
+    "session.qdq_matmulnbits_accuracy_level": "1",
+    "session.disable_double_qdq_remover": "1",
+}
+
+
+class CpuTarget(Target):
+    name = "cpu"
+    precisions = ("a8w8", "a16w8", "a8w4", "a16w4", "dynamic")
+    own_options = frozenset({"quantized_io", "dynamic_shapes"})
+    channel_multiple = 16  # Otherwise onnxruntime leaves its direct kernels for ones that take twice as long.
+
+    def __init__(self) -> None:
+        self.scheme, self.engines = CpuScheme(), {"onnxruntime": "onnxruntime on this CPU"}
+
+    def prepare(self, graph: Graph) -> Graph:
+        return rewrite_to_fixed_point(graph, *COMMON_RULES)
+
+    def objection(self, node: Node, precision: Precision) -> str | None:
+        return spell.objection(node, precision, None)
+
+    def build(self, part: Part, options: Options, trace: Trace) -> Built:
+        part = replace(part, graph=rewrite(part.graph, cancel_row_scales))
+        return self._checked(write(part, None, options.quantized_io))
+
+    def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
+        """Parts that keep their weights once, in `data_file`."""
+        return [self._checked(written) for written in write_sharing(parts, None, options.quantized_io, data_file)]
+
+    def _checked(self, written: Written) -> Built:
+        built = written.built
+        kernels, unfused = _optimized(written)
+        notes = list(built.notes)
+        if unfused:
+            notes.append(
+                f"onnxruntime has no integer kernel for {len(unfused)} quantized layers, the first in "
+                f"{unfused[0].source}. They run no faster than in float."
+            )
+        tools = {"onnxruntime": version("onnxruntime"), "session_config": {}, "kernels": kernels}
+        return replace(
+            built, cost=Cost(flash_bytes=sum(map(len, built.files.values()))), tools=tools, notes=tuple(notes)
+        )
+
+    def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
+        config = {} if NO_OPTIONS.encode() in files[file] else _CONFIG_OF_EARLIER_FILES
+        return checked(SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", config)), file, files)
+
+
+def _optimized(written: Written) -> tuple[dict[str, int], list[Node]]:
+    """The kernels that onnxruntime chooses on any processor, and the layers whose weights it dequantizes instead."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "optimized.onnx")
+        config = {"session.disable_prepacking": "1"}
+        open_session(written.built.file, written.built.files, "ORT_ENABLE_EXTENDED", config, path)
+        nodes = list(onnx.load(path).graph)
+    weights = (node.inputs[1] for node in nodes if node.op_type.removeprefix("Fused") in ("Conv", "Gemm"))
+    sources = (weight.producer() for weight in weights if weight is not None)
+    unfused = [
+        written.authors[x.name.partition("_token_")[0]]
+        for x in sources
+        if x and x.name and x.op_type == "DequantizeLinear"
+    ]
+    return dict(sorted(Counter(node.op_type for node in nodes).items())), unfused

@@ -1,0 +1,1 @@
+"""Arm Ethos-U: TOSA through Vela, its checked command stream, and the formats for firmware."""

@@ -1,0 +1,121 @@
+"""A TensorFlow Lite file whose one operator runs the saved command stream, laid out as Vela lays out its own.
+
+Vela's own file has no scales, and plans both arenas at offset 0, where they overlap unless the driver was given fast
+memory. Here the fast arena lies after the other, which is right either way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from ethosu.vela.tflite import Buffer, Metadata, Model, Operator, OperatorCode, QuantizationParameters, SubGraph
+from ethosu.vela.tflite import Tensor as Entry
+from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
+from ethosu.vela.tflite.TensorType import TensorType
+from flatbuffers import Builder, flexbuffers
+
+from requant.targets.ethos_u.deploy.image import Image, Tensor
+
+_SCHEMA_VERSION = 3
+_ETHOS_U = 1  # The custom operator's type.
+_ALIGNMENT = 16
+_CONSTANT = -1  # In the memory plan.
+
+
+def write(image: Image) -> dict[str, bytes]:
+    file = Builder(len(image.commands) + len(image.weights) + 4096)
+    constants = {"ethos_u_command_stream": image.commands, "read_only": image.weights or bytes(_ALIGNMENT)}
+    arenas = {"scratch": (0, image.arena_size)}
+    if image.fast_arena_size:
+        arenas["scratch_fast"] = image.arena_size, image.fast_arena_size
+    edges = [*image.inputs, *image.outputs]
+    tensors = [
+        *(_bytes_entry(file, name, len(data), buffer) for buffer, (name, data) in enumerate(constants.items(), 1)),
+        *(_bytes_entry(file, name, size, 0) for name, (_, size) in arenas.items()),
+        *(_edge_entry(file, tensor) for tensor in edges),
+    ]
+    offsets = [_CONSTANT, _CONSTANT, *(offset for offset, _ in arenas.values()), *(each.offset for each in edges)]
+    plan = np.array([0, 1, len(offsets), *offsets], "<i4")  # Its version, the subgraphs, and each tensor's offset.
+
+    first = len(tensors) - len(edges)
+    inputs, outputs = range(first, first + len(image.inputs)), range(first + len(image.inputs), len(tensors))
+    # After the command stream come regions 0, 1 and 2. With no fast arena, the arena stands in for it.
+    operator = _table(
+        file,
+        Operator,
+        Inputs=_integers(file, [0, 1, 2, first - 1, *inputs]),
+        Outputs=_integers(file, outputs),
+        CustomOptions=file.CreateByteVector(bytes(flexbuffers.Dumps(_ETHOS_U))),
+    )
+    graph = _table(
+        file,
+        SubGraph,
+        Tensors=_vector(file, tensors),
+        Inputs=_integers(file, inputs),
+        Outputs=_integers(file, outputs),
+        Operators=_vector(file, [operator]),
+        Name=file.CreateString("main"),
+    )
+    code = _table(
+        file,
+        OperatorCode,
+        DeprecatedBuiltinCode=BuiltinOperator.CUSTOM,
+        BuiltinCode=BuiltinOperator.CUSTOM,
+        CustomCode=file.CreateString("ethos-u"),
+    )
+    buffers = [_table(file, Buffer), *(_buffer(file, data) for data in (*constants.values(), plan.tobytes()))]
+    metadata = _table(file, Metadata, Name=file.CreateString("OfflineMemoryAllocation"), Buffer=len(buffers) - 1)
+    needed = image.arena_size + image.fast_arena_size
+    model = _table(
+        file,
+        Model,
+        Version=_SCHEMA_VERSION,
+        OperatorCodes=_vector(file, [code]),
+        Subgraphs=_vector(file, [graph]),
+        Description=file.CreateString(f"Vela Optimised. Its tensors take {needed} bytes of the tensor arena."),
+        Buffers=_vector(file, buffers),
+        Metadata=_vector(file, [metadata]),
+    )
+    file.Finish(model, b"TFL3")
+    return {"model_vela.tflite": bytes(file.Output())}
+
+
+def _bytes_entry(file: Builder, name: str, size: int, buffer: int) -> int:
+    shape = _integers(file, [size])
+    return _table(file, Entry, Shape=shape, Type=TensorType.UINT8, Buffer=buffer, Name=file.CreateString(name))
+
+
+def _edge_entry(file: Builder, tensor: Tensor) -> int:
+    fields = {"Shape": _integers(file, tensor.shape), "Name": file.CreateString(tensor.name), "HasRank": True}
+    if tensor.scale is not None:
+        scale = file.CreateNumpyVector(np.array([tensor.scale], "<f4"))
+        zero_point = file.CreateNumpyVector(np.array([tensor.zero_point], "<i8"))
+        fields["Quantization"] = _table(file, QuantizationParameters, Scale=scale, ZeroPoint=zero_point)
+    return _table(file, Entry, Type=getattr(TensorType, tensor.dtype.name.upper()), **fields)
+
+
+def _buffer(file: Builder, data: bytes) -> int:
+    file.Prep(_ALIGNMENT, len(data))
+    return _table(file, Buffer, Data=file.CreateByteVector(data))
+
+
+def _table(file: Builder, kind: ModuleType, **fields: Any) -> int:
+    """`kind` is a module that was generated from the schema."""
+    kind.Start(file)
+    for name, value in fields.items():
+        getattr(kind, f"Add{name}")(file, value)
+    return int(kind.End(file))
+
+
+def _integers(file: Builder, values: Sequence[int]) -> int:
+    return int(file.CreateNumpyVector(np.array(values, "<i4")))
+
+
+def _vector(file: Builder, tables: Sequence[int]) -> int:
+    file.StartVector(4, len(tables), 4)
+    for table in reversed(tables):
+        file.PrependUOffsetTRelative(table)
+    return int(file.EndVector())

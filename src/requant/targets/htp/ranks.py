@@ -1,0 +1,99 @@
+"""Bring operators down to the ranks that the HTP takes.
+
+Neighbouring axes that an operator treats alike are merged, and axes of size 1 dropped. The reshapes between two such
+operators fold into one, so the tensor of high rank never exists. One that is an input or output still does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from requant.ir import Builder, Node, Op, Role, Shape
+from requant.ops import Elementwise, Expand, Gather, Join, Linear, MatMul, Pad, Permute, Pin, Reduce, Reshape
+from requant.targets.onnx.lower.table import HTP_RANK
+
+_NATURAL_RANK = 4
+
+
+def lower_rank(builder: Builder, node: Node) -> Node | None:
+    op = node.op
+    if node.rank <= _NATURAL_RANK or isinstance(op, Reshape | Join) or not node.type.static:
+        return None
+    if isinstance(op, Permute):
+        return _permute(builder, node, op)
+    if (named := _named_axes(op, node.rank)) is None:
+        return None
+    tensors = node.inputs[:1] if op.role is Role.WEIGHTED or isinstance(op, Gather) else node.inputs
+
+    def treatment(axis: int) -> Hashable:
+        return axis if axis in named else tuple(x.shape[axis] == 1 for x in tensors)
+
+    kept = [axis for axis in range(node.rank) if axis in named or node.shape[axis] != 1] or [0]
+    groups = [list(group) for _, group in groupby(kept, treatment)]
+    if isinstance(op, MatMul) and len(groups) > _NATURAL_RANK:
+        shapes = ((*node.shape[:-2], *x.shape[-2:]) for x in tensors)
+        return builder.add(op, *(builder.add(Expand(shape), x) for shape, x in zip(shapes, tensors, strict=True)))
+    if len(groups) == node.rank:
+        return None
+    operands = (builder.add(Reshape(_merged(x.shape, groups)), x) for x in tensors)
+    return builder.add(
+        Reshape(node.shape), builder.add(_regrouped(op, groups), *operands, *node.inputs[len(tensors) :])
+    )
+
+
+def _named_axes(op: Op, rank: int) -> set[int] | None:
+    """The axes that must stay as they are."""
+    match op:
+        case Elementwise() | Expand() | Pin():
+            return set()
+        case Reduce(axes):
+            return set(axes)
+        case Pad(amounts):
+            return {axis for axis, amount in enumerate(amounts) if any(amount)}
+        case MatMul():
+            return {rank - 2, rank - 1}
+        case Linear():
+            return {rank - 1}
+    return {op.axis} if hasattr(op, "axis") else None
+
+
+def _regrouped(op: Any, groups: Sequence[Sequence[int]]) -> Op:
+    firsts = [group[0] for group in groups]
+    match op:
+        case Expand(shape):
+            return Expand(_merged(shape, groups))
+        case Reduce(axes):
+            return replace(op, axes=tuple(map(firsts.index, axes)))
+        case Pad(amounts):
+            return replace(op, amounts=tuple(amounts[axis] for axis in firsts))
+    regrouped: Op = replace(op, axis=firsts.index(op.axis)) if hasattr(op, "axis") else op
+    return regrouped
+
+
+def _merged(shape: Shape, groups: Sequence[Sequence[int]]) -> Shape:
+    return tuple(math.prod(shape[axis] for axis in group) for group in groups)
+
+
+def _permute(builder: Builder, node: Node, op: Permute) -> Node | None:
+    (x,) = node.inputs
+    axes = [axis for axis in op.order if x.shape[axis] != 1]
+    places = sorted(axes)
+    runs = [[axis for _, axis in run] for _, run in groupby(enumerate(axes), lambda at: places.index(at[1]) - at[0])]
+    if len(runs) == node.rank <= HTP_RANK:
+        return None
+    order = sorted(runs)
+    while len(runs) > HTP_RANK and order != runs:
+        # Move the first misplaced run forward: a swap of two neighbouring stretches.
+        to = next(index for index in range(len(runs)) if order[index] != runs[index])
+        at = order.index(runs[to])
+        stretches = order[:to], order[to:at], order[at : at + 1], order[at + 1 :]
+        shape = _merged(node.inputs[0].shape, [[axis for run in part for axis in run] for part in stretches])
+        x = builder.add(Permute((0, 2, 1, 3)), builder.add(Reshape(shape), x))
+        order.insert(to, order.pop(at))
+    if order != runs:
+        x = builder.add(Permute(tuple(map(order.index, runs))), builder.add(Reshape(_merged(x.shape, order)), x))
+    return builder.add(Reshape(node.shape), x)

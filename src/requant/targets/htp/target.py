@@ -1,0 +1,95 @@
+"""Qualcomm's HTP: Q/DQ ONNX, and the context binary that Qualcomm's compiler makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+
+from requant import memory
+from requant.errors import Error
+from requant.ir import Graph, Node, rewrite_to_fixed_point
+from requant.ir.program import Part
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.precision import Precision
+from requant.targets.base import Built, Cost, Engine, Target
+from requant.targets.htp import qnn
+from requant.targets.htp.chips import Chip
+from requant.targets.htp.legalize import HTP_RULES
+from requant.targets.onnx import lower as spell
+from requant.targets.onnx.integer_checks import checked
+from requant.targets.onnx.model import Written, write, write_sharing
+from requant.targets.onnx.runtime import SessionEngine, open_session
+from requant.targets.onnx.schemes import HtpScheme
+
+_ENGINES = {
+    "onnxruntime": "onnxruntime on the Q/DQ graph, which is close to the HTP but not bit-exact",
+    "htp": "Qualcomm's HTP emulator, or the device where there is one",
+}
+
+
+class HtpTarget(Target):
+    own_options = frozenset({"quantized_io", "shards", "vtcm_mb"})
+
+    def __init__(self, name: str, chip: Chip) -> None:
+        self.name, self.chip, self.scheme, self.engines = name, chip, HtpScheme(chip), _ENGINES
+        self.precisions = ("a8w8", "a16w8", "a8w4", "a16w4", *(["a16w16"] if chip.has_wide_products else []))
+
+    def check(self, options: Options) -> None:
+        if options.vtcm_mb is not None and options.vtcm_mb > (largest := self.chip.largest_vtcm_mb):
+            raise Error(
+                f"vtcm_mb is {options.vtcm_mb}, and {self.name} has {largest} MB at most. Lower it, or leave it out."
+            )
+
+    def prepare(self, graph: Graph) -> Graph:
+        return rewrite_to_fixed_point(graph, *HTP_RULES)
+
+    def objection(self, node: Node, precision: Precision) -> str | None:
+        return spell.objection(node, precision, self.chip)
+
+    def build(self, part: Part, options: Options, trace: Trace) -> Built:
+        return self._compiled([write(part, self.chip, options.quantized_io)], options)[0]
+
+    def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
+        """Parts that keep their weights once in `data_file`, and once in a context binary."""
+        written = write_sharing(parts, self.chip, options.quantized_io, data_file)
+        memory.release()
+        return self._compiled(written, options)
+
+    def _compiled(self, written: Sequence[Written], options: Options) -> list[Built]:
+        """The last part carries the context's files, figures and notes."""
+        chip_options = self.chip.provider_options(options.vtcm_mb)
+        tools = {
+            "onnxruntime": version("onnxruntime"),
+            "provider_options": qnn.PROVIDER_OPTIONS | chip_options,
+            "session_config": qnn.SESSION_CONFIG,
+        }
+        *earlier, built = (replace(x.built, tools=tools) for x in written)
+        if not qnn.installed():
+            note = f"There is no context binary, and Qualcomm's compiler has not checked {built.file}. {qnn.INSTALL}"
+            return [*earlier, replace(built, notes=(*built.notes, note))]
+
+        files = {name: data for x in written for name, data in x.built.files.items()}
+        authors = {name: node for x in written for name, node in x.authors.items()}
+        context = qnn.compile_context([x.built.file for x in written], files, chip_options, authors)
+        needs = f"QAIRT {context.qairt} or newer, and {chip_options['vtcm_mb']} MB of VTCM"
+        notes = [*built.notes, f"On the device, the context binary needs {needs}."]
+        if context.half_precision:
+            kinds = ", ".join(f"{count} {kind}" for kind, count in context.half_precision.items())
+            notes.append(f"Qualcomm's compiler runs some steps in fp16, not in integers: {kinds}.")
+        binary_bytes = sum(len(data) for name, data in context.files.items() if name.endswith(".bin"))
+        last = replace(
+            built,
+            files={**built.files, **context.files},
+            cost=Cost(flash_bytes=binary_bytes, figures=context.traffic),
+            tools=tools | {"onnxruntime-qnn": version("onnxruntime-qnn"), "qairt": context.qairt},
+            notes=tuple(notes),
+        )
+        return [*earlier, last]
+
+    def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
+        if engine == "htp":
+            return checked(qnn.HtpEngine(file, files, self.chip), file, files)
+        # Optimized, onnxruntime would run 16-bit products at 8 bits, and 8-bit ones on kernels that can saturate.
+        return checked(SessionEngine(open_session(file, files, "ORT_DISABLE_ALL", {})), file, files)

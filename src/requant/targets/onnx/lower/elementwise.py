@@ -1,0 +1,115 @@
+"""Arithmetic, logic and casts."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from requant.ir import DType, Node, Op
+from requant.numerics.encoding import Encoding
+from requant.ops import (
+    Add,
+    Cast,
+    Clamp,
+    Compare,
+    Div,
+    FloorDiv,
+    Maximum,
+    Minimum,
+    Mul,
+    Normalize,
+    Not,
+    Scale,
+    Sub,
+    Where,
+)
+from requant.targets.onnx.lower.lookup import look_up, look_up_integers
+from requant.targets.onnx.lower.table import spells
+from requant.targets.onnx.writer import Tensor, Writer, unsigned
+
+_RELATIONS = {"eq": "Equal", "gt": "Greater", "ge": "GreaterOrEqual"}
+
+
+@spells(Sub, Mul, Div, Not)
+def _same_name(w: Writer, node: Node, op: Op) -> Tensor:
+    return w.apply(op.kind, *(w[x] for x in node.inputs), to=node.type.encoding)
+
+
+@spells(Add)
+def _add(w: Writer, node: Node, op: Op) -> Tensor:
+    """onnxruntime fuses a float Add into the norm that reads it, and that kernel takes 8 times as long as the two."""
+    in_float = w.chip is None and node.is_real and node.type.encoding is None
+    normalized = any(isinstance(reader.op, Normalize) for reader in w.graph.readers[node])
+    return w.apply("Sum" if in_float and normalized else "Add", *(w[x] for x in node.inputs), to=node.type.encoding)
+
+
+@spells(Compare)
+def _compare(w: Writer, node: Node, op: Compare) -> Tensor:
+    return w.apply(_RELATIONS[op.relation], *(w[x] for x in node.inputs))
+
+
+@spells(Maximum, Minimum)
+def _extreme(w: Writer, node: Node, op: Op) -> Tensor:
+    on_numbers, on_booleans = ("Max", "Or") if isinstance(op, Maximum) else ("Min", "And")
+    return w.select(on_booleans if node.dtype is DType.BOOL else on_numbers, *(w[x] for x in node.inputs))
+
+
+@spells(Where)
+def _where(w: Writer, node: Node, op: Op) -> Tensor:
+    return w.select("Where", *(w[x] for x in node.inputs))
+
+
+@spells(Clamp)
+def _clamp(w: Writer, node: Node, op: Clamp) -> Tensor:
+    if not node.type.encoding and (op.low, op.high) == (0, np.inf):
+        return w.apply("Relu", w[node.inputs[0]])
+    return w.clip(w[node.inputs[0]], op.low, op.high)
+
+
+@spells(FloorDiv)
+def _floor_divide(w: Writer, node: Node, op: Op) -> Tensor:
+    """ONNX's quotient is rounded towards zero: one too many where remainder and divisor differ in sign."""
+    x, divisor = (w[operand] for operand in node.inputs)
+    zero, quotient = w.constant(np.zeros((), node.dtype.numpy)), w.emit("Div", x, divisor)
+    remainder = w.emit("Sub", x, w.emit("Mul", quotient, divisor))
+    orders = (remainder, divisor), (divisor, remainder)
+    differ = w.emit("Or", *(w.emit("And", w.emit("Less", a, zero), w.emit("Greater", b, zero)) for a, b in orders))
+    return w.emit("Sub", quotient, w.cast(differ, node.dtype))
+
+
+def with_constant(w: Writer, kind: str, x: Tensor, values: np.typing.ArrayLike, to: Encoding | None) -> Tensor:
+    """A binary operator on `x` and real numbers, which are given the same width."""
+    array = np.asarray(values, np.float32)
+    encoding = x.encoding and unsigned(x.encoding.bits, float(array.min()), float(array.max()))
+    # Each result gets its own constant. Merged as equals, two operators would have two Qs and fall back to floats.
+    constant = (
+        w.constant(encoding.quantize(array), encoding, owner=(w.current, to)) if encoding else w.real(array, None)
+    )
+    return w.apply(kind, x, constant, to=to)
+
+
+@spells(Scale)
+def _scale(w: Writer, node: Node, op: Scale) -> Tensor:
+    x, result = w[node.inputs[0]], node.type.encoding
+    if not op.offset:
+        return with_constant(w, "Mul", x, op.gain, result)
+    if op.gain != 1:
+        product = None
+        if x.encoding and result:  # Only the products that can occur, and that the result can show.
+            low, high = sorted(end * op.gain for end in x.encoding.range)
+            product = unsigned(
+                result.bits, max(low, result.range[0] - op.offset), min(high, result.range[1] - op.offset)
+            )
+        x = with_constant(w, "Mul", x, op.gain, product)
+    return with_constant(w, "Add", x, op.offset, result)
+
+
+@spells(Cast)
+def _cast(w: Writer, node: Node, op: Cast) -> Tensor:
+    (operand,) = node.inputs
+    x = w[operand]
+    if w.chip and operand.is_real:
+        x = look_up(w, x, lambda grid: grid.clip(*DType.INT32.bounds).astype(np.int32), None)
+        return x if op.dtype is DType.INT32 else w.cast(x, op.dtype)
+    if w.chip and node.is_real:
+        return look_up_integers(w, x if operand.dtype is DType.INT32 else w.cast(x, DType.INT32), node.encoding)
+    return w.quantize(w.cast(x, op.dtype), node.type.encoding)
