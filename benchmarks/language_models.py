@@ -105,7 +105,7 @@ def float_onnx(subject):
     """The same two graphs with float weights, and none of the rewrites."""
     graph, layout = float_graph(source.open_decoder(subject.model, False), CONTEXT, CHUNK)
     cpu = find_target("cpu")
-    graph = cpu.prepare(as_rows(graph))
+    graph = cpu.legalize(as_rows(graph))
     graph = materialize(make_plan(graph, dict.fromkeys(graph.nodes, FLOAT), {}, cpu.scheme, RangePolicy()))
     parts = build.build(graph, layout, cpu, Options(target="cpu"))
     files = {name: data for _, built in parts for name, data in built.files.items()}

@@ -1,7 +1,7 @@
 """Write docs/operators.md: `python -m tools.operator_table`.
 
 Each row is a PyTorch expression. It is captured, simplified and prepared as in a compile, and each target is asked
-for its objections, so the table says what a compile would.
+for its unsupported, so the table says what a compile would.
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
-from requant.codegen.checks import objections
+from requant.codegen.checks import unsupported
 from requant.frontends.torch import capture
 from requant.ops.pointwise import FUNCTIONS, Pointwise
 from requant.precision import Precision
@@ -113,10 +113,10 @@ def cells(rows):
     graph = simplify(capture(Rows(rows.values()).eval(), operands, {}).graph)
     table, reasons = {name: [] for name in rows}, set()
     for target in map(find_target, TARGETS):
-        prepared = target.prepare(graph)
+        prepared = target.legalize(graph)
         taken = {name: list(target.precisions) for name in rows}
         for precision in target.precisions:
-            found = objections(prepared, dict.fromkeys(prepared.nodes, Precision.parse(precision)), target)
+            found = unsupported(prepared, dict.fromkeys(prepared.nodes, Precision.parse(precision)), target)
             reasons |= set(found.values())
             for index in {int(node.source.module.split(".")[1]) for node in found}:
                 taken[list(rows)[index]].remove(precision)

@@ -35,7 +35,7 @@ else:
         "load": "llm.load",
         "LanguageModel": "llm.model",
         "Compiled": "compiled",
-        "register_pointwise": "capture",
+        "register_pointwise": "frontends.torch",
         "Input": "sensor",
     }
 

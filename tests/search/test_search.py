@@ -330,11 +330,11 @@ def test_a_search_runs_where_the_recipe_had_none(stored, passed):
 
 def test_the_search_chooses_no_weights_that_the_target_objects_to(monkeypatch):
     kind = type(find_target(U55))
-    usual = kind.objection
+    usual = kind.why_unsupported
 
-    def objection(self, node, precision):
+    def why_unsupported(self, node, precision):
         return "too narrow" if node.source.module == "2" and precision.weights < 8 else usual(self, node, precision)
 
-    monkeypatch.setattr(kind, "objection", objection)
+    monkeypatch.setattr(kind, "why_unsupported", why_unsupported)
     report = requant.compile(bulky(), SAMPLES, U55, min_sqnr=5).report
     assert {layer.module: layer.weight_bits for layer in report.layers if layer.weight_bits} == {"0": 4, "2": 8, "4": 4}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from requant.codegen.boundary import Joined, build_in_order, spell_out_edges, take_apart, take_sensors
-from requant.codegen.checks import asked_precisions, objections, refuse_uncalibrated
+from requant.codegen.checks import asked_precisions, refuse_uncalibrated, unsupported
 from requant.codegen.host import build_on_host, falls_back, host_notes
 from requant.codegen.partition import partition
 from requant.codegen.placement import Stages, assign_stages
@@ -24,7 +24,7 @@ from requant.ops import Sensor
 from requant.options import Options
 from requant.precision import FLOAT, Precision
 from requant.quantize.materialize import materialize
-from requant.quantize.noise import LayerError, layer_errors
+from requant.quantize.noise import LayerNoise, layer_noise
 from requant.quantize.plan import Plan
 from requant.quantize.precisions import idle_overrides
 from requant.quantize.sensors import sensor_notes
@@ -42,7 +42,7 @@ class Outcome:
     quantized: Graph  # Its nodes have the names of the float graph's.
     statistics: Mapping[str, Statistics]
     precisions: Mapping[str, Precision]
-    layers: tuple[LayerError, ...]
+    layers: tuple[LayerNoise, ...]
     notes: tuple[str, ...]
     sensors: Mapping[str, Sensor] = field(default_factory=dict)  # By input.
     taps: Mapping[str, str] = field(default_factory=dict)  # Each extra output's module.
@@ -98,7 +98,7 @@ def back(
         quantized,
         {node.name: seen for node, seen in plan.statistics.items()},
         {node.name: precision for node, precision in plan.precisions.items()},
-        layer_errors(plan, quantized),
+        layer_noise(plan, quantized),
         tuple(dict.fromkeys(notes)),
         sensors,
         taps,
@@ -111,5 +111,5 @@ def _host_causes(plan: Plan, target: Target, options: Options) -> dict[str, str]
     judged = {node: asked[node] if given == FLOAT else given for node, given in plan.precisions.items()}
     return {
         node.name: 'overrides asks for "float"' if asked[node] == FLOAT else cause
-        for node, cause in objections(plan.graph, judged, target).items()
+        for node, cause in unsupported(plan.graph, judged, target).items()
     }

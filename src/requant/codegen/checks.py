@@ -7,7 +7,7 @@ from itertools import islice
 
 from torch import Tensor
 
-from requant.codegen.host import HOST, host_objection
+from requant.codegen.host import HOST, why_not_on_host
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
@@ -68,27 +68,29 @@ def asked_precisions(graph: Graph, options: Options) -> dict[Node, Precision]:
     return precisions | sensor_precisions(graph, default, options.overrides)
 
 
-def objections(graph: Graph, precisions: Mapping[Node, Precision], target: Target) -> dict[Node, str]:
+def unsupported(graph: Graph, precisions: Mapping[Node, Precision], target: Target) -> dict[Node, str]:
     found = {}
     for node in graph.operations:
         if isinstance(node.op, Opaque):
             found[node] = node.op.reason or "requant has no integer form of it"
-        elif not isinstance(node.op, Pin | Sensor | Join) and (reason := target.objection(node, precisions[node])):
+        elif not isinstance(node.op, Pin | Sensor | Join) and (
+            reason := target.why_unsupported(node, precisions[node])
+        ):
             found[node] = reason
     return found
 
 
-def refuse(objections: Mapping[Node, str], target: Target) -> None:
+def refuse(unsupported: Mapping[Node, str], target: Target) -> None:
     places: dict[tuple[str, str], dict[str, None]] = {}
-    for node, reason in objections.items():
+    for node, reason in unsupported.items():
         places.setdefault((node.op.kind, reason), {})[str(node.source)] = None
     lines = []
     for (kind, reason), sources in places.items():
         lines += [f"  {kind}: {reason}", *(f"    in {source}" for source in list(sources)[:_PLACES_SHOWN])]
         lines += [f"    and in {len(sources) - _PLACES_SHOWN} more places"] * (len(sources) > _PLACES_SHOWN)
     if lines:
-        hosted = 0 if target.name == HOST else sum(not host_objection(node) for node in objections)
-        way_out = f'fallback="host" runs {"them" if hosted == len(objections) else "some of them"} on the host. '
+        hosted = 0 if target.name == HOST else sum(not why_not_on_host(node) for node in unsupported)
+        way_out = f'fallback="host" runs {"them" if hosted == len(unsupported) else "some of them"} on the host. '
         raise UnsupportedError(
             "\n".join([f"The target {target.name} cannot run these operators:", *lines])
             + f"\n{way_out if hosted else ''}"

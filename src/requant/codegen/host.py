@@ -26,10 +26,10 @@ def falls_back(target: Target, options: Options) -> bool:
     return options.fallback == "host" and target.name != HOST
 
 
-def host_objection(node: Node) -> str | None:
+def why_not_on_host(node: Node) -> str | None:
     """Why the host cannot run an operation in float, if it cannot."""
     steps = node.op.body.operations if isinstance(node.op, ops.Table) else (node,)
-    return next(filter(None, (find_target(HOST).objection(step, DYNAMIC) for step in steps)), None)
+    return next(filter(None, (find_target(HOST).why_unsupported(step, DYNAMIC) for step in steps)), None)
 
 
 def host_precisions(graph: Graph, lacking: Iterable[Node]) -> dict[Node, Precision]:
@@ -51,7 +51,7 @@ def build_on_host(part: Part, target: Target, edges: Options, trace: Trace) -> B
     if "quantized_io" not in target.own_options:
         edges = edges.model_copy(update={"quantized_io": tuple(name for name, x in tensors.items() if x.type.encoding)})
     host = find_target(HOST)
-    graph = trace("host", host.prepare(rewrite(part.graph, _inline_table)))
+    graph = trace("host", host.legalize(rewrite(part.graph, _inline_table)))
     built = build_in_order(replace(part, graph=graph), host, edges, trace)
     return replace(built, tools={"host": {name: value for name, value in built.tools.items() if name != "kernels"}})
 

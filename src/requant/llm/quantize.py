@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from requant.codegen.checks import objections, refuse_uncalibrated
+from requant.codegen.checks import refuse_uncalibrated, unsupported
 from requant.errors import UnsupportedError
 from requant.ir import Graph
 from requant.llm import fit
@@ -50,11 +50,11 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
     target, bits = settings.target, settings.cache_bits
     with step("Exporting"):
         graph, layout = float_graph(decoder, settings.context, settings.chunk)
-        prepared = target.prepare(graph)
+        prepared = target.legalize(graph)
         _refuse_operators(decoder, prepared, settings)
         check(prepared, layout, decoder, passages[0])
     rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, integer_cache=bits is not None)
-    graph = prepared = target.prepare(as_rows(rewritten.graph))  # Both names, to free the earlier weights.
+    graph = prepared = target.legalize(as_rows(rewritten.graph))  # Both names, to free the earlier weights.
 
     blocks, scheme = Blocks(graph, layout, settings.device), scheme_for(target, bits)
     narrow = settings.precision.weights == 4
@@ -87,7 +87,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
 
 def _refuse_operators(decoder: Any, graph: Graph, settings: Settings) -> None:
     target = settings.target
-    found = objections(graph, precisions_for(graph, target, settings.precision, set()), target)
+    found = unsupported(graph, precisions_for(graph, target, settings.precision, set()), target)
     if firsts := {node.op.kind: node for node in reversed(list(found))}:
         lines = "".join(f"  {kind} in {node.source}: {found[node]}\n" for kind, node in firsts.items())
         raise UnsupportedError(

@@ -11,11 +11,11 @@ from requant.codegen.checks import (
     check_names,
     check_outputs,
     finite,
-    objections,
     refuse,
     refuse_overflow,
+    unsupported,
 )
-from requant.codegen.host import falls_back, host_objection, host_precisions
+from requant.codegen.host import falls_back, host_precisions, why_not_on_host
 from requant.codegen.taps import check_taps
 from requant.errors import DataError
 from requant.ir import Graph, Node
@@ -56,13 +56,13 @@ def front(graph: Graph, samples: Samples, target: Target, options: Options, trac
     masks = mask_input_candidates(graph)
     if masks and samples is not None:
         graph = trace("masks", bound_mask_inputs(graph, mask_ranges(finite(samples, masks), masks)))
-    graph = trace("prepare", target.prepare(graph))
-    lacking = objections(graph, asked_precisions(graph, options), target)
+    graph = trace("prepare", target.legalize(graph))
+    lacking = unsupported(graph, asked_precisions(graph, options), target)
     if falls_back(target, options):
         lacking = {
             node: why if also == why else f"{why}; on the host, {also}"
             for node, why in lacking.items()
-            if (also := host_objection(node))
+            if (also := why_not_on_host(node))
         }
     refuse(lacking, target)
     if samples is None:
@@ -80,7 +80,7 @@ def front(graph: Graph, samples: Samples, target: Target, options: Options, trac
 def starting_precisions(graph: Graph, target: Target, options: Options) -> dict[Node, Precision]:
     """What the options ask for, with "auto" as a8w8. A search changes no node that is FLOAT here, or overridden."""
     asked = asked_precisions(graph, options)
-    return asked | host_precisions(graph, objections(graph, asked, target)) if falls_back(target, options) else asked
+    return asked | host_precisions(graph, unsupported(graph, asked, target)) if falls_back(target, options) else asked
 
 
 def _open_ranges(samples: Samples, options: Options) -> dict[str, tuple[float, float]]:

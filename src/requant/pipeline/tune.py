@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Generic, Literal, TypeVar
 
 from requant.codegen.build import Outcome, back
-from requant.codegen.checks import finite, objections, refuse
+from requant.codegen.checks import finite, refuse, unsupported
 from requant.errors import DataError, Error, TooLargeError
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
@@ -16,7 +16,7 @@ from requant.ir.trace import Trace
 from requant.options import Options
 from requant.pipeline.front import Samples, front, starting_precisions
 from requant.precision import Precision
-from requant.quantize.noise import layer_errors
+from requant.quantize.noise import layer_noise
 from requant.quantize.plan import Plan
 from requant.recover.candidate import Effort, PrecisionOf
 from requant.recover.improve import Candidate, Judge, balance, round_weights
@@ -163,7 +163,7 @@ class Tuner(Generic[Measured]):
             outcome = back(plan, self.target, self.options.model_copy(update={"effort": "fast"}), Trace(), self.sample)
         if rounded.graph is not exact.graph:
             outcome = replace(
-                outcome, float_graph=exact.graph, layers=layer_errors(plan, outcome.quantized, exact.graph)
+                outcome, float_graph=exact.graph, layers=layer_noise(plan, outcome.quantized, exact.graph)
             )
         measured, figures = self.measure(outcome)
         costs = [built.cost for built in outcome.built]
@@ -182,7 +182,7 @@ class Tuner(Generic[Measured]):
     def _from(self, recipe: Recipe, graph: Graph) -> PrecisionOf:
         of = names.read(self._layers, recipe.precisions)
         chosen = set(self._layers.open(graph))
-        lacking = objections(graph, of(graph), self.target)
+        lacking = unsupported(graph, of(graph), self.target)
         refuse({node: f"{why}, as the recipe asks" for node, why in lacking.items() if node in chosen}, self.target)
         return of
 

@@ -19,12 +19,12 @@ _SAMPLED_WEIGHTS, _FEWEST_WEIGHTS = 64, 3  # Of each output channel.
 
 
 @dataclass(frozen=True)
-class LayerError:
+class LayerNoise:
     node: str
     sqnr: float
 
 
-def layer_errors(plan: Plan, quantized: Graph, exact: Graph | None = None) -> tuple[LayerError, ...]:
+def layer_noise(plan: Plan, quantized: Graph, exact: Graph | None = None) -> tuple[LayerNoise, ...]:
     """Worst first. Noise is set against a typical element, so that an outlier cannot hide what it drowns.
 
     `exact` is the plan's graph before its weights were rounded, if they have been.
@@ -40,7 +40,7 @@ def layer_errors(plan: Plan, quantized: Graph, exact: Graph | None = None) -> tu
         if node.type.encoding is not None and original in plan.statistics:
             noise += _rounding_noise(plan.statistics[original], node)
         if noise:
-            errors.append(LayerError(node.name, min(-10 * math.log10(noise), _BEST_DB)))
+            errors.append(LayerNoise(node.name, min(-10 * math.log10(noise), _BEST_DB)))
     return tuple(sorted(errors, key=lambda error: error.sqnr))
 
 

@@ -30,7 +30,7 @@ from requant.precision import Precision
 from requant.quantize.groups import Group, form_groups
 from requant.quantize.ranges import Range, RangePolicy
 from requant.quantize.scheme import Scheme
-from requant.quantize.statistics import HUGE, Statistics, merge_all, passes_through
+from requant.quantize.statistics import SATURATED, Statistics, merge_all, passes_through
 from requant.quantize.widths import FLOAT_BITS, assign_widths
 
 # These act on a tensor's largest values, so its range must not clip them.
@@ -131,7 +131,7 @@ def _for_group(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
     match sources:
         case [Node(op=Scale(gain, 0), inputs=(operand,))] if gain > 0 and plan.scheme.absorbs_gains:
             given = plan.results[operand]
-            if given is not None and given.bits == group.bits and 1 / HUGE < given.scale * gain < HUGE:
+            if given is not None and given.bits == group.bits and 1 / SATURATED < given.scale * gain < SATURATED:
                 return given.times(gain)
         case [Node(op=Cast())]:
             # Under a power of two, whole numbers are exact.
@@ -165,6 +165,6 @@ def _for_constant(constant: Node, bits: int, scheme: Scheme) -> Encoding:
     if given is not None and given.axis is None and (adopted := scheme.adopt(given)).bits == bits:
         return adopted
     values = constant.values
-    if not -HUGE < values.min(initial=0) <= values.max(initial=0) < HUGE:
-        values = values[np.abs(values) < HUGE]
+    if not -SATURATED < values.min(initial=0) <= values.max(initial=0) < SATURATED:
+        values = values[np.abs(values) < SATURATED]
     return scheme.activation(bits, float(values.min(initial=0)), float(values.max(initial=0)))

@@ -23,7 +23,7 @@ from requant.ops import Pad
 from requant.reset import RESET, Reset
 
 # Anything larger is a mask or an overflow. It saturates, and stays out of every range.
-HUGE = 2.0**100
+SATURATED = 2.0**100
 
 _MASKING = -1e4  # The mildest constant that models mask with.
 _DROPPED_BITS = 18
@@ -77,8 +77,8 @@ class Statistics:
         tensor = tensor.detach().float()
         elements = tensor.cpu().numpy().ravel("K")
         low, high = float(elements.min()), float(elements.max())
-        if not -HUGE < low <= high < HUGE:
-            return cls.of(tensor.where(tensor.abs() < HUGE, 0.0), axis)
+        if not -SATURATED < low <= high < SATURATED:
+            return cls.of(tensor.where(tensor.abs() < SATURATED, 0.0), axis)
         counts = np.bincount(np.right_shift(elements.view(np.uint32), _DROPPED_BITS, dtype=np.intp))
         bins = np.flatnonzero(counts)
         levels = _few(np.unique(elements)) if len(bins) <= _MOST_LEVELS else None

@@ -16,7 +16,7 @@ from requant.numerics.encoding import Array
 from requant.ops import Join
 from requant.quantize.materialize import materialize
 from requant.quantize.scheme import Scheme
-from requant.quantize.statistics import HUGE
+from requant.quantize.statistics import SATURATED
 from requant.quantize.weights import WeightCache
 from requant.recover.breakdown import Breakdown, Weakest
 from requant.recover.candidate import Candidate, PrecisionOf
@@ -165,6 +165,6 @@ def _softened(quantized: Graph, exact: Graph, share: float) -> Graph:
 def _energies(expected: Tensor, actual: Tensor) -> tuple[float, float]:
     if not expected.is_floating_point():
         return expected.numel(), int((expected != actual).sum())
-    finite = expected.abs() < HUGE
-    error = (actual.double() - expected).where(finite, 0.0).nan_to_num(HUGE, HUGE, HUGE)
+    finite = expected.abs() < SATURATED
+    error = (actual.double() - expected).where(finite, 0.0).nan_to_num(SATURATED, SATURATED, SATURATED)
     return float(expected.double().where(finite, 0.0).square().sum()), float(error.square().sum())

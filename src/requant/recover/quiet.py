@@ -9,7 +9,7 @@ import numpy as np
 from requant.ir import Graph
 from requant.ir.evaluate import Feed
 from requant.numerics.encoding import Array
-from requant.quantize.statistics import HUGE
+from requant.quantize.statistics import SATURATED
 from requant.reset import RESET, Reset
 
 # In dB against the mean power. Below silence, 16 bits would not hold a signal either.
@@ -26,7 +26,7 @@ def signals(feed: Feed, graph: Graph) -> list[Array]:
 
 def row_powers(x: Array, rows: int) -> Array:
     """The mean square of each of `rows` indices along axis 0. If that axis has another size, all get the tensor's."""
-    x = np.where(np.abs(x) < HUGE, x, 0).reshape(rows if x.shape[:1] == (rows,) else 1, -1)
+    x = np.where(np.abs(x) < SATURATED, x, 0).reshape(rows if x.shape[:1] == (rows,) else 1, -1)
     return np.broadcast_to(np.square(x, dtype=np.float64).sum(1) / max(x.shape[1], 1), rows)
 
 

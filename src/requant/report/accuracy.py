@@ -20,7 +20,7 @@ from requant.ir import Graph
 from requant.ir.evaluate import Feed
 from requant.manifest import Fixed, Joined, Manifest, ports_of
 from requant.numerics.encoding import Array
-from requant.quantize.statistics import HUGE
+from requant.quantize.statistics import SATURATED
 from requant.recover.breakdown import Breakdown
 from requant.recover.quiet import signals
 from requant.recover.scores import ScoreEvidence, probabilities
@@ -72,7 +72,7 @@ class Tally:
             self.integers += expected.size
             self.equal += int((expected == actual).sum())
             return
-        usable = np.abs(expected) < np.float32(HUGE)
+        usable = np.abs(expected) < np.float32(SATURATED)
         truth = expected[usable].astype(np.float64)
         self.signal += float(np.square(truth).sum())
         self.noise += float(np.square(truth - actual[usable]).sum())

@@ -15,7 +15,7 @@ from requant.ir.evaluate import Feed, Interpreter, round_to
 from requant.ir.graph import owner
 from requant.numerics.encoding import Encoding
 from requant.ops import Clamp
-from requant.quantize.statistics import HUGE, Statistics
+from requant.quantize.statistics import SATURATED, Statistics
 from requant.report.data import Histogram, Layer, bounded, decibels, short
 
 _BINS = 32
@@ -82,7 +82,7 @@ def _fused_clamps(graph: Graph) -> dict[str, str]:
 def _sqnr(expected: Tensor | None, actual: Tensor | None) -> float | None:
     if expected is None or actual is None or expected.shape != actual.shape:
         return None
-    usable = expected.abs() < HUGE
+    usable = expected.abs() < SATURATED
     expected, actual = expected[usable].double(), actual[usable].double()
     return decibels(float(expected.square().sum()), float((expected - actual).square().sum()))
 

@@ -11,7 +11,7 @@ from requant.ir.trace import Trace
 from requant.numerics.encoding import Array
 from requant.ops import Table
 from requant.options import Options
-from requant.quantize.statistics import HUGE
+from requant.quantize.statistics import SATURATED
 from requant.report.data import TablePlot, short
 from requant.targets.registry import find_target
 
@@ -53,7 +53,7 @@ def _plot(node: Node, codes: Array, results: Array) -> TablePlot:
         title=f"{node.source.module or node.name} ({source.bits} to {result.bits} bits)",
         low=short(x[0]),
         high=short(x[-1]),
-        function=tuple(short(y) if abs(y) < HUGE else None for y in function[shown]),
+        function=tuple(short(y) if abs(y) < SATURATED else None for y in function[shown]),
         table=tuple(map(short, table[shown])),
         largest_error=short(np.abs(table - function).max(initial=0, where=held) / result.scale),
     )

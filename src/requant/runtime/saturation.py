@@ -9,7 +9,7 @@ import numpy as np
 
 from requant.manifest import Tensor
 from requant.numerics.encoding import Array
-from requant.quantize.statistics import HUGE
+from requant.quantize.statistics import SATURATED
 
 _MASKING = -1e4  # The mildest constant that models mask with.
 # A sample is far outside if a few of its values miss the range by its whole width, or many by a quarter of it.
@@ -39,7 +39,7 @@ class Range:
     def outside(self, values: Array, margin: float = 0.0) -> Array:
         """`margin` is a share of the width. A mask is never outside."""
         low, high = np.float64(self.low - margin * self.width), np.float64(self.high + margin * self.width)
-        masking = np.float64(-HUGE if self.measured else _MASKING)
+        masking = np.float64(-SATURATED if self.measured else _MASKING)
         found: Array = (values > high) | ((values < low) & (values > masking))
         return found
 

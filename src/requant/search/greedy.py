@@ -163,7 +163,7 @@ class Ladder:
     def _lengthen(self, family: Sequence[Node], state: State) -> State:
         bits = next((bits for bits in self._widths if bits > (state[family[0]].weights or 32)), None)
         target, longer = self._layers.target, {node: replace(state[node], weights=bits) for node in family}
-        able = bits and all(target.takes(x) and not target.objection(node, x) for node, x in longer.items())
+        able = bits and all(target.takes(x) and not target.why_unsupported(node, x) for node, x in longer.items())
         return longer if able else {}
 
     def _totals(self, state: State, nodes: Iterable[Node]) -> tuple[float, float, float]:

@@ -52,11 +52,11 @@ class Layers:
     def widened(self, node: Node) -> Precision | None:
         """The wide choice for a layer. Where there are floats, they are faster than 16-bit integers."""
         wide = FLOAT if self.has_floats else WIDE
-        return None if node.inputs and self.target.objection(node, wide) else wide
+        return None if node.inputs and self.target.why_unsupported(node, wide) else wide
 
     def accepted(self, node: Node, precision: Precision) -> Precision:
         """With 8-bit weights, if the target objects to the others in this layer."""
-        objects = precision.weights not in (8, None) and node.inputs and self.target.objection(node, precision)
+        objects = precision.weights not in (8, None) and node.inputs and self.target.why_unsupported(node, precision)
         return replace(precision, weights=8) if objects else precision
 
     def base(self, graph: Graph) -> dict[Node, Precision]:

@@ -21,7 +21,7 @@ from requant.ops import ChannelAffine, Conv, Gather, Opaque, Pin
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan
 from requant.quantize.sources import follows
-from requant.quantize.statistics import HUGE
+from requant.quantize.statistics import SATURATED
 from requant.quantize.widths import activations
 from requant.reset import Reset
 from requant.search.layers import returned
@@ -75,7 +75,7 @@ def sensitivity(exact: Graph, plan: Plan, samples: Iterable[Feed | Reset], probe
 
 def _usable(x: Tensor) -> Tensor:
     low, high = x.detach().aminmax()
-    return x if -HUGE < low <= high < HUGE else x.where(x.abs() < HUGE, 0.0)
+    return x if -SATURATED < low <= high < SATURATED else x.where(x.abs() < SATURATED, 0.0)
 
 
 def _roots(graph: Graph) -> dict[str, Node]:
@@ -178,7 +178,7 @@ def _channel_axis(node: Node) -> int:
 
 
 def _energy(x: Tensor) -> float:
-    return min(float(torch.linalg.vector_norm(x.nan_to_num(0.0, 0.0, 0.0))) ** 2, HUGE)
+    return min(float(torch.linalg.vector_norm(x.nan_to_num(0.0, 0.0, 0.0))) ** 2, SATURATED)
 
 
 def limiting(exact: Graph, found: Sensitivity, count: int = 3) -> list[tuple[str, float]]:

@@ -16,7 +16,7 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.simplify.axes import along, channel_axis, compact, is_view, per_channel, to_operand, to_result, varying
-from requant.simplify.edit import HUGE, is_plain, per_input, remake, remake_chain, response, times
+from requant.simplify.edit import MASK_THRESHOLD, is_plain, per_input, remake, remake_chain, response, times
 
 # How many operators a gain may pass. It bounds the recursion.
 _REACH = 12
@@ -51,7 +51,7 @@ class Affine:
 
     @property
     def is_moderate(self) -> bool:
-        return bool((np.abs(self.gain) < 1e30).all() and (np.abs(self.shift) < HUGE).all())
+        return bool((np.abs(self.gain) < 1e30).all() and (np.abs(self.shift) < MASK_THRESHOLD).all())
 
     @property
     def axes(self) -> set[int]:

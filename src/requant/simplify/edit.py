@@ -13,7 +13,7 @@ from requant.ops import Conv
 from requant.simplify.axes import along, compact
 
 # Models mask with -10,000 or less. Half precision rounds that to -9,984.
-HUGE = 9984.0
+MASK_THRESHOLD = 9984.0
 
 _products: WeakKeyDictionary[Node, dict[Hashable, Array]] = WeakKeyDictionary()
 

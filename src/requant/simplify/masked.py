@@ -17,7 +17,7 @@ from requant import ops
 from requant.ir import Builder, DType, Input, Node
 from requant.simplify.axes import compact
 from requant.simplify.broadcast import widened
-from requant.simplify.edit import HUGE, is_plain, scalar
+from requant.simplify.edit import MASK_THRESHOLD, is_plain, scalar
 
 # Added to a score, this leaves it no weight in a softmax. Windowed attention masks with -100.
 SMALLEST_PENALTY = 64.0
@@ -38,7 +38,7 @@ class Trust(IntEnum):
 
     @classmethod
     def of_penalty(cls, level: float) -> Trust:
-        return cls((abs(level) >= HUGE) + (abs(level) >= _ABSORBING))
+        return cls((abs(level) >= MASK_THRESHOLD) + (abs(level) >= _ABSORBING))
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class MaskFinder:
             return None
         sign = -1 if -low > high else 1
         depth = sign * compact(constant.data)
-        for cut in (HUGE, SMALLEST_PENALTY):
+        for cut in (MASK_THRESHOLD, SMALLEST_PENALTY):
             keep = depth < cut
             level = float(depth.min(initial=np.inf, where=~keep))
             if not keep.all() and level - depth.max(initial=0, where=keep) >= SMALLEST_PENALTY:
@@ -170,7 +170,7 @@ class MaskFinder:
                 return replace(x, finite=add(op, x.finite), level=x.level * gain + (offset if x.flat else 0))
             case ops.Pointwise("abs") if x.flat:
                 return replace(x, finite=add(op, x.finite), level=abs(x.level))
-            case ops.Clamp(low, high) if low <= -HUGE and high >= HUGE:
+            case ops.Clamp(low, high) if low <= -MASK_THRESHOLD and high >= MASK_THRESHOLD:
                 level = min(max(x.level, low), high)
                 finite = add(ops.Clamp(low if x.level > 0 else -math.inf, high if x.level < 0 else math.inf), x.finite)
                 return replace(x, finite=finite, level=level, flat=x.flat or level != x.level)
@@ -183,7 +183,7 @@ class MaskFinder:
         masks = [None if isinstance(x.op, ops.Reduce) and not first else self._mask_of(x) for x in node.inputs[first:]]
         for index, old in enumerate(node.inputs[first:]):
             if (mask := masks[index]) and (first or isinstance(op, ops.Concat)) and scalar(old) is not None:
-                fill = replace(mask, flat=True, trust=Trust.ANY if abs(mask.level) >= HUGE else Trust.SOFTMAX)
+                fill = replace(mask, flat=True, trust=Trust.ANY if abs(mask.level) >= MASK_THRESHOLD else Trust.SOFTMAX)
                 masks[index] = fill if abs(mask.level) >= _SMALLEST_FILL else None
         signs = (1, -1) if isinstance(op, ops.Sub) else (1,) * len(masks)
         levels = [sign * mask.level for sign, mask in zip(signs, masks, strict=True) if mask]
@@ -208,7 +208,7 @@ class MaskFinder:
         return Masked(finite, keep, level, flat, trust)
 
     def _pad(self, op: ops.Pad, x: Masked | None, operand: Node) -> Masked | None:
-        masks = abs(op.value) >= HUGE
+        masks = abs(op.value) >= MASK_THRESHOLD
         if x is None and masks:
             x = Masked(operand, self.filled(True, operand.rank), op.value, True, Trust.ANY)
         if x is None or (masks and x.level * op.value < 0):

@@ -17,7 +17,7 @@ import torch
 from requant import ops
 from requant.ir import Builder, Graph, Input, Node
 from requant.simplify.broadcast import widened
-from requant.simplify.edit import HUGE, scalar
+from requant.simplify.edit import MASK_THRESHOLD, scalar
 from requant.simplify.masked import MOVES, SMALLEST_PENALTY, Masked, MaskFinder, Trust
 
 # This far below a row's lowest score, a place has a weight of 2e-9 at most.
@@ -112,7 +112,7 @@ def _saturated(finder: MaskFinder, node: Node, inputs: list[Node]) -> Node | Non
         return None
     levels = torch.tensor([x.level, x.level / 2])
     there, halfway = node.op.evaluate(*(levels if n is None else torch.tensor(n) for n in numbers)).tolist()
-    if node.is_real and not (there == halfway and abs(there) < HUGE):
+    if node.is_real and not (there == halfway and abs(there) < MASK_THRESHOLD):
         return None
     builder = finder.builder
     kept = builder.add(node.op, *inputs[:index], x.finite, *inputs[index + 1 :])
@@ -130,7 +130,7 @@ def mask_input_candidates(graph: Graph) -> set[str]:
             case ops.Scale(gain):
                 passes = 0 < gain < SMALLEST_PENALTY
             case ops.Clamp(low):
-                passes = low <= -HUGE
+                passes = low <= -MASK_THRESHOLD
             case ops.Sub():
                 passes = reader.inputs[1] is not node
             case _:
@@ -147,12 +147,12 @@ def mask_input_candidates(graph: Graph) -> set[str]:
 
 
 def _tests_for_mask(node: Node) -> bool:
-    return isinstance(node.op, ops.Compare) and any((scalar(x) or 0) <= -HUGE for x in node.inputs)
+    return isinstance(node.op, ops.Compare) and any((scalar(x) or 0) <= -MASK_THRESHOLD for x in node.inputs)
 
 
 def clamp_mask_inputs(graph: Graph, ranges: Mapping[str, tuple[float, float, float]]) -> Graph:
     """Read each input that holds a mask through a Clamp, and spell its mask so that `split_masks` finds it."""
-    masks = {name: ends for name, ends in ranges.items() if ends[0] <= -HUGE}
+    masks = {name: ends for name, ends in ranges.items() if ends[0] <= -MASK_THRESHOLD}
     masks = {name: masks[name] for name in mask_input_candidates(graph) & masks.keys()}
     if not masks:
         return graph
@@ -167,7 +167,7 @@ def clamp_mask_inputs(graph: Graph, ranges: Mapping[str, tuple[float, float, flo
             return builder.constant(np.full((1,) * x.rank, value, np.float32))
 
         level, low, high = masks[node.op.name]
-        low, high = (low, high) if -HUGE < low <= high else (0.0, 0.0)
+        low, high = (low, high) if -MASK_THRESHOLD < low <= high else (0.0, 0.0)
         biased = bool(low or high)
         margin = max(high - low, _SMALLEST_MARGIN) if biased else SMALLEST_PENALTY
         bounded = builder.add(ops.Clamp(low - margin), x)

@@ -116,11 +116,11 @@ class Target(ABC):
         return True
 
     @abstractmethod
-    def prepare(self, graph: Graph) -> Graph:
+    def legalize(self, graph: Graph) -> Graph:
         """Rewrite a float graph into what the chip takes. It runs before calibration, and is idempotent."""
 
     @abstractmethod
-    def objection(self, node: Node, precision: Precision) -> str | None:
+    def why_unsupported(self, node: Node, precision: Precision) -> str | None:
         """Why an operation of a prepared graph cannot run here, if it cannot."""
 
     @abstractmethod

@@ -18,7 +18,7 @@ from requant.options import Options
 from requant.precision import Precision
 from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.cpu.scheme import CpuScheme
-from requant.targets.onnx import lower as spell
+from requant.targets.onnx import lower
 from requant.targets.onnx.integer_checks import checked
 from requant.targets.onnx.legalize import COMMON_RULES, cancel_row_scales
 from requant.targets.onnx.model import NO_OPTIONS, Written, write, write_sharing
@@ -41,11 +41,11 @@ class CpuTarget(Target):
     def __init__(self) -> None:
         self.scheme, self.engines = CpuScheme(), {"onnxruntime": "onnxruntime on this CPU"}
 
-    def prepare(self, graph: Graph) -> Graph:
+    def legalize(self, graph: Graph) -> Graph:
         return rewrite_to_fixed_point(graph, *COMMON_RULES)
 
-    def objection(self, node: Node, precision: Precision) -> str | None:
-        return spell.objection(node, precision, None)
+    def why_unsupported(self, node: Node, precision: Precision) -> str | None:
+        return lower.why_unsupported(node, precision, None)
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
         part = replace(part, graph=rewrite(part.graph, cancel_row_scales))

@@ -17,7 +17,7 @@ from requant.targets.base import Built, Cost, Engine, Target
 from requant.targets.htp import qnn
 from requant.targets.htp.chips import Chip
 from requant.targets.htp.legalize import HTP_RULES
-from requant.targets.onnx import lower as spell
+from requant.targets.onnx import lower
 from requant.targets.onnx.integer_checks import checked
 from requant.targets.onnx.model import Written, write, write_sharing
 from requant.targets.onnx.runtime import SessionEngine, open_session
@@ -42,11 +42,11 @@ class HtpTarget(Target):
                 f"vtcm_mb is {options.vtcm_mb}, and {self.name} has {largest} MB at most. Lower it, or leave it out."
             )
 
-    def prepare(self, graph: Graph) -> Graph:
+    def legalize(self, graph: Graph) -> Graph:
         return rewrite_to_fixed_point(graph, *HTP_RULES)
 
-    def objection(self, node: Node, precision: Precision) -> str | None:
-        return spell.objection(node, precision, self.chip)
+    def why_unsupported(self, node: Node, precision: Precision) -> str | None:
+        return lower.why_unsupported(node, precision, self.chip)
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
         return self._compiled([write(part, self.chip, options.quantized_io)], options)[0]

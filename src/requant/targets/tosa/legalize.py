@@ -23,7 +23,7 @@ _LONGEST_TRIANGLE = 1024
 _LARGEST_ENLARGEMENT = 8
 
 
-def prepare(graph: Graph, chip: Chip) -> Graph:
+def legalize(graph: Graph, chip: Chip) -> Graph:
     windows = only_padding, tiling_pool, uncounted_padding, large_pool, large_kernel
     others = long_dot_product, running_sum, partial(resize, chip=chip)
     return fuse_tables(rewrite_to_fixed_point(graph, *windows, *others))

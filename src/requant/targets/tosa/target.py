@@ -24,7 +24,7 @@ from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.deserialize import boundary, deserialize
 from requant.targets.tosa.dialect import MAX_RANK
 from requant.targets.tosa.layout import Order, assign_layout
-from requant.targets.tosa.legalize import prepare
+from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.lower import storage
 from requant.targets.tosa.lower.registry import LOWERINGS
 from requant.targets.tosa.scheme import TosaScheme
@@ -45,10 +45,10 @@ class Tosa(Target):
         """Narrow weights are stored as int8, so any width from 4 to 8 will do."""
         return precision.activations is not None and precision.weights in range(4, 9)
 
-    def prepare(self, graph: Graph) -> Graph:
-        return prepare(graph, self.chip)
+    def legalize(self, graph: Graph) -> Graph:
+        return legalize(graph, self.chip)
 
-    def objection(self, node: Node, precision: Precision) -> str | None:
+    def why_unsupported(self, node: Node, precision: Precision) -> str | None:
         lowering = LOWERINGS.get(type(node.op))
         if lowering is None:
             return "it has no integer lowering"

@@ -9,17 +9,17 @@ from requant.targets.htp.chips import Chip
 from requant.targets.onnx.lower import elementwise, movement, normalize, pointwise, products, reduce, sorting  # noqa: F401
 from requant.targets.onnx.lower.table import SPELLINGS
 
-__all__ = ["SPELLINGS", "objection"]
+__all__ = ["SPELLINGS", "why_unsupported"]
 
 
-def objection(node: Node, precision: Precision, chip: Chip | None) -> str | None:
+def why_unsupported(node: Node, precision: Precision, chip: Chip | None) -> str | None:
     if isinstance(node.op, Pin | Join):  # They are gone by the time the file is written.
         return None
     if (spelling := SPELLINGS.get(type(node.op))) is None:
         return (node.op.reason if isinstance(node.op, Opaque) else "") or "requant cannot write it in ONNX"
     if chip is not None and (reason := _htp_objection(node, precision, chip, spelling.htp_rank)):
         return reason
-    return spelling.objection(node, precision, chip) if spelling.objection else None
+    return spelling.why_unsupported(node, precision, chip) if spelling.why_unsupported else None
 
 
 def _htp_objection(node: Node, precision: Precision, chip: Chip, rank: int) -> str | None:

@@ -138,7 +138,7 @@ def _objection(node: Node, precision: Precision, chip: Chip | None) -> str | Non
     return None
 
 
-@spells(Pointwise, objection=_objection)
+@spells(Pointwise, why_unsupported=_objection)
 def _pointwise(w: Writer, node: Node, op: Pointwise) -> Tensor:
     x = w[node.inputs[0]]
     if _on_htp(node, op) if w.chip else op.function in FORMULAS:

@@ -101,12 +101,12 @@ def _missing_channels(x: Tensor, weights: Tensor, codes: Array) -> int:
     return int(-inputs % _DOT_CHANNELS) if direct and height * width <= _MOST_PADDED_TAPS else 0
 
 
-@spells(Conv, objection=_objection)
+@spells(Conv, why_unsupported=_objection)
 def _convolution(w: Writer, node: Node, op: Conv) -> Tensor:
     return _convolve(w, node, w[node.inputs[0]], op.window, op.groups)
 
 
-@spells(ChannelAffine, objection=_objection)
+@spells(ChannelAffine, why_unsupported=_objection)
 def _channel_affine(w: Writer, node: Node, op: ChannelAffine) -> Tensor:
     """In integers it is a depthwise convolution, the only operator with a scale for each channel."""
     operand, gain, bias = node.inputs
@@ -128,7 +128,7 @@ def _channel_affine(w: Writer, node: Node, op: ChannelAffine) -> Tensor:
     return reshape(w, w.select("Transpose", convolve(w.select("Transpose", rows, perm=swap)), perm=swap), node.shape)
 
 
-@spells(Linear, objection=_objection)
+@spells(Linear, why_unsupported=_objection)
 def _linear(w: Writer, node: Node, op: Op) -> Tensor:
     operand, weight, _ = node.inputs
     x, weights = w[operand], weight.type.encoding

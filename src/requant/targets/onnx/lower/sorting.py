@@ -15,7 +15,7 @@ def _objection(node: Node, precision: Precision, chip: Chip | None) -> str | Non
     return "requant does not sort on the HTP" if chip else None
 
 
-@spells(TopK, objection=_objection)
+@spells(TopK, why_unsupported=_objection)
 def _top(w: Writer, node: Node, op: TopK) -> Tensor:
     x = w.dequantize(w[node.inputs[0]])
     values = w.emit("TopK", x, sizes(w, [op.count]), outputs=2, axis=op.axis, largest=int(op.largest))

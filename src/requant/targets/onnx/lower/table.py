@@ -21,16 +21,18 @@ HTP_RANK = 5
 @dataclass(frozen=True)
 class Spelling:
     write: Write
-    objection: Objection | None
+    why_unsupported: Objection | None
     htp_rank: int  # The highest that the HTP takes, or gets right.
 
 
 SPELLINGS: dict[type[Op], Spelling] = {}
 
 
-def spells(*ops: type[Op], objection: Objection | None = None, htp_rank: int = HTP_RANK) -> Callable[[_Write], _Write]:
+def spells(
+    *ops: type[Op], why_unsupported: Objection | None = None, htp_rank: int = HTP_RANK
+) -> Callable[[_Write], _Write]:
     def register(write: _Write) -> _Write:
-        SPELLINGS.update(dict.fromkeys(ops, Spelling(write, objection, htp_rank)))
+        SPELLINGS.update(dict.fromkeys(ops, Spelling(write, why_unsupported, htp_rank)))
         return write
 
     return register
