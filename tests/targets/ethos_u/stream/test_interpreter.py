@@ -102,6 +102,12 @@ def test_fast_and_sparse_weights(target, values, pattern, form):
     assert_as_the_reference_model(graph, program, samples(graph, 2))
 
 
+def test_a_pool_that_is_cut_into_taps_ignores_its_padding():
+    net = Net()
+    graph = net.finish({"y": net.add(tosa.MaxPool2d((1, 3), (1, 4), (0, 0, 0, 2)), net.tensor("x", (1, 1, 9, 1)))})
+    assert_as_the_reference_model(graph, program_of(graph, U85), {"x": np.arange(9, 0, -1).reshape(1, 1, 1, 9, 1)})
+
+
 @pytest.mark.parametrize("zeros", [0, 0.5, 0.97])
 @pytest.mark.parametrize("spread", [0.6, 5, 40, 400])
 def test_weights_decode_as_velas_own_decoder_has_them(zeros, spread):

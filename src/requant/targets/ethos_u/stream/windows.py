@@ -118,12 +118,14 @@ class MacArray:
             self._finish(operation, np.zeros((1, 1, 1, 1), np.int64))
             return
         x = window.read(operation.registers.size("IFM_DEPTH") if mode is Pool.REDUCE_SUM else operation.shape[2])
+        limits, zero_point = np.iinfo(operation.ifm.dtype), operation.ifm.zero_point
+        lowest, highest = limits.min - zero_point, limits.max - zero_point  # Padding never wins.
         if mode in (Pool.MAX, Pool.MIN):
-            join, fill = (np.maximum, int(x.min())) if mode is Pool.MAX else (np.minimum, int(x.max()))
+            join, fill = (np.maximum, lowest) if mode is Pool.MAX else (np.minimum, highest)
             extremes = join.reduce(window.slide(x, fill), (3, 4))
             self._finish(operation, extremes, join) if operation.u85 else operation.store(extremes)
         elif mode is Pool.ARGMAX_X:  # The index lies above the value's 16 bits.
-            rows = window.slide(x, int(x.min()))[:, :, :, 0]
+            rows = window.slide(x, lowest)[:, :, :, 0]
             self._finish(operation, rows.argmax(3) << 16 | rows.max(3) & 0xFFFF, join=None)
         elif mode is Pool.REDUCE_SUM:
             self._finish(operation, window.slide(x).sum((3, 4, 5), np.int64)[..., None])
