@@ -45,7 +45,7 @@ def check(case, target_name, channels_last):
     outcome = build(captured.graph, feeds, options)
     assert_float_agreement(case.model, outcome.float_graph, feeds[0])
     assert_reference_agreement(target, outcome)
-    assert_each_operator_rounds_well(target, outcome.program.parts[0].graph, feeds[0])
+    assert_each_operator_rounds_well(target, outcome.parts[0].graph, feeds[0])
 
 
 def assert_float_agreement(model, graph, feed):

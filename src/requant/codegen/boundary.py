@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from requant.ir import Builder, Convert, Graph, Input, Node, Role
 from requant.ir.program import Part
 from requant.ir.trace import Trace
-from requant.ops import Compare, Join, Permute, Scale, Sensor, Spatial
+from requant.ops import Compare, Join, Permute, Scale, Sensor
 from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options, chosen
 from requant.simplify.axes import inverse
@@ -21,7 +21,50 @@ class Joined:
     parts: tuple[str, ...]
 
 
-def take_apart(graph: Graph) -> tuple[Graph, dict[str, Joined]]:
+@dataclass(frozen=True)
+class Boundary:
+    """How tensors cross the edges of a program's files, by the files' own names."""
+
+    channels_last: frozenset[str] = frozenset()
+    integers: frozenset[str] = frozenset()
+    sensors: Mapping[str, Sensor] = field(default_factory=dict)  # By input.
+    joins: Mapping[str, Joined] = field(default_factory=dict)  # By the model's output.
+    taps: Mapping[str, str] = field(default_factory=dict)  # Each extra output's module.
+
+    def with_cuts(self, whole: Graph, parts: Sequence[Graph], *, nhwc: bool = False) -> Boundary:
+        """With the parts' outputs that `whole` does not return: cuts and taps. They are integers wherever encoded."""
+        cuts = {name: node for part in parts for name, node in part.outputs.items() if name not in whole.outputs}
+        integers = self.integers | {name for name, node in cuts.items() if node.type.encoding}
+        return replace(self, integers=integers, channels_last=self.channels_last.union(cuts if nhwc else ()))
+
+    def applied_to(self, part: Part) -> Part:
+        tensors = {**part.graph.inputs, **part.graph.outputs}
+        images = [name for name, node in tensors.items() if node.rank == 4]
+        return replace(
+            part, channels_last=self.channels_last.intersection(images), integers=self.integers.intersection(tensors)
+        )
+
+
+def detach_boundary(quantized: Graph, options: Options) -> tuple[Graph, Boundary]:
+    """The graph that the files compute, and what is left for their caller to do.
+
+    An output's parts follow it, and both ends of a state follow either. A pinned input is integers. A mask keeps the
+    model's dtype unless it is named.
+    """
+    graph, joins = _take_apart(quantized)
+    graph, sensors = _take_sensors(graph)
+
+    def names(option: bool | tuple[str, ...]) -> frozenset[str]:
+        picked = {name for name in (*graph.inputs, *graph.outputs, *joins) if chosen(option, name)}
+        picked |= {part for name, join in joins.items() if name in picked for part in join.parts}
+        return frozenset(picked).union(*(pair for x in graph.state if (pair := {x.input, x.output}) & picked))
+
+    masks = _masks(graph) if options.quantized_io is True else set()
+    integers = (names(options.quantized_io) - masks).union(options.inputs)
+    return graph, Boundary(names(options.channels_last), integers, sensors, joins)
+
+
+def _take_apart(graph: Graph) -> tuple[Graph, dict[str, Joined]]:
     """The graph with each part of a Join as an output of its own, and how to put them together again."""
     outputs: dict[str, Node] = {}
     joins = {}
@@ -39,7 +82,7 @@ def take_apart(graph: Graph) -> tuple[Graph, dict[str, Joined]]:
     return replace(graph, nodes=nodes, outputs=outputs), joins
 
 
-def take_sensors(graph: Graph) -> tuple[Graph, dict[str, Sensor]]:
+def _take_sensors(graph: Graph) -> tuple[Graph, dict[str, Sensor]]:
     """The graph with each Sensor's integers as the input, and the Sensors by that input's name."""
     sensors = {
         name: reader.op
@@ -60,32 +103,6 @@ def take_sensors(graph: Graph) -> tuple[Graph, dict[str, Sensor]]:
     return builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state), sensors
 
 
-def spell_out_edges(
-    options: Options, whole: Graph, parts: Sequence[Graph], joins: Mapping[str, Joined], *, lays_out: bool = False
-) -> Options:
-    """The options with `channels_last` and `quantized_io` as the names of the files' own tensors.
-
-    An output's parts follow it, and both ends of a state follow either. A pinned input is integers. So is a tensor
-    that `whole` does not return, a cut or a tap; in a convolutional network it is NHWC if the target `lays_out` so.
-    A mask keeps the model's dtype unless it is named.
-    """
-    edges = [*whole.inputs, *whole.outputs]
-    cuts = {name: node for part in parts for name, node in part.outputs.items() if name not in whole.outputs}
-
-    def names(option: bool | tuple[str, ...]) -> list[str]:
-        picked = [name for name in (*edges, *joins) if chosen(option, name)]
-        picked += [part for name, join in joins.items() if name in picked for part in join.parts]
-        pairs = [(state.input, state.output) for state in whole.state]
-        return picked + [name for pair in pairs if set(pair) & set(picked) for name in pair]
-
-    spatial = lays_out and any(isinstance(node.op, Spatial) for node in whole.nodes)
-    channels_last = (*names(options.channels_last), *(cuts if spatial else ()))
-    masks = _masks(whole) if options.quantized_io is True else set()
-    asked = (name for name in names(options.quantized_io) if name not in masks)
-    integers = (*asked, *options.inputs, *(name for name, x in cuts.items() if x.type.encoding))
-    return options.model_copy(update={"channels_last": channels_last, "quantized_io": integers})
-
-
 def _masks(graph: Graph) -> set[str]:
     """The inputs that are only ever compared with constants."""
     tested: set[Node] = set()
@@ -101,13 +118,12 @@ def _masks(graph: Graph) -> set[str]:
     return {name for name, node in graph.inputs.items() if node in tested} - {state.input for state in graph.state}
 
 
-def build_in_order(part: Part, target: Target, edges: Options, trace: Trace) -> Built:
+def build_in_order(part: Part, target: Target, options: Options, trace: Trace) -> Built:
     """Build a part with its `channels_last` tensors NHWC. A target that assigns no layout itself gets transposes."""
-    tensors = {**part.graph.inputs, **part.graph.outputs}
-    turned = {name for name, x in tensors.items() if x.rank == 4 and chosen(edges.channels_last, name)}
-    if not turned or "channels_last" in target.own_options:
-        return target.build(part, edges, trace)
-    built = target.build(replace(part, graph=trace("layout", _with_channels_last(part.graph, turned))), edges, trace)
+    if not (turned := part.channels_last) or "channels_last" in target.own_options:
+        return target.build(part, options, trace)
+    graph = trace("layout", _with_channels_last(part.graph, turned))
+    built = target.build(replace(part, graph=graph, channels_last=frozenset()), options, trace)
 
     def ports(given: Mapping[str, Port]) -> dict[str, Port]:
         return {name: replace(x, permutation=CHANNELS_LAST) if name in turned else x for name, x in given.items()}
@@ -115,7 +131,7 @@ def build_in_order(part: Part, target: Target, edges: Options, trace: Trace) -> 
     return replace(built, inputs=ports(built.inputs), outputs=ports(built.outputs))
 
 
-def _with_channels_last(graph: Graph, names: set[str]) -> Graph:
+def _with_channels_last(graph: Graph, names: frozenset[str]) -> Graph:
     builder, turn = Builder(graph.stage), Permute(CHANNELS_LAST)
 
     def visit(node: Node, operands: list[Node]) -> Node:

@@ -26,8 +26,8 @@ from requant.targets.base import Port as BuiltPort
 
 
 def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: Feed, target: str) -> Manifest:
-    raw = {name: sensor for name, sensor in outcome.sensors.items() if sensor.mean is not None}
-    graphs = [graph_file(*pair, raw) for pair in zip(outcome.program.parts, outcome.built, strict=True)]
+    raw = {name: sensor for name, sensor in outcome.boundary.sensors.items() if sensor.mean is not None}
+    graphs = [graph_file(*pair, raw) for pair in zip(outcome.parts, outcome.built, strict=True)]
     read = {port.name: port for graph in reversed(graphs) for port in graph.inputs}
     written = {port.name: port for graph in graphs for port in graph.outputs}
     whole = outcome.quantized
@@ -50,7 +50,7 @@ def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: 
         if leaf.name is None:
             return Fixed(value=leaf.value)
         model = {"label": leaf.name, "model_dtype": leaf.dtype}
-        if (join := outcome.joins.get(leaf.name)) is None:
+        if (join := outcome.boundary.joins.get(leaf.name)) is None:
             return Tensor.model_validate({**dict(written[leaf.name]), **model})
         parts = [written[name] for name in join.parts]
         return Joined.model_validate(
@@ -63,7 +63,7 @@ def describe(outcome: Outcome, signature: Signature, nesting: Nesting, example: 
         inputs=tuple(map(argument, signature.inputs)),
         outputs=tuple(map(result, signature.outputs)),
         state=tuple(_state(pair, read.get(pair.input) or written[pair.output], example) for pair in whole.state),
-        taps=tuple(Tap(**dict(written[name]), module=module) for name, module in outcome.taps.items()),
+        taps=tuple(Tap(**dict(written[name]), module=module) for name, module in outcome.boundary.taps.items()),
         nesting=nesting,
         synthetic_example=True,
         tools=tools(outcome.built),

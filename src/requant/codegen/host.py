@@ -45,14 +45,14 @@ def host_precisions(graph: Graph, lacking: Iterable[Node]) -> dict[Node, Precisi
     return dict.fromkeys(floats, FLOAT)
 
 
-def build_on_host(part: Part, target: Target, edges: Options, trace: Trace) -> Built:
+def build_on_host(part: Part, target: Target, options: Options, trace: Trace) -> Built:
     """Its tensors have the order of axes, and are integers, wherever the target's own would."""
     tensors = {**part.graph.inputs, **part.graph.outputs}
     if "quantized_io" not in target.own_options:
-        edges = edges.model_copy(update={"quantized_io": tuple(name for name, x in tensors.items() if x.type.encoding)})
+        part = replace(part, integers=frozenset(name for name, x in tensors.items() if x.type.encoding))
     host = find_target(HOST)
     graph = trace("host", host.legalize(rewrite(part.graph, _inline_table)))
-    built = build_in_order(replace(part, graph=graph), host, edges, trace)
+    built = build_in_order(replace(part, graph=graph), host, options, trace)
     return replace(built, tools={"host": {name: value for name, value in built.tools.items() if name != "kernels"}})
 
 

@@ -17,7 +17,7 @@ class Leaf:
     """One leaf of the model's arguments or result."""
 
     name: str | None  # The graph's input or output; None for a leaf that is no tensor.
-    dtype: str = ""  # The model's own, as torch spells it: "float16".
+    dtype: str = ""  # The model's own, as torch names it: "float16".
     value: bool | int | float | str | None = None  # What a leaf that is no tensor was fixed to.
 
 
@@ -34,19 +34,17 @@ class Signature:
 
 @dataclass(frozen=True)
 class Part:
-    """One graph of a program. It reads the program's inputs and earlier parts' outputs, by name."""
+    """One graph of a program. It reads the program's inputs and earlier parts' outputs, by name.
+
+    Parts share constants by holding the same arrays, and a tensor has one encoding in all of them.
+    """
 
     name: str  # The stem of its files.
     graph: Graph
     device: Literal["npu", "host"] = "npu"
     entry: str = "main"  # Parts of one entry run in order; a language model has two entries.
+    channels_last: frozenset[str] = frozenset()  # The inputs and outputs that the file holds as NHWC.
+    integers: frozenset[str] = frozenset()  # Those that it holds as their codes, where a target has the choice.
     state_bytes: int = 0  # The whole program's buffers, which keep their memory while this part runs.
     sample: Mapping[str, Array] | None = field(default=None, repr=False)  # One call's inputs, as real numbers.
     draft: bool = False  # It is built for its costs alone, and is never run or saved.
-
-
-@dataclass(frozen=True)
-class Program:
-    """Parts share constants by holding the same arrays, and a tensor has one encoding in all of them."""
-
-    parts: tuple[Part, ...]

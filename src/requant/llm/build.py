@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from requant.codegen.boundary import spell_out_edges
+from requant.codegen.boundary import Boundary
 from requant.codegen.describe import graph_file, tools
 from requant.codegen.partition import partition
 from requant.codegen.sampled import with_samples
@@ -41,20 +41,21 @@ def build(prefill: Graph, layout: Layout, target: Target, options: Options, text
     }
     cache = [name for x in layout.cache for name in (x.input, x.output) if prefill.inputs[x.input].type.encoding]
     # With more effort a target would try other spellings, and each try compiles all the weights again.
-    options = options.model_copy(update={"quantized_io": tuple(cache), "effort": "fast"})
-    edges = spell_out_edges(options, prefill, entries[PREFILL], {})
+    options = options.model_copy(update={"effort": "fast"})
+    boundary = Boundary(integers=frozenset(cache)).with_cuts(prefill, entries[PREFILL])
     results: list[tuple[Part, Built]] = []
     suffixes = [f"_{index}" for index in range(len(stages))] if stages[1:] else [""]
     shards = []
     for (entry, graphs), count in zip(entries.items(), (layout.chunk, 1), strict=True):
         own = [Part(entry + suffix, graph, entry=entry) for suffix, graph in zip(suffixes, graphs, strict=True)]
+        own = list(map(boundary.applied_to, own))
         feed = {name: torch.from_numpy(x) for name, x in layout.first_feed(np.resize(text, count).tolist()).items()}
         shards.append(with_samples(own, feed) if target.checks_builds else own)
     for suffix, *parts in zip(suffixes, *shards, strict=True):
         if isinstance(target, CpuTarget | HtpTarget):
-            built = target.build_sharing(parts, edges, f"weights{suffix}.data")
+            built = target.build_sharing(parts, options, f"weights{suffix}.data")
         else:
-            built = [target.build(part, edges, Trace()) for part in parts]
+            built = [target.build(part, options, Trace()) for part in parts]
         results += zip(parts, built, strict=True)
     return results
 

@@ -80,7 +80,7 @@ def gather(
             "tables": tables_of(outcome.quantized) if any(x.file.endswith(".tosa") for x in manifest.graphs) else (),
             "graphs": [
                 {"file": built.file, "device": part.device, **vars(built.cost)}
-                for part, built in zip(outcome.program.parts, outcome.built, strict=True)
+                for part, built in zip(outcome.parts, outcome.built, strict=True)
             ],
             **_cost(outcome),
         }

@@ -49,11 +49,11 @@ class CpuTarget(Target):
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
         part = replace(part, graph=rewrite(part.graph, cancel_row_scales))
-        return self._checked(write(part, None, options.quantized_io))
+        return self._checked(write(part, None))
 
     def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
         """Parts that keep their weights once, in `data_file`."""
-        return [self._checked(written) for written in write_sharing(parts, None, options.quantized_io, data_file)]
+        return [self._checked(written) for written in write_sharing(parts, None, data_file)]
 
     def _checked(self, written: Written) -> Built:
         built = written.built

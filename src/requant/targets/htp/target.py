@@ -49,11 +49,11 @@ class HtpTarget(Target):
         return lower.why_unsupported(node, precision, self.chip)
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        return self._compiled([write(part, self.chip, options.quantized_io)], options)[0]
+        return self._compiled([write(part, self.chip)], options)[0]
 
     def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
         """Parts that keep their weights once in `data_file`, and once in a context binary."""
-        written = write_sharing(parts, self.chip, options.quantized_io, data_file)
+        written = write_sharing(parts, self.chip, data_file)
         memory.release()
         return self._compiled(written, options)
 

@@ -14,7 +14,6 @@ from requant.ir import Convert, Node
 from requant.ir.program import Part
 from requant.numerics.encoding import Encoding
 from requant.ops import Reshape
-from requant.options import chosen
 from requant.targets.base import Built, Port
 from requant.targets.htp.chips import Chip
 from requant.targets.onnx import integer_checks, rms_norm
@@ -35,21 +34,17 @@ class Written:
     authors: Mapping[str, Node] = field(repr=False)  # The node that each ONNX node spells, by the latter's name.
 
 
-def write_sharing(
-    parts: Sequence[Part], chip: Chip | None, quantized_io: bool | tuple[str, ...], data_file: str
-) -> list[Written]:
+def write_sharing(parts: Sequence[Part], chip: Chip | None, data_file: str) -> list[Written]:
     """Parts whose large constants are all in `data_file`."""
     shared = SharedData(data_file)
-    written = [write(part, chip, quantized_io, shared) for part in parts]
+    written = [write(part, chip, shared) for part in parts]
     data = shared.files()
     return [replace(x, built=replace(x.built, files={**x.built.files, **data})) for x in written]
 
 
-def write(
-    part: Part, chip: Chip | None, quantized_io: bool | tuple[str, ...], shared: SharedData | None = None
-) -> Written:
+def write(part: Part, chip: Chip | None, shared: SharedData | None = None) -> Written:
     graph, w = part.graph, Writer(part.graph, chip)
-    boundary = _Boundary(w, {name for name in (*graph.inputs, *graph.outputs) if chosen(quantized_io, name)})
+    boundary = _Boundary(w, set(part.integers))
     inputs = {name: boundary.enter(name, node) for name, node in graph.inputs.items()}
     for node in graph.operations:
         w.current = node

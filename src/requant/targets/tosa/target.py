@@ -11,7 +11,7 @@ from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.numerics.encoding import Array
 from requant.ops.spatial import CHANNELS_LAST
-from requant.options import Options, chosen
+from requant.options import Options
 from requant.precision import Precision
 from requant.progress import step
 from requant.targets.base import Built, Engine, Port, Target
@@ -59,9 +59,9 @@ class Tosa(Target):
         return lowering.limit(node, precision.activations, self.chip) if lowering.limit else None
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        laid_out = trace("layout", assign_layout(part.graph, _boundary(part.graph, options)))
+        laid_out = trace("layout", assign_layout(part.graph, _boundary(part)))
         integer = trace("lower", spell(laid_out, self.chip))
-        return _built(part, options, integer, serialize(integer))
+        return _built(part, integer, serialize(integer))
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         return Simulator(with_checked_products(deserialize(files[file])))
@@ -84,15 +84,15 @@ class EthosU(Tosa):
         return not Settings.of(self.device, options).cached
 
     def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        laid_out = trace("layout", assign_layout(part.graph, _boundary(part.graph, options)))
+        laid_out = trace("layout", assign_layout(part.graph, _boundary(part)))
         with step("Compiling with Vela"):
             settings = replace(Settings.of(self.device, options).suited_to(laid_out), state_bytes=part.state_bytes)
             best = fastest(laid_out, self.chip, settings, options.effort)
         check = None
         if not part.draft:
             with step("Checking the command stream"):
-                best, check = verified(best, laid_out, self.chip, _codes(part, options))
-        built, result = _built(part, options, trace("lower", best.integer), best.tosa), best.result
+                best, check = verified(best, laid_out, self.chip, _codes(part))
+        built, result = _built(part, trace("lower", best.integer), best.tosa), best.result
         return replace(
             built,
             files={**built.files, f"{part.name}_vela.npz": result.npz},
@@ -108,19 +108,19 @@ class EthosU(Tosa):
         return Interpreter(StreamProgram.from_npz(files[f"{file.removesuffix('.tosa')}_vela.npz"], inputs | outputs))
 
 
-def _codes(part: Part, options: Options) -> dict[str, Array] | None:
+def _codes(part: Part) -> dict[str, Array] | None:
     """The part's sample as its file takes it."""
     if part.sample is None:
         return None
-    orders, codes = _boundary(part.graph, options), {}
+    orders, codes = _boundary(part), {}
     for name, node in part.graph.inputs.items():
         values = node.encoding.quantize(part.sample[name]) if node.type.encoding else part.sample[name]
         codes[name] = values.transpose(orders.get(name, range(node.rank)))
     return codes
 
 
-def _built(part: Part, options: Options, integer: Graph, tosa: bytes) -> Built:
-    orders, file = _boundary(part.graph, options), f"{part.name}.tosa"
+def _built(part: Part, integer: Graph, tosa: bytes) -> Built:
+    orders, file = _boundary(part), f"{part.name}.tosa"
 
     def ports(tensors: Mapping[str, Node]) -> dict[str, Port]:
         return {name: _port(node, orders.get(name)) for name, node in tensors.items()}
@@ -135,9 +135,8 @@ def _built(part: Part, options: Options, integer: Graph, tosa: bytes) -> Built:
     )
 
 
-def _boundary(graph: Graph, options: Options) -> dict[str, Order]:
-    names = {name for name, node in {**graph.inputs, **graph.outputs}.items() if node.rank == 4}
-    return {name: CHANNELS_LAST for name in names if chosen(options.channels_last, name)}
+def _boundary(part: Part) -> dict[str, Order]:
+    return dict.fromkeys(part.channels_last, CHANNELS_LAST)
 
 
 def _port(node: Node, order: Order | None) -> Port:
