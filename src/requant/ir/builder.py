@@ -156,6 +156,11 @@ class Builder:
             made[node] = new
         return made
 
+    def transform(self, graph: Graph, visit: Callable[[Node, list[Node]], Node]) -> Graph:
+        """The graph that `replay` makes, with the outputs and state of `graph`."""
+        made = self.replay(graph, visit)
+        return self.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+
 
 def _identity(array: Array) -> Hashable:
     if array.nbytes <= _SMALL_BYTES:
@@ -185,8 +190,7 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
                     return replacement
         return builder.copy(node, inputs)
 
-    made = builder.replay(graph, visit)
-    result = builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+    result = builder.transform(graph, visit)
     return result if changed or len(result.nodes) != len(graph.nodes) else graph
 
 

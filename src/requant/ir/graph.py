@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from requant.ir.types import DType, Shape, Type
 from requant.numerics.encoding import Array, Encoding
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from requant.ir.builder import Builder
+
+
+# By the operand's position, its axis that one axis of a result comes from. None if the operator mixes that axis.
+AxisMap: TypeAlias = Mapping[int, int] | None
 
 
 class Stage(Enum):
@@ -50,6 +54,18 @@ class Op:
     def evaluate(self, *operands: Tensor) -> Tensor:
         """The meaning, on real numbers. It never writes to an operand."""
         raise NotImplementedError
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        """The operand axes that `axis` of the result comes from, or None if the operator mixes its indices.
+
+        Selecting indices of a mapped axis gives the same as selecting them from those operand axes, but for any that
+        broadcast, and applying `resized` of the operator. The other operands are read whole.
+        """
+        return None
+
+    def resized(self, shape: Shape) -> Op:
+        """The operator for a result of `shape`, which differs from its own only along mapped axes."""
+        return self
 
     def transposed(self, order: tuple[int, ...]) -> Op | None:
         """The operator that does the same once operands and result are all permuted by `order`."""
@@ -143,6 +159,16 @@ class Node:
         """The numbers that a constant stands for."""
         return self.type.encoding.dequantize(self.data) if self.type.encoding else self.data
 
+    def operand_axes(self, axis: int) -> AxisMap:
+        """The operator's `axis_map`, without the operands that broadcast along `axis`."""
+        if (axes := self.op.axis_map(axis, *(x.type for x in self.inputs))) is None:
+            return None
+        return {index: at for index, at in axes.items() if self.inputs[index].shape[at] == self.shape[axis]}
+
+    def result_axis(self, axis: int, operand: int = 0) -> int | None:
+        """Where `axis` of an operand lies in the result, if the operator keeps its indices apart."""
+        return next((at for at in range(self.rank) if (self.operand_axes(at) or {}).get(operand) == axis), None)
+
     def __repr__(self) -> str:
         return f"%{self.name} = {self.op.kind}: {self.type}"
 
@@ -175,6 +201,9 @@ class Convert(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0]
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {0: axis}
 
     def transposed(self, order: tuple[int, ...]) -> Op:
         return self

@@ -102,3 +102,10 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def same_axis(old: Shape, new: Shape, axis: int) -> int | None:
+    """Where a reshape leaves `axis`, if it neither splits it nor merges it."""
+    before = math.prod(old[:axis])
+    matches = (index for index, size in enumerate(new) if size == old[axis] and math.prod(new[:index]) == before)
+    return next(matches, None)

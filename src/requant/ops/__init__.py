@@ -1,5 +1,6 @@
 """The operators of the float and quantized stages. Each declares its shape, meaning, quantization rule and axes."""
 
+from requant.ops.axes import SingleAxis
 from requant.ops.boundary import Join, Opaque, Pin, Sensor, TopK
 from requant.ops.elementwise import (
     Add,
@@ -24,6 +25,7 @@ from requant.ops.movement import (
     Flip,
     Gather,
     GatherElements,
+    Move,
     Pad,
     Permute,
     Range,
@@ -65,6 +67,7 @@ __all__ = [
     "Maximum",
     "Mean",
     "Minimum",
+    "Move",
     "Mul",
     "Normalize",
     "Not",
@@ -79,6 +82,7 @@ __all__ = [
     "Resize",
     "Scale",
     "Sensor",
+    "SingleAxis",
     "Slice",
     "Softmax",
     "Spatial",

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from requant.ir import Dim, DType, Op, Stage, Type
+from requant.ir import AxisMap, Dim, DType, Op, Stage, Type
 from requant.ir.evaluate import round_to
 from requant.ir.types import with_size
 from requant.numerics.encoding import Encoding
+from requant.ops.axes import SingleAxis
 from requant.ops.movement import Concat
 
 
@@ -27,6 +28,9 @@ class Pin(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         return round_to(operands[0], self.encoding)
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {0: axis}
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,9 @@ class Sensor(Op):
         mean, std = (x.new_tensor(numbers).reshape(along) for numbers in (self.mean, self.std))
         return x * std + (mean - self.encoding.zero_point)
 
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return None if axis == self.axis else {0: axis}
+
 
 @dataclass(frozen=True)
 class Join(Op):
@@ -71,13 +78,12 @@ class Join(Op):
 
 
 @dataclass(frozen=True)
-class TopK(Op):
+class TopK(SingleAxis):
     """The `count` largest or smallest elements in order, or their indices. Of equal ones, the earlier comes first.
 
     Only a CPU runs it.
     """
 
-    axis: int
     count: Dim
     largest: bool
     indices: bool
@@ -109,3 +115,6 @@ class Opaque(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         return self.call(*operands)
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return None

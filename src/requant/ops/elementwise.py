@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor
 
-from requant.ir import DType, Node, Op, Role, Type
+from requant.ir import AxisMap, DType, Node, Op, Role, Type
 from requant.ir.types import broadcast
 
 if TYPE_CHECKING:
@@ -22,6 +22,9 @@ class Elementwise(Op):
         if len({operand.dtype for operand in operands}) != 1:
             raise TypeError(f"{self.kind} reads different dtypes")
         return Type(broadcast(*(operand.shape for operand in operands)), operands[0].dtype)
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return dict.fromkeys(range(len(operands)), axis)
 
     def transposed(self, order: tuple[int, ...]) -> Op:
         return self

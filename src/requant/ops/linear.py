@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.backends import mkldnn
 from torch.nn import functional
 
-from requant.ir import Dim, Op, Role, Type
+from requant.ir import AxisMap, Dim, Op, Role, Type
 from requant.ir.types import broadcast
+from requant.ops.axes import SingleAxis
 from requant.ops.spatial import Spatial, Window
 
 _LARGE_WEIGHT = 1 << 16
@@ -38,6 +39,11 @@ class Conv(Spatial):
         x, padding = (x, (top, left)) if own else (self.window.pad(x), (0, 0))
         return functional.conv2d(x, weight, bias, self.window.stride, padding, self.window.dilation, self.groups)
 
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        if axis == self.channel_axis:
+            return {1: 0, 2: 0} if self.groups == 1 else None
+        return super().axis_map(axis, *operands)
+
 
 @dataclass(frozen=True)
 class Linear(Op):
@@ -59,16 +65,18 @@ class Linear(Op):
             return functional.linear(x.contiguous().to_mkldnn(), weight.contiguous(), bias).to_dense()
         return functional.linear(x, weight, bias)
 
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {1: 0, 2: 0} if axis == operands[0].rank - 1 else {0: axis}
+
     def transposed(self, order: tuple[int, ...]) -> Op | None:
         return self if order[-1] == len(order) - 1 else None
 
 
 @dataclass(frozen=True)
-class ChannelAffine(Op):
+class ChannelAffine(SingleAxis):
     """weight * x + bias, with one weight and one bias for each index of `axis`."""
 
     role = Role.WEIGHTED
-    axis: int
 
     def infer(self, *operands: Type) -> Type:
         x, weight, bias = operands
@@ -81,8 +89,8 @@ class ChannelAffine(Op):
         along = (-1,) + (1,) * (x.ndim - self.axis - 1)
         return bias.reshape(along).addcmul(x, weight.reshape(along))
 
-    def transposed(self, order: tuple[int, ...]) -> Op:
-        return ChannelAffine(order.index(self.axis))
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {0: axis, 1: 0, 2: 0} if axis == self.axis else {0: axis}
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,10 @@ class MatMul(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0] @ operands[1]
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        rows = operands[0].rank - 2
+        return {0: axis, 1: axis} if axis < rows else {axis - rows: axis}
 
     def transposed(self, order: tuple[int, ...]) -> Op | None:
         return self if order[-2:] == (len(order) - 2, len(order) - 1) else None

@@ -10,16 +10,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from requant.ir import Dim, DType, Node, Op, Role, Shape, Type
-from requant.ir.types import broadcast, with_size
+from requant.ir import AxisMap, Dim, DType, Node, Op, Role, Shape, Type
+from requant.ir.types import broadcast, same_axis, with_size
+from requant.ops.axes import SingleAxis
 
 if TYPE_CHECKING:
     from requant.ir import Builder
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Move(Op):
+    """Each element of the result is one of an operand's, or a Pad's fill."""
+
     role = Role.SELECTS
+
+
+@dataclass(frozen=True)
+class Reshape(Move):
     shape: Shape
 
     def infer(self, *operands: Type) -> Type:
@@ -31,6 +38,13 @@ class Reshape(Op):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].reshape(self.shape)
 
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        same = same_axis(self.shape, operands[0].shape, axis)
+        return None if same is None else {0: same}
+
+    def resized(self, shape: Shape) -> Op:
+        return Reshape(shape)
+
     def fold(self, builder: Builder, *operands: Node) -> Node | None:
         (x,) = operands
         if isinstance(x.op, Reshape):
@@ -39,8 +53,7 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True)
-class Permute(Op):
-    role = Role.SELECTS
+class Permute(Move):
     order: tuple[int, ...]
 
     def infer(self, *operands: Type) -> Type:
@@ -52,6 +65,9 @@ class Permute(Op):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].permute(self.order)
 
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {0: self.order[axis]}
+
     def fold(self, builder: Builder, *operands: Node) -> Node | None:
         (x,) = operands
         if isinstance(x.op, Permute):
@@ -60,11 +76,9 @@ class Permute(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(Move, SingleAxis):
     """0 <= start < stop <= size, and step > 0."""
 
-    role = Role.SELECTS
-    axis: int
     start: Dim
     stop: Dim
     step: int = 1
@@ -79,19 +93,13 @@ class Slice(Op):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0][(slice(None),) * self.axis + (slice(self.start, self.stop, self.step),)]
 
-    def transposed(self, order: tuple[int, ...]) -> Op:
-        return replace(self, axis=order.index(self.axis))
-
     def fold(self, builder: Builder, *operands: Node) -> Node | None:
         (x,) = operands
         return x if self.infer(x.type).shape == x.shape else None
 
 
 @dataclass(frozen=True)
-class Concat(Op):
-    role = Role.SELECTS
-    axis: int
-
+class Concat(Move, SingleAxis):
     def infer(self, *operands: Type) -> Type:
         if len({(with_size(x.shape, self.axis, 0), x.dtype) for x in operands}) != 1:
             raise TypeError(f"cannot join {', '.join(map(str, operands))} on axis {self.axis}")
@@ -100,18 +108,14 @@ class Concat(Op):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return torch.cat(operands, self.axis)
 
-    def transposed(self, order: tuple[int, ...]) -> Op:
-        return Concat(order.index(self.axis))
-
     def fold(self, builder: Builder, *operands: Node) -> Node | None:
         return operands[0] if len(operands) == 1 else None
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(Move):
     """`amounts` holds (before, after) for every axis, none negative."""
 
-    role = Role.SELECTS
     amounts: tuple[tuple[int, int], ...]
     value: float = 0.0
 
@@ -124,6 +128,9 @@ class Pad(Op):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return functional.pad(operands[0], [side for axis in reversed(self.amounts) for side in axis], value=self.value)
 
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return None if any(self.amounts[axis]) else {0: axis}
+
     def transposed(self, order: tuple[int, ...]) -> Op:
         return replace(self, amounts=tuple(self.amounts[axis] for axis in order))
 
@@ -132,10 +139,9 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
-class Expand(Op):
+class Expand(Move):
     """Repeat the axes of size 1. The rank stays."""
 
-    role = Role.SELECTS
     shape: Shape
 
     def infer(self, *operands: Type) -> Type:
@@ -143,6 +149,12 @@ class Expand(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].expand(self.shape)
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {0: axis}
+
+    def resized(self, shape: Shape) -> Op:
+        return Expand(shape)
 
     def transposed(self, order: tuple[int, ...]) -> Op:
         return Expand(tuple(self.shape[axis] for axis in order))
@@ -152,29 +164,17 @@ class Expand(Op):
 
 
 @dataclass(frozen=True)
-class Flip(Op):
-    role = Role.SELECTS
-    axis: int
-
-    def infer(self, *operands: Type) -> Type:
-        return operands[0]
-
+class Flip(Move, SingleAxis):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].flip(self.axis)
-
-    def transposed(self, order: tuple[int, ...]) -> Op:
-        return Flip(order.index(self.axis))
 
     def fold(self, builder: Builder, *operands: Node) -> Node | None:
         return operands[0] if operands[0].shape[self.axis] == 1 else None
 
 
 @dataclass(frozen=True)
-class Gather(Op):
+class Gather(Move, SingleAxis):
     """`index_select`: reads (tensor, rank-1 indices). No index is negative."""
-
-    role = Role.SELECTS
-    axis: int
 
     def infer(self, *operands: Type) -> Type:
         x, indices = operands
@@ -185,13 +185,16 @@ class Gather(Op):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].index_select(self.axis, operands[1].long())
 
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {1: 0} if axis == self.axis else {0: axis}
+
+    def transposed(self, order: tuple[int, ...]) -> None:
+        return None  # Its indices have a rank of their own.
+
 
 @dataclass(frozen=True)
-class GatherElements(Op):
+class GatherElements(Move, SingleAxis):
     """`torch.gather`: reads (tensor, indices), which agree in size on every other axis."""
-
-    role = Role.SELECTS
-    axis: int
 
     def infer(self, *operands: Type) -> Type:
         x, indices = operands
@@ -202,8 +205,8 @@ class GatherElements(Op):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].gather(self.axis, operands[1].long())
 
-    def transposed(self, order: tuple[int, ...]) -> Op:
-        return GatherElements(order.index(self.axis))
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {1: axis} if axis == self.axis else {0: axis, 1: axis}
 
 
 @dataclass(frozen=True)
@@ -218,3 +221,6 @@ class Range(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         return torch.arange(self.start, self.stop)
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return None

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from requant.ir import DType, Op, Type
+from requant.ir import DType, Type
 from requant.ir.types import broadcast
+from requant.ops.axes import SingleAxis
 
 
 @dataclass(frozen=True)
-class AlongAxis(Op):
-    axis: int
-
-    def infer(self, *operands: Type) -> Type:
-        return operands[0]
-
-    def transposed(self, order: tuple[int, ...]) -> Op:
-        return replace(self, axis=order.index(self.axis))
+class AlongAxis(SingleAxis):
+    """Each element of the result depends on its whole row along `axis`."""
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from requant.ir import DType, Node, Op, Role, Type
+from requant.ir import AxisMap, DType, Node, Op, Role, Type
 from requant.ir.types import with_size
+from requant.ops.axes import SingleAxis
 
 if TYPE_CHECKING:
     from requant.ir import Builder
@@ -26,6 +27,9 @@ class Reduce(Op):
         if not self.axes or not set(self.axes) <= set(range(x.rank)):
             raise TypeError(f"cannot reduce axes {self.axes} of {x.shape}")
         return x.shaped(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return None if axis in self.axes else {0: axis}
 
     def transposed(self, order: tuple[int, ...]) -> Op:
         return replace(self, axes=tuple(sorted(order.index(axis) for axis in self.axes)))
@@ -73,10 +77,8 @@ class Amin(Reduce):
 
 
 @dataclass(frozen=True)
-class Argmax(Op):
+class Argmax(SingleAxis):
     """The first index of the largest element."""
-
-    axis: int
 
     def infer(self, *operands: Type) -> Type:
         return Type(with_size(operands[0].shape, self.axis, 1), DType.INT64)
@@ -84,19 +86,8 @@ class Argmax(Op):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].argmax(self.axis, keepdim=True)
 
-    def transposed(self, order: tuple[int, ...]) -> Op:
-        return Argmax(order.index(self.axis))
-
 
 @dataclass(frozen=True)
-class CumSum(Op):
-    axis: int
-
-    def infer(self, *operands: Type) -> Type:
-        return operands[0]
-
+class CumSum(SingleAxis):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].cumsum(self.axis, dtype=operands[0].dtype)
-
-    def transposed(self, order: tuple[int, ...]) -> Op:
-        return CumSum(order.index(self.axis))

@@ -9,7 +9,7 @@ from typing import Literal
 from torch import Tensor
 from torch.nn import functional
 
-from requant.ir import Dim, Op, Role, Type
+from requant.ir import AxisMap, Dim, Op, Role, Type
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -48,6 +48,10 @@ class Spatial(Op):
 
     channels_last: bool = field(default=False, kw_only=True)
 
+    @property
+    def channel_axis(self) -> int:
+        return 3 if self.channels_last else 1
+
     def extent(self, channels: Dim, height: Dim, width: Dim, *weights: Type) -> tuple[Dim, Dim, Dim]:
         """The result's channels, height and width."""
         raise NotImplementedError
@@ -69,6 +73,9 @@ class Spatial(Op):
         if self.channels_last:
             return self.apply(x.permute(0, 3, 1, 2), *weights).permute(CHANNELS_LAST)
         return self.apply(x, *weights)
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {0: axis} if axis in (0, self.channel_axis) else None
 
     def transposed(self, order: tuple[int, ...]) -> Op | None:
         return replace(self, channels_last=True) if order == CHANNELS_LAST and not self.channels_last else None

@@ -50,13 +50,6 @@ def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(order.index(axis) for axis in range(len(order)))
 
 
-def same_axis(old: Shape, new: Shape, axis: int) -> int | None:
-    """Where a reshape leaves `axis`, if it neither splits it nor merges it."""
-    before = math.prod(old[:axis])
-    matches = (index for index, size in enumerate(new) if size == old[axis] and math.prod(new[:index]) == before)
-    return next(matches, None)
-
-
 def reshaped(array: Array, old: Shape, new: Shape) -> Array | None:
     """What `array` becomes when the tensor that it broadcasts against is reshaped. None if that needs a free size."""
     if array.size == 1:

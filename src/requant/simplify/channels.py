@@ -13,8 +13,9 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Graph, Node, Role
+from requant.ir.types import same_axis
 from requant.numerics.encoding import Array
-from requant.simplify.axes import along, channel_axis, is_view, same_axis, to_result, varying
+from requant.simplify.axes import along, channel_axis, is_view, to_result, varying
 from requant.simplify.edit import is_plain
 
 

@@ -18,8 +18,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Builder, Node, Rule
-from requant.ir.types import with_size
-from requant.simplify.axes import same_axis
+from requant.ir.types import same_axis, with_size
 from requant.simplify.edit import remake
 
 # How many operators a seam is followed through. It bounds the recursion.

@@ -42,8 +42,8 @@ def split_masks(graph: Graph) -> Graph:
         finder.visit(node, inputs)
         return builder.copy(node, inputs)
 
-    made = builder.replay(graph, visit)
-    return builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state) if changed else graph
+    result = builder.transform(graph, visit)
+    return result if changed else graph
 
 
 def _unmasked(finder: MaskFinder, node: Node, inputs: list[Node]) -> Node | None:
@@ -176,5 +176,4 @@ def clamp_mask_inputs(graph: Graph, ranges: Mapping[str, tuple[float, float, flo
         builder.at(node.name, node.source)  # The input keeps its name.
         return masked
 
-    made = builder.replay(graph, visit)
-    return builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+    return builder.transform(graph, visit)

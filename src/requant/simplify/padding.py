@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from requant import ops
 from requant.ir import Builder, Node
-from requant.simplify.axes import is_view, same_axis
+from requant.ir.types import same_axis
+from requant.simplify.axes import is_view
 
 Amounts = tuple[tuple[int, int], ...]
 

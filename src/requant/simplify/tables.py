@@ -50,8 +50,7 @@ def _tabulate(graph: Graph) -> Graph:
         root, body = tables[node]
         return builder.add(ops.Table(body), made[root])
 
-    final = builder.replay(graph, visit)
-    return builder.finish({name: final[node] for name, node in graph.outputs.items()}, graph.state)
+    return builder.transform(graph, visit)
 
 
 def _roots(graph: Graph) -> dict[Node, Node]:

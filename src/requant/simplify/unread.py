@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from requant import ops
 from requant.ir import Builder, Convert, Graph, Node
-from requant.ir.types import with_size
-from requant.simplify.axes import channel_axis, same_axis
+from requant.ir.types import same_axis, with_size
+from requant.simplify.axes import channel_axis
 
 
 def drop_unread_rows(graph: Graph) -> Graph:
@@ -35,8 +35,7 @@ def drop_unread_rows(graph: Graph) -> Graph:
             op = ops.Reshape(with_size(op.shape, cut.axis, cut.infer(node.type).shape[cut.axis]))
         return builder.copy(replace(node, op=op), inputs)
 
-    made = builder.replay(graph, visit)
-    return builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+    return builder.transform(graph, visit)
 
 
 def _read_slices(graph: Graph) -> dict[Node, ops.Slice]:
