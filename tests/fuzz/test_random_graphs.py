@@ -77,7 +77,7 @@ def assert_each_operator_rounds_well(target, graph, feed):
     tapped = replace(graph, outputs={f"tap_{index}": node for index, node in enumerate(graph.operations)})
     if not tapped.outputs:
         return
-    built = Tosa.build(target, Part("model", tapped), Options(target="tosa", effort="fast"), Trace())
+    built = Tosa.build_part(target, Part("model", tapped), Options(target="tosa", effort="fast"), Trace())
     codes = {node: node.encoding.quantize(feed[name].numpy()) for name, node in graph.inputs.items()}
     inputs = {name: codes[node][None] for name, node in graph.inputs.items() if name not in built.unread}
     results = target.open(built.file, built.files, "simulator")(inputs)

@@ -7,7 +7,6 @@ from pathlib import Path
 from requant.cli.output import Result, table
 from requant.manifest import Fixed, Port, ports_of
 from requant.runtime.folder import read_folder
-from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.registry import find_target, target_names
 
 
@@ -40,11 +39,7 @@ def describe_program(folder: Path) -> Result:
 
 
 def describe_targets() -> Result:
-    def defaults(name: str) -> dict[str, str]:
-        device = DEVICES.get(name)
-        return {"system_config": device.system_config, "memory_mode": device.memory_mode} if device else {}
-
-    targets = [(name, find_target(name).precisions, defaults(name)) for name in target_names()]
+    targets = [(x.name, x.precisions, dict(x.defaults)) for x in map(find_target, target_names())]
     rows = [
         (name, " ".join(precisions), " ".join(f"{key}={value}" for key, value in settings.items()))
         for name, precisions, settings in targets

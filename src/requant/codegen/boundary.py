@@ -121,9 +121,9 @@ def _masks(graph: Graph) -> set[str]:
 def build_in_order(part: Part, target: Target, options: Options, trace: Trace) -> Built:
     """Build a part with its `channels_last` tensors NHWC. A target that assigns no layout itself gets transposes."""
     if not (turned := part.channels_last) or "channels_last" in target.own_options:
-        return target.build(part, options, trace)
+        return target.build([part], options, trace)[0]
     graph = trace("layout", _with_channels_last(part.graph, turned))
-    built = target.build(replace(part, graph=graph, channels_last=frozenset()), options, trace)
+    (built,) = target.build([replace(part, graph=graph, channels_last=frozenset())], options, trace)
 
     def ports(given: Mapping[str, Port]) -> dict[str, Port]:
         return {name: replace(x, permutation=CHANNELS_LAST) if name in turned else x for name, x in given.items()}

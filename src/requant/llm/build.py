@@ -21,8 +21,6 @@ from requant.llm.texts import Passage
 from requant.manifest import Manifest, Tensor
 from requant.options import Options
 from requant.targets.base import Built, Target
-from requant.targets.cpu.target import CpuTarget
-from requant.targets.htp.target import HtpTarget
 
 
 def build(prefill: Graph, layout: Layout, target: Target, options: Options, text: Passage) -> list[tuple[Part, Built]]:
@@ -51,12 +49,8 @@ def build(prefill: Graph, layout: Layout, target: Target, options: Options, text
         own = list(map(boundary.applied_to, own))
         feed = {name: torch.from_numpy(x) for name, x in layout.first_feed(np.resize(text, count).tolist()).items()}
         shards.append(with_samples(own, feed) if target.checks_builds else own)
-    for suffix, *parts in zip(suffixes, *shards, strict=True):
-        if isinstance(target, CpuTarget | HtpTarget):
-            built = target.build_sharing(parts, options, f"weights{suffix}.data")
-        else:
-            built = [target.build(part, options, Trace()) for part in parts]
-        results += zip(parts, built, strict=True)
+    for parts in zip(*shards, strict=True):
+        results += zip(parts, target.build(parts, options, Trace()), strict=True)
     return results
 
 

@@ -18,8 +18,9 @@ from requant.quantize.statistics import Statistics
 from requant.targets.base import Target
 from requant.targets.cpu.scheme import CpuScheme
 from requant.targets.cpu.target import CpuTarget
+from requant.targets.htp.scheme import HtpScheme
 from requant.targets.htp.target import HtpTarget
-from requant.targets.onnx.schemes import BLOCK, HtpScheme, block_scales, in_blocks
+from requant.targets.onnx.schemes import BLOCK, block_scales, in_blocks
 
 # Of the weights that would have 4 bits, this share keeps 8. A CPU needs less, since its cache is float, and its speed
 # goes with the bytes that it reads.

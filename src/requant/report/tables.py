@@ -36,7 +36,7 @@ def tables_of(graph: Graph) -> tuple[TablePlot, ...]:
         operand = builder.input(f"x{index}", Type(every.shape, encoding=source))
         outputs[f"y{index}"] = builder.add(node.op, operand, encoding=node.encoding)
     tosa = find_target("tosa")
-    built = tosa.build(Part("tables", builder.finish(outputs)), Options(target=tosa.name, effort="fast"), Trace())
+    (built,) = tosa.build([Part("tables", builder.finish(outputs))], Options(target=tosa.name, effort="fast"), Trace())
     engine = tosa.open(built.file, built.files, next(iter(tosa.engines)))
     results = engine({name: every[None] for name, every in codes.items() if name not in built.unread})
     return tuple(_plot(node, codes[f"x{index}"], results[f"y{index}"][0]) for index, node in enumerate(tables))

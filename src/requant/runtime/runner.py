@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from requant.codegen.host import HOST
 from requant.errors import Error
 from requant.manifest import GraphFile, Manifest, Port
 from requant.numerics.encoding import Array
 from requant.runtime.convert import between
 from requant.targets.base import Engine
-from requant.targets.registry import find_target
+from requant.targets.registry import find_target, host_target
 
 
 class Runner:
@@ -58,7 +57,7 @@ class Runner:
         if engine not in engines:
             raise Error(f"{self.target.name} has no engine {engine!r}. Choose among: {', '.join(engines)}.")
         if graph.device == "host":
-            target = find_target(HOST)
+            target = host_target()
             engine = next(iter(target.engines))
         if (file, engine) not in self._engines:
             self._engines[file, engine] = target.open(file, self.files, engine)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from requant.ir import Graph, Node
 from requant.ir.program import Part
 from requant.ir.trace import Trace
+from requant.manifest import Manifest
 from requant.numerics.encoding import Array
 from requant.options import Options
 from requant.precision import Precision
@@ -97,13 +98,48 @@ class Engine(Protocol):
         """Run one file on its own tensors. Every array has an extra leading axis of independent samples."""
 
 
+@dataclass(frozen=True)
+class CheckEngine:
+    """The vendor's own engine, on which a built program is tried. It is too slow to be the default."""
+
+    name: str  # Among the target's `engines`.
+    title: str  # As a message names it.
+    installed: Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class DecoderSupport:
+    """How a target runs a language model."""
+
+    precisions: tuple[str, ...] = ("a16w8", "a16w4", "a8w8", "a8w4")  # The first is the default.
+    chunk: int = 64  # The most tokens that prefill takes at once.
+    cache_bits: tuple[int, ...] = (8, 16)  # None wider than the activations. Empty if the cache is float.
+    kept_share: float = 0.2  # Of the weights that would have 4 bits, the share that keeps 8.
+    keeps_head: bool = True  # The head keeps 8 bits, outside that share.
+    block: int | None = None  # If given, only linear layers whose width is a multiple of it run in integers.
+
+
 class Target(ABC):
+    """Code outside `targets` reads these facts, and never asks which target it has."""
+
     name: str
     precisions: tuple[str, ...]
     scheme: Scheme
     engines: Mapping[str, str]  # Each engine's name and how the report describes it. The first is the default.
     own_options: frozenset[str]  # Which of the target-specific options it takes.
+    defaults: Mapping[str, str] = {}  # Of those options, as `requant targets` lists them.
+    decoder = DecoderSupport()
+    check_engine: CheckEngine | None = None
+    formats: tuple[str, ...] = ()  # The firmware containers that `export` writes.
+
+    is_host = False  # It is what `fallback="host"` falls back to.
+    estimates_cycles = False  # A build's `Cost` has cycles for each layer, and the SRAM.
     checks_builds = False  # It runs what it builds, and wants each part's sample for that.
+    lays_out_tensors = False  # It chooses every tensor's order of axes, so it makes the boundary's channels-last too.
+    float_boundary = False  # Its files can take and give floats. Otherwise every encoded tensor crosses as integers.
+    free_axes = False  # It takes `dynamic_shapes`.
+    tabulates = False  # Every function of one tensor becomes a TOSA table, which the report plots.
+    integer_bits = 32  # In which it works on int64 tensors.
     channel_multiple = 1  # A convolution is slower if its channels are no multiple of this.
 
     def takes(self, precision: Precision) -> bool:
@@ -115,17 +151,25 @@ class Target(ABC):
     def drops_unread_rows(self, options: Options) -> bool:
         return True
 
+    def decoder_scheme(self, cache_bits: int | None) -> Scheme:
+        """The scheme for a language model whose cache has this width."""
+        return self.scheme
+
+    def export(self, format: str, manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
+        """The files of one of `formats`, from a saved folder of one graph. `name` is that of the C files."""
+        raise NotImplementedError
+
     @abstractmethod
     def legalize(self, graph: Graph) -> Graph:
         """Rewrite a float graph into what the chip takes. It runs before calibration, and is idempotent."""
 
     @abstractmethod
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
-        """Why an operation of a prepared graph cannot run here, if it cannot."""
+        """Why an operation of a legalized graph cannot run here, if it cannot."""
 
     @abstractmethod
-    def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        """Compile a quantized graph."""
+    def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
+        """Compile quantized graphs. Several share their weights, as the entries of one shard do."""
 
     @abstractmethod
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:

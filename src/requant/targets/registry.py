@@ -8,6 +8,8 @@ from difflib import get_close_matches
 from requant.errors import Error
 from requant.targets.base import Target
 
+HOST = "cpu"
+
 
 def _families() -> Iterator[Mapping[str, Target]]:
     from requant.targets.tosa.target import TARGETS as TOSA_TARGETS
@@ -29,3 +31,8 @@ def find_target(name: str) -> Target:
             return family[name]
     nearest = ", ".join(get_close_matches(str(name).lower(), target_names(), 3, 0.0))
     raise Error(f"There is no target {name!r}. The nearest are {nearest}; `requant targets` lists them all.")
+
+
+def host_target() -> Target:
+    """What runs the operators that an NPU lacks."""
+    return find_target(HOST)

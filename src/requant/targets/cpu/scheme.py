@@ -9,15 +9,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from requant.ir import Graph, Input, Node, Role
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Add, AvgPool, ChannelAffine, Conv, Div, Join, Linear, Mul, Pin, Pointwise
 from requant.precision import FLOAT, Precision
 from requant.targets.onnx.lower.pointwise import FORMULAS, has_pole
 from requant.targets.onnx.lower.reduce import is_global_pool
-from requant.targets.onnx.schemes import BLOCK_SIZES, OnnxScheme, block_scales, in_blocks, takes_blocks
+from requant.targets.onnx.schemes import BLOCK, BLOCK_SIZES, OnnxScheme, block_scales, in_blocks, takes_blocks
 
 _HEAVY_WEIGHTS = 1 << 18
+_LONG_BLOCK = 128  # 8 bits need fewer scales, and the kernel is then a quarter faster. A row's last may be short.
 
 
 class CpuScheme(OnnxScheme):
@@ -63,6 +66,18 @@ class CpuScheme(OnnxScheme):
     def result_bits(self, node: Node, bits: int, wanted: int | None) -> int | None:
         """A linear layer's kernel can give floats. A convolution's cannot."""
         return None if isinstance(node.op, Linear) and wanted != bits else bits
+
+
+class DecoderScheme(CpuScheme):
+    """At 8 bits too, the kernel for blocks: it quantizes activations by the block, and so bears their outliers."""
+
+    def weight_encoding(self, node: Node, precision: Precision, smallest_scales: Array) -> Encoding:
+        codes = Codes.full(precision.weights or 8)
+        scales = block_scales(node, codes)
+        if precision.weights == 4 or node.inputs[0].shape[-1] < 4 * _LONG_BLOCK:
+            return in_blocks(codes, scales)
+        starts = np.arange(0, scales.shape[1], _LONG_BLOCK // BLOCK)
+        return replace(in_blocks(codes, np.maximum.reduceat(scales, starts, 1)), block=_LONG_BLOCK)
 
 
 def _is_heavy(node: Node) -> bool:

@@ -16,13 +16,15 @@ from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.precision import Precision
-from requant.targets.base import Built, Cost, Engine, Target
-from requant.targets.cpu.scheme import CpuScheme
+from requant.quantize.scheme import Scheme
+from requant.targets.base import Built, Cost, DecoderSupport, Engine, Target
+from requant.targets.cpu.scheme import CpuScheme, DecoderScheme
 from requant.targets.onnx import lower
 from requant.targets.onnx.integer_checks import checked
 from requant.targets.onnx.legalize import COMMON_RULES, cancel_row_scales
-from requant.targets.onnx.model import NO_OPTIONS, Written, write, write_sharing
+from requant.targets.onnx.model import NO_OPTIONS, Written, write
 from requant.targets.onnx.runtime import SessionEngine, open_session
+from requant.targets.onnx.schemes import BLOCK
 
 # What a file that lacks NO_OPTIONS needs to run right.
 _CONFIG_OF_EARLIER_FILES = {
@@ -36,6 +38,10 @@ class CpuTarget(Target):
     name = "cpu"
     precisions = ("a8w8", "a16w8", "a8w4", "a16w4", "dynamic")
     own_options = frozenset({"quantized_io", "dynamic_shapes"})
+    # Fewer weights keep 8 bits than on an NPU: the cache is float, and the speed goes with the bytes that are read.
+    decoder = DecoderSupport(("a8w8", "a8w4"), cache_bits=(), kept_share=0.1, keeps_head=False, block=BLOCK)
+    is_host = float_boundary = free_axes = True
+    integer_bits = 64
     channel_multiple = 16  # Otherwise onnxruntime leaves its direct kernels for ones that take twice as long.
 
     def __init__(self) -> None:
@@ -47,13 +53,12 @@ class CpuTarget(Target):
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
         return lower.why_unsupported(node, precision, None)
 
-    def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        part = replace(part, graph=rewrite(part.graph, cancel_row_scales))
-        return self._checked(write(part, None))
+    def decoder_scheme(self, cache_bits: int | None) -> Scheme:
+        return DecoderScheme()
 
-    def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
-        """Parts that keep their weights once, in `data_file`."""
-        return [self._checked(written) for written in write_sharing(parts, None, data_file)]
+    def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
+        parts = [replace(part, graph=rewrite(part.graph, cancel_row_scales)) for part in parts]
+        return [self._checked(written) for written in write(parts, None)]
 
     def _checked(self, written: Written) -> Built:
         built = written.built

@@ -13,15 +13,16 @@ from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.precision import Precision
-from requant.targets.base import Built, Cost, Engine, Target
+from requant.quantize.scheme import Scheme
+from requant.targets.base import Built, CheckEngine, Cost, DecoderSupport, Engine, Target
 from requant.targets.htp import qnn
 from requant.targets.htp.chips import Chip
 from requant.targets.htp.legalize import HTP_RULES
+from requant.targets.htp.scheme import HtpScheme
 from requant.targets.onnx import lower
 from requant.targets.onnx.integer_checks import checked
-from requant.targets.onnx.model import Written, write, write_sharing
+from requant.targets.onnx.model import write
 from requant.targets.onnx.runtime import SessionEngine, open_session
-from requant.targets.onnx.schemes import HtpScheme
 
 _ENGINES = {
     "onnxruntime": "onnxruntime on the Q/DQ graph, which is close to the HTP but not bit-exact",
@@ -31,10 +32,13 @@ _ENGINES = {
 
 class HtpTarget(Target):
     own_options = frozenset({"quantized_io", "shards", "vtcm_mb"})
+    check_engine = CheckEngine("htp", "Qualcomm's emulator", lambda: qnn.installed())
+    float_boundary = True
 
     def __init__(self, name: str, chip: Chip) -> None:
         self.name, self.chip, self.scheme, self.engines = name, chip, HtpScheme(chip), _ENGINES
         self.precisions = ("a8w8", "a16w8", "a8w4", "a16w4", *(["a16w16"] if chip.has_wide_products else []))
+        self.decoder = DecoderSupport(cache_bits=(8, 16) if chip.has_wide_products else (8,))
 
     def check(self, options: Options) -> None:
         if options.vtcm_mb is not None and options.vtcm_mb > (largest := self.chip.largest_vtcm_mb):
@@ -48,17 +52,14 @@ class HtpTarget(Target):
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
         return lower.why_unsupported(node, precision, self.chip)
 
-    def build(self, part: Part, options: Options, trace: Trace) -> Built:
-        return self._compiled([write(part, self.chip)], options)[0]
+    def decoder_scheme(self, cache_bits: int | None) -> Scheme:
+        """The HTP multiplies 16 bits by 8, so attention reads a cache of bytes as it is."""
+        return HtpScheme(self.chip, byte_factors=cache_bits == 8)
 
-    def build_sharing(self, parts: Sequence[Part], options: Options, data_file: str) -> list[Built]:
-        """Parts that keep their weights once in `data_file`, and once in a context binary."""
-        written = write_sharing(parts, self.chip, data_file)
+    def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
+        """All parts get one context binary. The last carries its files, figures and notes."""
+        written = write(parts, self.chip)
         memory.release()
-        return self._compiled(written, options)
-
-    def _compiled(self, written: Sequence[Written], options: Options) -> list[Built]:
-        """The last part carries the context's files, figures and notes."""
         chip_options = self.chip.provider_options(options.vtcm_mb)
         tools = {
             "onnxruntime": version("onnxruntime"),

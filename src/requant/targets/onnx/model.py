@@ -34,15 +34,15 @@ class Written:
     authors: Mapping[str, Node] = field(repr=False)  # The node that each ONNX node spells, by the latter's name.
 
 
-def write_sharing(parts: Sequence[Part], chip: Chip | None, data_file: str) -> list[Written]:
-    """Parts whose large constants are all in `data_file`."""
-    shared = SharedData(data_file)
-    written = [write(part, chip, shared) for part in parts]
+def write(parts: Sequence[Part], chip: Chip | None) -> list[Written]:
+    """Several parts keep their large constants once, in a file that has their shard's suffix."""
+    shared = SharedData(f"weights{parts[0].name.removeprefix(parts[0].entry)}.data")
+    written = [_write(part, chip, shared if len(parts) > 1 else None) for part in parts]
     data = shared.files()
     return [replace(x, built=replace(x.built, files={**x.built.files, **data})) for x in written]
 
 
-def write(part: Part, chip: Chip | None, shared: SharedData | None = None) -> Written:
+def _write(part: Part, chip: Chip | None, shared: SharedData | None) -> Written:
     graph, w = part.graph, Writer(part.graph, chip)
     boundary = _Boundary(w, set(part.integers))
     inputs = {name: boundary.enter(name, node) for name, node in graph.inputs.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from requant.ir import Graph, Node
@@ -14,7 +14,7 @@ from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options
 from requant.precision import Precision
 from requant.progress import step
-from requant.targets.base import Built, Engine, Port, Target
+from requant.targets.base import Built, DecoderSupport, Engine, Port, Target
 from requant.targets.ethos_u.autotune import fastest, spell
 from requant.targets.ethos_u.devices import DEVICES, Device
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
@@ -39,6 +39,9 @@ class Tosa(Target):
     scheme = TosaScheme()
     engines: Mapping[str, str] = {"simulator": "requant's integer simulator, bit-exact to Arm's TOSA reference model"}
     own_options = frozenset({"channels_last", "shards"})
+    # With more tokens, an Ethos-U needs weight buffers, and Vela can hardly pack its SRAM.
+    decoder = DecoderSupport(chunk=32)
+    lays_out_tensors = tabulates = True
     chip = Chip("TOSA")
 
     def takes(self, precision: Precision) -> bool:
@@ -58,7 +61,11 @@ class Tosa(Target):
             return f"TOSA's tensors have at most {MAX_RANK} axes"
         return lowering.limit(node, precision.activations, self.chip) if lowering.limit else None
 
-    def build(self, part: Part, options: Options, trace: Trace) -> Built:
+    def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
+        """Each file holds its own weights."""
+        return [self.build_part(part, options, trace) for part in parts]
+
+    def build_part(self, part: Part, options: Options, trace: Trace) -> Built:
         laid_out = trace("layout", assign_layout(part.graph, _boundary(part)))
         integer = trace("lower", spell(laid_out, self.chip))
         return _built(part, integer, serialize(integer))
@@ -70,10 +77,12 @@ class Tosa(Target):
 class EthosU(Tosa):
     own_options = Tosa.own_options | {"system_config", "memory_mode", "vela_config", "max_sram", "max_flash"}
     engines: Mapping[str, str] = {**Tosa.engines, "stream": "requant's interpreter of Vela's command stream"}
-    checks_builds = True
+    formats = ("pte", "tflite", "c")
+    estimates_cycles = checks_builds = True
 
     def __init__(self, device: Device) -> None:
         self.device, self.name = device, device.name
+        self.defaults = {"system_config": device.system_config, "memory_mode": device.memory_mode}
         self.chip = Chip(f"Ethos-{device.family.upper()}", limited=device.family != "u85", macs=device.macs, vela=True)
 
     def check(self, options: Options) -> None:
@@ -83,7 +92,7 @@ class EthosU(Tosa):
         """Not where the SRAM is a cache: beside one-row layers, Vela's allocator can search for minutes and fail."""
         return not Settings.of(self.device, options).cached
 
-    def build(self, part: Part, options: Options, trace: Trace) -> Built:
+    def build_part(self, part: Part, options: Options, trace: Trace) -> Built:
         laid_out = trace("layout", assign_layout(part.graph, _boundary(part)))
         with step("Compiling with Vela"):
             settings = replace(Settings.of(self.device, options).suited_to(laid_out), state_bytes=part.state_bytes)

@@ -14,12 +14,13 @@ from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import ChannelAffine, Clamp, Conv, Linear, MatMul, Window
 from requant.precision import Precision
 from requant.targets.htp.chips import WIDE_PRODUCTS, Chip
+from requant.targets.htp.scheme import two_levels
 from requant.targets.onnx.lower.elementwise import with_constant
 from requant.targets.onnx.lower.movement import window_attributes
 from requant.targets.onnx.lower.normalize import fused_affine
 from requant.targets.onnx.lower.table import spells
 from requant.targets.onnx.saturation import can_saturate, exactly
-from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES, two_levels
+from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES
 from requant.targets.onnx.sizes import reshape
 from requant.targets.onnx.writer import CONTRIB, Tensor, Writer, is_dequantized, unsigned
 
