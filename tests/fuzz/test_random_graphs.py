@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from requant import ops
 from requant.frontends.torch import capture
 from requant.ir import Role
-from requant.ir.evaluate import Interpreter, tensor_of
+from requant.ir.evaluate import Interpreter
+from requant.ir.graph import tensor_of
 from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.options import Options

@@ -62,7 +62,7 @@ def _ending_at(graph: Graph, node: Node) -> list[str]:
 
 def _owners(node: Node) -> list[str]:
     """A layer that absorbed a batch norm has the source of the one, and holds the value of the other."""
-    absorbed = node.origin.value.rpartition(".")[0] if node.origin else ""
+    absorbed = node.origin.rpartition(".")[0]
     return sorted(dict.fromkeys([*lineage(node.source.module), *lineage(absorbed)]), key=lambda x: -x.count("."))
 
 

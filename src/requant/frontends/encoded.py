@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from requant.ir import Builder, Node
-from requant.ir.evaluate import tensor_of
+from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Array, Encoding
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from requant import ops
 from requant.frontends.encoded import rearrange
 from requant.ir import Builder, Dim, DType, Node, Op, Shape
-from requant.ir.evaluate import tensor_of
+from requant.ir.graph import tensor_of
 from requant.ir.types import plain, with_size
 
 Operand: TypeAlias = "Value | float | sympy.Expr"

@@ -1,7 +1,7 @@
 """The typed, immutable graph that every stage shares."""
 
 from requant.ir.builder import Builder, Rule, rewrite, rewrite_to_fixed_point
-from requant.ir.graph import AxisMap, Constant, Convert, Graph, Input, Node, Op, Origin, Role, Source, Stage, State
+from requant.ir.graph import AxisMap, Constant, Convert, Graph, Input, Node, NodeFactory, Op, Role, Source, Stage, State
 from requant.ir.types import Dim, DType, Shape, Type
 
 __all__ = [
@@ -14,8 +14,8 @@ __all__ = [
     "Graph",
     "Input",
     "Node",
+    "NodeFactory",
     "Op",
-    "Origin",
     "Role",
     "Rule",
     "Shape",

@@ -14,8 +14,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import ArrayLike
 
-from requant.ir.evaluate import tensor_of
-from requant.ir.graph import Constant, Convert, Graph, Input, Node, Op, Origin, Role, Source, Stage, State
+from requant.ir.graph import Constant, Convert, Graph, Input, Node, Op, Role, Source, Stage, State, tensor_of
 from requant.ir.limits import MOST_ELEMENTS, check_shape
 from requant.ir.types import DType, Type
 from requant.numerics.encoding import Array, Encoding
@@ -40,7 +39,7 @@ class Builder:
         self._stem, self._source, self._newest = name, source, None
 
     def input(self, name: str, type: Type) -> Node:
-        node = Node(Input(name), (), type, self._claim(name), Source(), Origin(name))
+        node = Node(Input(name), (), type, self._claim(name), Source(), name)
         self._inputs[name] = self._nodes[node.op] = node
         return node
 
@@ -103,7 +102,7 @@ class Builder:
                 made[node] = self.copy(node, [made[operand] for operand in node.inputs])
         return [made[node] for node in graph.outputs.values()]
 
-    def rename(self, node: Node, name: str, origin: Origin | None) -> Node:
+    def rename(self, node: Node, name: str, origin: str) -> Node:
         """Name the node that was just made. An older node is already read by others, and stays as it is."""
         if self._newest is None or self._newest[1] is not node:
             return node
@@ -195,10 +194,10 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
 
 
 def rewrite_to_fixed_point(graph: Graph, *rules: Rule) -> Graph:
-    for walk in count():
+    for sweeps in count():
         previous, graph = graph, rewrite(graph, *rules)
         if graph is previous:
             break
-        if walk > 100 + len(graph.nodes):
+        if sweeps > 100 + len(graph.nodes):
             raise AssertionError("the rewrite rules undo each other")
     return graph

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from requant.errors import DataError
-from requant.ir.graph import Constant, Graph, Input, Node, Op, Role
+from requant.ir.graph import Constant, Graph, Input, Node, Op, Role, tensor_of
 from requant.numerics.encoding import Encoding
 from requant.reset import RESET, Reset
 
@@ -24,11 +24,6 @@ Feed = Mapping[str, Tensor]
 
 # Sees each computed value before it is rounded. If it returns a tensor, that goes on instead, unrounded.
 Observer = Callable[[Node, Tensor], Tensor | None]
-
-
-def tensor_of(constant: Node) -> Tensor:
-    values = constant.values
-    return torch.from_numpy(values if values.flags.writeable and min(values.strides, default=0) >= 0 else values.copy())
 
 
 def round_to(real: Tensor, encoding: Encoding) -> Tensor:

@@ -6,16 +6,13 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import ClassVar, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
 
 from requant.ir.types import DType, Shape, Type
 from requant.numerics.encoding import Array, Encoding
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from requant.ir.builder import Builder
-
 
 # By the operand's position, its axis that one axis of a result comes from. None if the operator mixes that axis.
 AxisMap: TypeAlias = Mapping[int, int] | None
@@ -33,6 +30,10 @@ class Role(Enum):
     COMPUTES = auto()  # Its result has a range of its own.
     WEIGHTED = auto()  # The same, and it reads (input, weight, bias) with output channels on the weight's axis 0.
     SELECTS = auto()  # It commutes with rounding and saturation: real operands and result share one encoding.
+
+
+class NodeFactory(Protocol):
+    def add(self, op: Op, *inputs: Node) -> Node: ...
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Op:
         """The operator that does the same once operands and result are all permuted by `order`."""
         return None
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         """A cheaper node that is exactly equal, such as the operand of an identity."""
         return None
 
@@ -80,7 +81,7 @@ class Op:
 class Source:
     """Where the user wrote an operation."""
 
-    module: str = ""  # As `named_modules` spells it.
+    module: str = ""  # As `named_modules` names it.
     line: str = ""  # "model.py:12"
 
     def __str__(self) -> str:
@@ -101,14 +102,6 @@ def owner(name: str, known: Container[str]) -> str:
     return name
 
 
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """A node holds `factor` times the captured value named `value`. The factor broadcasts against it."""
-
-    value: str
-    factor: Array | None = None
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """Its name is unique in its graph, and passes to the node that replaces it."""
@@ -118,7 +111,7 @@ class Node:
     type: Type
     name: str
     source: Source = Source()
-    origin: Origin | None = None
+    origin: str = ""  # The captured value that it holds, up to a factor on each channel.
 
     @property
     def shape(self) -> Shape:
@@ -171,6 +164,11 @@ class Node:
 
     def __repr__(self) -> str:
         return f"%{self.name} = {self.op.kind}: {self.type}"
+
+
+def tensor_of(constant: Node) -> Tensor:
+    values = constant.values
+    return torch.from_numpy(values if values.flags.writeable and min(values.strides, default=0) >= 0 else values.copy())
 
 
 @dataclass(frozen=True)

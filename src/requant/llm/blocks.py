@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from requant.ir import Graph, Node
-from requant.ir.evaluate import tensor_of
+from requant.ir.graph import tensor_of
 from requant.llm import ranks
 from requant.llm.layout import LOGITS, Layout
 from requant.llm.resize import resized

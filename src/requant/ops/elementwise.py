@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from requant.ir import AxisMap, DType, Node, Op, Role, Type
+from requant.ir import AxisMap, DType, Node, NodeFactory, Op, Role, Type
 from requant.ir.types import broadcast
-
-if TYPE_CHECKING:
-    from requant.ir import Builder
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ class Clamp(Elementwise):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].clamp(self.low, self.high)
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         (x,) = operands
         low, high = -math.inf, math.inf
         if (encoding := x.type.encoding) is not None and encoding.axis is None and not encoding.codes.narrow:
@@ -115,7 +112,7 @@ class Scale(Elementwise):
         scaled = operands[0] * self.gain
         return scaled + self.offset if self.offset else scaled
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return operands[0] if (self.gain, self.offset) == (1, 0) else None
 
 
@@ -136,7 +133,7 @@ class Not(Elementwise):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].logical_not()
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return operands[0].inputs[0] if isinstance(operands[0].op, Not) else None
 
 
@@ -171,7 +168,7 @@ class Cast(Elementwise):
         dtype: torch.dtype = getattr(torch, self.dtype.value)
         return operands[0].to(dtype)
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         (x,) = operands
         if isinstance(x.op, Cast) and x.inputs[0].dtype is self.dtype is DType.BOOL:
             return x.inputs[0]

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from requant.ir import AxisMap, Dim, DType, Node, Op, Role, Shape, Type
+from requant.ir import AxisMap, Dim, DType, Node, NodeFactory, Op, Role, Shape, Type
 from requant.ir.types import broadcast, same_axis, with_size
 from requant.ops.axes import SingleAxis
-
-if TYPE_CHECKING:
-    from requant.ir import Builder
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class Reshape(Move):
     def resized(self, shape: Shape) -> Op:
         return Reshape(shape)
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         (x,) = operands
         if isinstance(x.op, Reshape):
             return builder.add(self, x.inputs[0])
@@ -68,7 +64,7 @@ class Permute(Move):
     def axis_map(self, axis: int, *operands: Type) -> AxisMap:
         return {0: self.order[axis]}
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         (x,) = operands
         if isinstance(x.op, Permute):
             return builder.add(Permute(tuple(x.op.order[axis] for axis in self.order)), x.inputs[0])
@@ -93,7 +89,7 @@ class Slice(Move, SingleAxis):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0][(slice(None),) * self.axis + (slice(self.start, self.stop, self.step),)]
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         (x,) = operands
         return x if self.infer(x.type).shape == x.shape else None
 
@@ -108,7 +104,7 @@ class Concat(Move, SingleAxis):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return torch.cat(operands, self.axis)
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return operands[0] if len(operands) == 1 else None
 
 
@@ -134,7 +130,7 @@ class Pad(Move):
     def transposed(self, order: tuple[int, ...]) -> Op:
         return replace(self, amounts=tuple(self.amounts[axis] for axis in order))
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return None if any(map(any, self.amounts)) else operands[0]
 
 
@@ -159,7 +155,7 @@ class Expand(Move):
     def transposed(self, order: tuple[int, ...]) -> Op:
         return Expand(tuple(self.shape[axis] for axis in order))
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return operands[0] if operands[0].shape == self.shape else None
 
 
@@ -168,7 +164,7 @@ class Flip(Move, SingleAxis):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].flip(self.axis)
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return operands[0] if operands[0].shape[self.axis] == 1 else None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from requant.ir import Graph
-from requant.ir.evaluate import tensor_of
+from requant.ir.graph import tensor_of
 from requant.ops.elementwise import Elementwise
 
 

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from requant.ir import AxisMap, DType, Node, Op, Role, Type
+from requant.ir import AxisMap, DType, Node, NodeFactory, Op, Role, Type
 from requant.ir.types import with_size
 from requant.ops.axes import SingleAxis
-
-if TYPE_CHECKING:
-    from requant.ir import Builder
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Reduce(Op):
     def transposed(self, order: tuple[int, ...]) -> Op:
         return replace(self, axes=tuple(sorted(order.index(axis) for axis in self.axes)))
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return operands[0] if all(operands[0].shape[axis] == 1 for axis in self.axes) else None
 
 
@@ -56,7 +52,7 @@ class L2Norm(Reduce):
         norm: Tensor = torch.linalg.vector_norm(operands[0], dim=self.axes, keepdim=True)
         return norm
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return None
 
 

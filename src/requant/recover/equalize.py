@@ -32,7 +32,7 @@ from requant.recover.estimate import (
 from requant.recover.smooth import smoothable
 from requant.simplify.axes import along, channel_axis
 from requant.simplify.channels import ChannelTrace, is_free_layer
-from requant.simplify.edit import per_input, scaled_origin, times
+from requant.simplify.edit import per_input, times
 
 _WEIGHT_STRENGTHS = (0.0, 0.5, 1.0)
 _SMALLEST_SHARE = 1 / 16
@@ -173,9 +173,6 @@ def _rescaled(graph: Graph, trace: ChannelTrace, factors: Array) -> Graph:
         for index, x in enumerate(inputs):
             if (node, index) in trace.guests:
                 inputs[index] = builder.add(ops.Scale(float(factors[trace.guests[node, index]])), x)
-        result = builder.add(node.op, *inputs)
-        if node.origin is None or (own == 1).all():
-            return result
-        return builder.rename(result, result.name, scaled_origin(node.origin, along(own, lanes.axis, node.rank)))
+        return builder.add(node.op, *inputs)
 
     return rewrite(graph, rescale)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from requant.ir import Builder, Graph, Node, Role, rewrite
-from requant.ir.evaluate import Feed, Interpreter, tensor_of
+from requant.ir.evaluate import Feed, Interpreter
+from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Array
 from requant.ops import Join
 from requant.quantize.materialize import materialize

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from requant.ir import Builder, Constant, Graph, Node, Op, rewrite
-from requant.ir.evaluate import Feed, tensor_of
+from requant.ir.evaluate import Feed
+from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Conv, Linear
 from requant.progress import bar

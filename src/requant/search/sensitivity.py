@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from requant.ir import Graph, Node, Op, Role
-from requant.ir.evaluate import Feed, Interpreter, round_to, tensor_of
+from requant.ir.evaluate import Feed, Interpreter, round_to
+from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Encoding
 from requant.ops import ChannelAffine, Conv, Gather, Opaque, Pin
 from requant.quantize.materialize import materialize

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from requant.ir import Builder, Node, Op, Origin
+from requant.ir import Builder, Node, Op
 from requant.numerics.encoding import Array
 from requant.ops import Conv
 from requant.simplify.axes import along, compact
@@ -41,10 +41,6 @@ def remake_chain(builder: Builder, x: Node, chain: Iterable[Node]) -> Node:
     for link in chain:
         x = remake(builder, link, x, *link.inputs[1:])
     return x
-
-
-def scaled_origin(origin: Origin, factor: Array) -> Origin:
-    return Origin(origin.value, factor if origin.factor is None else factor * origin.factor)
 
 
 def times(builder: Builder, constant: Node, factor: Array) -> Node:

@@ -11,10 +11,10 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.simplify.affine import Affine
-from requant.simplify.axes import along, channel_axis, is_view, to_result
+from requant.simplify.axes import along, channel_axis, is_view
 from requant.simplify.channels import is_free_layer
 from requant.simplify.concats import Span
-from requant.simplify.edit import scaled_origin, times
+from requant.simplify.edit import times
 
 
 def sliced_layers(graph: Graph) -> dict[Node, dict[str, list[Span]]]:
@@ -50,37 +50,25 @@ def _path(reader: Node, layer: Node) -> list[Span]:
 def fold_into_slices(graph: Graph) -> Graph:
     """A gain on one slice of such a layer, or on a product with it, goes into that slice's rows."""
     rows: dict[str, Array] = {}
-    factors: dict[str, Array | None] = {}  # How much larger each value gets.
+    scaled: set[str] = set()  # The values between a slice and its gain.
     folded = set()
     for layer, paths in sliced_layers(graph).items():
         path = next(iter(paths.values()))
         gains = np.ones(layer.inputs[2].shape)
         for part in graph.readers[path[0].node]:
-            if chain := _chain_to_gain(graph, part, factors):
+            if chain := _chain_to_gain(graph, part, scaled):
                 *between, scale = chain
-                run, gain = paths[part.name][-1], scale.op.gain  # type: ignore[attr-defined]
-                gains[run.start : run.stop] = gain
-                factors.update({node.name: np.array(gain) for node in between})
+                run = paths[part.name][-1]
+                gains[run.start : run.stop] = scale.op.gain  # type: ignore[attr-defined]
+                scaled.update(node.name for node in between)
                 folded.add(scale.name)
-        if (gains != 1).any():
-            rows[layer.name] = gains
-            factor: Array | None = along(gains, channel_axis(layer), layer.rank)
-            for span in reversed(path):
-                factor = factor if span.node is layer or factor is None else to_result(span.node, factor)
-                factors[span.node.name] = factor
+        rows[layer.name] = gains
 
     def fold(builder: Builder, node: Node) -> Node | None:
-        x, *others = node.inputs
-        if node.name in folded:
-            return x
-        if node.name not in factors:
-            return None
+        x, *weights = node.inputs
         if node.name in rows:
-            others = [times(builder, other, along(rows[node.name], 0, other.rank)) for other in others]
-        result, factor = builder.add(node.op, x, *others), factors[node.name]
-        if node.origin is None or factor is None:
-            return result
-        return builder.rename(result, result.name, scaled_origin(node.origin, factor))
+            return builder.add(node.op, x, *(times(builder, w, along(rows[node.name], 0, w.rank)) for w in weights))
+        return x if node.name in folded else None
 
     return rewrite(graph, fold) if folded else graph
 

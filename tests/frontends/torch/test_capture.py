@@ -55,7 +55,7 @@ def test_nodes_know_their_source_and_weights_are_shared():
 
     model = module(forward, block=nn.Sequential(nn.Linear(64, 64)))
     first, second = operators(check(model, torch.randn(2, 64)).graph)
-    assert (first.name, first.origin.value, first.source.module) == ("block.0.linear", "block.0.linear", "block.0")
+    assert (first.name, first.origin, first.source.module) == ("block.0.linear", "block.0.linear", "block.0")
     assert first.source.line == f"test_capture.py:{forward.__code__.co_firstlineno + 1}"
     for node in first, second:
         assert node.inputs[1].data.ctypes.data == model.block[0].weight.data_ptr()

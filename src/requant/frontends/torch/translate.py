@@ -29,7 +29,7 @@ from requant.frontends.torch.source import source_of
 from requant.frontends.torch.training import bound_arguments
 from requant.frontends.torch.weights import is_packed
 from requant.frontends.value import NoCounterpartError, Value, dtype_of, lift
-from requant.ir import Builder, DType, Node, Origin, Source, Type
+from requant.ir import Builder, DType, Node, Source, Type
 
 # Where the subgraph is among the arguments of each wrapper that changes nothing here.
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4, "wrap": 0, "tag_activation_checkpoint": 0}
@@ -279,7 +279,7 @@ class Translator:
             return tensor
         if result.is_constant:
             return result
-        return Value(self._builder, self._builder.rename(result.node, name, Origin(name)))
+        return Value(self._builder, self._builder.rename(result.node, name, name))
 
     def _conform(self, value: Value, example: Tensor) -> Value:
         self._bind(example, value)
