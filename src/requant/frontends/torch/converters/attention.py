@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from requant import ops
+from requant.frontends.products import affine, linear, matmul
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.movement import repeated
-from requant.frontends.torch.converters.normalization import affine, with_statistics
-from requant.frontends.torch.converters.products import linear, matmul
+from requant.frontends.torch.converters.normalization import with_statistics
 from requant.frontends.value import Value, arange, number_in
 from requant.ir import DType
 

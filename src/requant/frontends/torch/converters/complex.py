@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from requant import ops
+from requant.frontends.products import along, matmul
 from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, converts
-from requant.frontends.torch.converters.convolution import Sweep, convolve, convolve_transposed
 from requant.frontends.torch.converters.movement import padded
-from requant.frontends.torch.converters.products import along, matmul
 from requant.frontends.torch.decompose import operator_names
 from requant.frontends.torch.training import bound_arguments
 from requant.frontends.value import NoCounterpartError, Value, concat, stack
+from requant.frontends.windows import Sweep, convolve, convolve_transposed
 
 # A transform of n points is n x n weights: 16 MB at 8 bits, for each part, at this length.
 _LONGEST_TRANSFORM = 4096

@@ -1,44 +1,15 @@
-"""Convolutions of every rank and direction as the one 2-D Conv, and the operators that cut out windows."""
+"""ATen's convolutions, and the operators that cut out windows."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from requant import ops
 from requant.frontends.torch.call import Call, converts
-from requant.frontends.torch.converters.products import matmul, weighted
-from requant.frontends.value import NoCounterpartError, Value, concat, fixed_amount, stack
-from requant.ir import Dim
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """How a window moves along one axis."""
-
-    kernel: int = 1
-    stride: int = 1
-    before: int = 0
-    after: int = 0
-    dilation: int = 1
-
-    @property
-    def reach(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    def positions(self, size: Dim) -> Dim:
-        return (size + self.before + self.after - self.reach) // self.stride + 1
-
-    def taps(self, x: Value, axis: int) -> list[Value]:
-        """For each element of the kernel, what it meets at every position."""
-        span = (self.positions(x.shape[axis]) - 1) * self.stride + 1
-        x = x.pad({axis: (self.before, self.after)})
-        return [x.slice(axis, start, start + span, self.stride) for start in range(0, self.reach, self.dilation)]
+from requant.frontends.value import Value, concat, stack
+from requant.frontends.windows import Sweep, convolve, convolve_transposed, patches
 
 
 def each(values: Sequence[Any] | int, rank: int) -> list[Any]:
@@ -56,100 +27,6 @@ def sweeps(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) -> 
         total = (size - 1) * gap if amount == "same" else 0 if amount == "valid" else 2 * amount
         result.append(Sweep(size, step, total // 2, total - total // 2, gap))
     return result
-
-
-def window(height: Sweep, width: Sweep) -> ops.Window:
-    return ops.Window(
-        (height.kernel, width.kernel),
-        (height.stride, width.stride),
-        ((height.before, height.after), (width.before, width.after)),
-        (height.dilation, width.dilation),
-    )
-
-
-def convolve(x: Value, weight: Value, bias: Value | None, axes: Sequence[Sweep], groups: int = 1) -> Value:
-    """`x` has a batch axis."""
-    if not x.is_real:
-        raise NoCounterpartError("it convolves integers; convert them with .float()")
-    if len(axes) == 1:
-        y = convolve(x.unsqueeze(2), weight.unsqueeze(2), bias, [Sweep(), *axes], groups)
-        return y.regroup(2, 4)
-    if len(axes) == 3:
-        return _convolve_volume(x, weight, bias, axes, groups)
-    if weight.is_constant:
-        return weighted(ops.Conv(window(*axes), groups), x, weight, bias)
-    columns = _patches(x, axes)
-    batch, _, _, height, width = columns.shape
-    filters = weight.reshape(1, groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
-    y = matmul(filters, columns.reshape(batch, groups, filters.shape[-1], height * width))
-    y = y.reshape(batch, weight.shape[0], height, width)
-    return y if bias is None else y + bias.reshape(-1, 1, 1)
-
-
-def _convolve_volume(x: Value, weight: Value, bias: Value | None, axes: Sequence[Sweep], groups: int) -> Value:
-    """Depth positions join the batch, and the kernel's depth joins each group's channels."""
-    batch, channels = x.shape[:2]
-    taps = [tap.regroup(0, 3, -1, groups, channels // groups) for tap in axes[0].taps(x.transpose(1, 2), 1)]
-    planes = concat(taps, 2).regroup(1, 3)
-    y = convolve(planes, weight.transpose(1, 2).regroup(1, 3), bias, axes[1:], groups)
-    return y.regroup(0, 1, batch, axes[0].positions(x.shape[2])).transpose(1, 2)
-
-
-def _patches(x: Value, axes: Sequence[Sweep]) -> Value:
-    """[batch, channels, kernel elements, rows, columns]"""
-    return stack([tap for row in axes[0].taps(x, 2) for tap in axes[1].taps(row, 3)], 2)
-
-
-def convolve_transposed(
-    x: Value, weight: Value, bias: Value | None, axes: Sequence[Sweep], groups: int, size: Sequence[Dim]
-) -> Value:
-    """A stride-1 convolution computes each phase of the output as channels of its own, which are then interleaved.
-
-    Output q * stride + r, before cropping, is the sum over t of x[q - t] * weight[t * stride + r].
-    """
-    if not weight.is_constant:
-        raise NoCounterpartError("its weight is computed at run time")
-    rank, strides = len(axes), [axis.stride for axis in axes]
-    inner, crops = [], {}
-    for index, axis in enumerate(axes, 2):
-        taps, dilation = (axis.kernel, axis.dilation) if axis.stride == 1 else (-(-axis.reach // axis.stride), 1)
-        first, last = axis.before // axis.stride, (axis.before + size[index - 2] - 1) // axis.stride
-        before, after = (taps - 1) * dilation - first, last - x.shape[index] + 1
-        after = fixed_amount(after)
-        x = x.pad({index: (min(before, 0), min(after, 0))})
-        inner.append(Sweep(taps, 1, max(before, 0), max(after, 0), dilation))
-        crops[index] = axis.before % axis.stride
-    # Without groups the phases come first, so that in a channels-last layout whole pixels move.
-    phases_first = groups == 1 and rank < 3
-
-    def phased(w: Tensor) -> Tensor:
-        w = torch.unflatten(w, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-        for index, (axis, sweep) in enumerate(zip(axes, inner, strict=True)):
-            w = w.movedim(2 + index, -1)
-            gap = 1 if axis.stride == 1 else axis.dilation
-            spaced = w.new_zeros(*w.shape[:-1], sweep.kernel * axis.stride)
-            spaced[..., : (axis.kernel - 1) * gap + 1 : gap] = w
-            w = torch.unflatten(spaced, -1, (sweep.kernel, axis.stride)).flip(-2).movedim(-1, 1).flatten(0, 1)
-            w = w.movedim(-1, 2 + index)
-        return (
-            torch.unflatten(w, 0, (-1, math.prod(strides))).transpose(0, 1).flatten(0, 1) if phases_first else w
-        ).contiguous()
-
-    channels, phases = weight.fixed(1) * groups, math.prod(strides)
-    if bias is not None:
-        bias = bias.unsqueeze(0 if phases_first else 1)
-        bias = bias.expand(*((phases, channels) if phases_first else (channels, phases))).reshape(-1)
-    y = convolve(x, weight.rearranged(phased), bias, inner, groups)
-    if phases > 1 and phases_first:
-        order = (0, 2, 3, 1) if rank == 1 else (0, 3, 4, 1, 5, 2)
-        extent = [count * stride for count, stride in zip(y.shape[2:], strides, strict=True)]
-        y = y.regroup(1, 2, *strides, channels).permute(*order).reshape(y.shape[0], channels, *extent)
-    elif phases > 1:
-        for index, stride in reversed(list(enumerate(strides, 2))):
-            y = y.regroup(1, 2, y.shape[1] // stride, stride).move(2, index + 1).regroup(index, index + 2)
-    for index, start in crops.items():
-        y = y.slice(index, start, start + size[index - 2])
-    return y
 
 
 @converts("convolution _convolution")
@@ -193,7 +70,7 @@ def im2col(call: Call, x: Value, kernel: Any, dilation: Any, padding: Any, strid
         x = x.pad({index: (axis.before, axis.after) for index, axis in enumerate(axes, 2)})
         x = x.slice(2, 0, rows * axes[0].kernel).slice(3, 0, columns * axes[1].kernel)
         return x.regroup(2, 4, rows, axes[0].kernel, columns, axes[1].kernel).permute(0, 1, 3, 5, 2, 4)
-    return _patches(x, axes)
+    return patches(x, axes)
 
 
 @converts("col2im")

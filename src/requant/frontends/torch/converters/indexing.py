@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from requant import ops
+from requant.frontends.products import matmul
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.movement import position, take, wrapped
-from requant.frontends.torch.converters.products import matmul
 from requant.frontends.torch.sizes import DataDependentError
 from requant.frontends.value import Operand, Value, arange, concat
 from requant.ir import DType, Shape

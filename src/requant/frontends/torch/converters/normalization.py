@@ -10,24 +10,12 @@ import torch
 
 from requant import ops
 from requant.errors import DataError
+from requant.frontends.products import affine
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.movement import repeated
-from requant.frontends.torch.converters.products import weighted
 from requant.frontends.torch.source import source_of
 from requant.frontends.torch.training import bound_arguments
 from requant.frontends.value import NoCounterpartError, Value
-
-
-def affine(x: Value, axis: int, weight: Value | None, bias: Value | None) -> Value:
-    axis = x.axis(axis)
-    if weight is None and bias is None:
-        return x
-    weight = x.lift(torch.ones(x.fixed(axis))) if weight is None else weight.reshape(-1)
-    bias = None if bias is None else bias.reshape(-1)
-    if weight.is_constant:
-        return weighted(ops.ChannelAffine(axis), x, weight, bias)
-    column = (-1, *(1,) * (x.rank - axis - 1))
-    return x * weight.reshape(*column) if bias is None else x * weight.reshape(*column) + bias.reshape(*column)
 
 
 def _normalized(x: Value, epsilon: float, centred: bool = True) -> Value:

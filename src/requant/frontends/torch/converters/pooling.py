@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from requant import ops
+from requant.frontends.products import along
 from requant.frontends.torch.call import Call, converts
-from requant.frontends.torch.converters.convolution import Sweep, sweeps, window
+from requant.frontends.torch.converters.convolution import sweeps
 from requant.frontends.torch.converters.movement import take
-from requant.frontends.torch.converters.products import along
 from requant.frontends.value import NoCounterpartError, Value, concat, fixed_amount
+from requant.frontends.windows import Sweep, by_planes, pool
 from requant.ir import Dim
 from requant.ir.limits import check_shape
 
@@ -23,25 +24,6 @@ from requant.ir.limits import check_shape
 def _rank(call: Call) -> int:
     """The number of axes that the operator works on, which its name gives."""
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in call.name)
-
-
-def _by_planes(x: Value, axes: Sequence[Any], neutral: Any, apply: Callable[[Value, Any, Any], Value]) -> Value:
-    """Apply a separable 2-D operator to the last axes. `neutral(size)` leaves an axis of that size alone."""
-    x = x.with_rank(len(axes) + 2)
-    if len(axes) == 1:
-        return apply(x.unsqueeze(2), neutral(1), axes[0])
-    if len(axes) == 2:
-        return apply(x, *axes)
-    planes = apply(x.regroup(1, 3), *axes[1:])
-    area = math.prod(planes.shape[2:])
-    return apply(planes.reshape(*x.shape[:3], area), axes[0], neutral(area))
-
-
-def _pool(x: Value, axes: Sequence[Sweep], op: Callable[[ops.Window], ops.Spatial]) -> Value:
-    def apply(planes: Value, height: Sweep, width: Sweep) -> Value:
-        return planes if height == width == Sweep() else planes.apply(op(window(height, width)))
-
-    return _by_planes(x.real(), axes, lambda _: Sweep(), apply)
 
 
 def _overhung(call: Call, x: Value, axes: Sequence[Sweep], ceil_mode: bool) -> list[Sweep]:
@@ -63,7 +45,7 @@ def _with_indices(call: Call, pooled: Callable[[], Value]) -> Any:
 @converts(" ".join(f"max_pool{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_with_indices")))
 def max_pool(call: Call, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
     axes = _overhung(call, x, sweeps(_rank(call), kernel, stride or kernel, padding, dilation), ceil_mode)
-    return _with_indices(call, lambda: _pool(x, axes, ops.MaxPool))
+    return _with_indices(call, lambda: pool(x, axes, ops.MaxPool))
 
 
 @converts("avg_pool1d avg_pool2d avg_pool3d")
@@ -73,13 +55,13 @@ def avg_pool(call: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil_
     stated = sweeps(_rank(call), kernel, stride or kernel, padding, 1)
     axes = _overhung(call, x, stated, ceil_mode)
     if divisor:
-        return _pool(x, axes, ops.AvgPool) * (math.prod(axis.kernel for axis in axes) / divisor)
+        return pool(x, axes, ops.AvgPool) * (math.prod(axis.kernel for axis in axes) / divisor)
     if counts_padding and axes != stated:
         # The stated padding counts and the overhang does not, so only the overhang stays in the window.
         x = x.pad({index: (axis.before, axis.after) for index, axis in enumerate(stated, -len(axes))})
         axes = [replace(axis, before=0, after=axis.after - axis.before) for axis in axes]
         counts_padding = False
-    return _pool(x, axes, lambda window: ops.AvgPool(window, counts_padding or not window.padded))
+    return pool(x, axes, lambda window: ops.AvgPool(window, counts_padding or not window.padded))
 
 
 def _bins(size: int, count: int) -> list[tuple[int, int]]:
@@ -98,7 +80,7 @@ def _adaptive(call: Call, x: Value, whole: type[ops.Reduce], even: Any, uneven: 
         else:
             x = uneven(x, axis, bins)
             axes.append(Sweep())
-    return _pool(x, axes, even)
+    return pool(x, axes, even)
 
 
 @converts("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
@@ -160,4 +142,4 @@ def resize(call: Call, x: Value, _: Any, *arguments: Any) -> Value:
         op = ops.Resize((height, width), "nearest" if nearest else "bilinear", any(corners))
         return planes if planes.shape[2:] == op.size else planes.apply(op)
 
-    return _by_planes(x.real(), targets, lambda size: size, apply)
+    return by_planes(x.real(), targets, lambda size: size, apply)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from requant import ops
+from requant.frontends.products import linear
 from requant.frontends.torch.call import Call, converts
-from requant.frontends.torch.converters.products import linear
 from requant.frontends.value import Value, concat
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
