@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from requant.numerics.encoding import Codes, Encoding
-from requant.numerics.piecewise import CODES, Problem, spell
+from requant.numerics.piecewise import CODES, Problem, approximate
 from requant.numerics.tables import HIGHEST, LOWEST, fit, ideal_codes, interpolate, limit_steps, sample
 
 WHOLE = LOWEST, HIGHEST
@@ -29,7 +29,7 @@ def test_undefined_values_take_the_nearest_defined_one():
 
 
 def test_an_equal_problem_is_not_solved_again():
-    first, same, other = (spell(Problem(np.tanh(CODES / 9000) * peak, WHOLE)) for peak in (30000, 30000, 30001))
+    first, same, other = (approximate(Problem(np.tanh(CODES / 9000) * peak, WHOLE)) for peak in (30000, 30000, 30001))
     assert first is same
     assert first is not other
 
@@ -39,6 +39,6 @@ def test_uneven_jumps_and_slopes_are_followed_with_no_hint(seed):
     random = np.random.default_rng(seed)
     piece = np.searchsorted(np.sort(random.integers(LOWEST, HIGHEST, 6)), CODES)
     wanted = (random.uniform(-30000, 30000, 7)[piece] + random.uniform(-1, 1, 7)[piece] * CODES).clip(*WHOLE)
-    spelling = spell(Problem(wanted, WHOLE))
-    error = np.abs((sum(piece(CODES) for piece in spelling.pieces) - spelling.offset).clip(*WHOLE) - wanted).max()
-    assert error == spelling.error <= 3
+    found = approximate(Problem(wanted, WHOLE))
+    error = np.abs((sum(piece(CODES) for piece in found.pieces) - found.offset).clip(*WHOLE) - wanted).max()
+    assert error == found.error <= 3

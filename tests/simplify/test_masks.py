@@ -46,8 +46,8 @@ KEY_MASKS = {
 
 @pytest.mark.parametrize("name", KEY_MASKS)
 def test_key_mask_becomes_a_small_boolean(name):
-    spell, dtype = KEY_MASKS[name]
-    graph = checked(simplify, *traced(lambda x, m: spell(x, m).softmax(-1), SCORES, KEEP.to(dtype)))
+    mask, dtype = KEY_MASKS[name]
+    graph = checked(simplify, *traced(lambda x, m: mask(x, m).softmax(-1), SCORES, KEEP.to(dtype)))
     (softmax,) = graph.results
     assert softmax.inputs[1].shape == KEEP.shape
     assert largest_number(graph) < 10
@@ -70,9 +70,9 @@ def test_mask_is_followed_through_movement():
     assert largest_number(checked(simplify, *traced(attend, SCORES, KEEP))) < 10
 
 
-@pytest.mark.parametrize("spell", [lambda x, m: x.masked_fill(~m, -1e4), lambda x, m: x + (~m).float() * LOWEST])
-def test_padded_rows_stay_uniform(spell):
-    graph = checked(simplify, *traced(lambda x, m: spell(x, m & m.transpose(2, 3)).softmax(-1), SCORES, KEEP))
+@pytest.mark.parametrize("mask", [lambda x, m: x.masked_fill(~m, -1e4), lambda x, m: x + (~m).float() * LOWEST])
+def test_padded_rows_stay_uniform(mask):
+    graph = checked(simplify, *traced(lambda x, m: mask(x, m & m.transpose(2, 3)).softmax(-1), SCORES, KEEP))
     assert largest_number(graph) < 10
 
 

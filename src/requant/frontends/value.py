@@ -24,7 +24,7 @@ _MOVES = (ops.Reshape, ops.Permute, ops.Slice, ops.Flip, ops.Expand)
 
 
 class NoCounterpartError(Exception):
-    """A converter cannot spell this call. The message is the reason that the user reads."""
+    """A converter cannot express this call. The message is the reason that the user reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,10 +132,10 @@ class Value:
         return x.apply(ops.Expand(tuple(map(plain, shape))))
 
     def agreeing(self, shape: Shape) -> Value:
-        """Free sizes that PyTorch has shown equal to those of `shape` take the same spelling."""
+        """Free sizes that PyTorch has shown equal to those of `shape` take the same expression."""
         pairs = zip(self.shape, shape, strict=True)
         free = (not isinstance(own, int) and other != 1 for own, other in zip(self.shape, shape, strict=True))
-        return self.reshape(*(other if respell else own for respell, (own, other) in zip(free, pairs, strict=True)))
+        return self.reshape(*(other if replaced else own for replaced, (own, other) in zip(free, pairs, strict=True)))
 
     def pad(self, amounts: dict[int, tuple[Dim, Dim]], value: float = 0.0) -> Value:
         """`amounts` maps an axis to (before, after). A negative amount crops."""

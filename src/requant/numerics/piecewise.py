@@ -89,7 +89,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Spelling:
+class Approximation:
     """The sum of the pieces, less `offset`. `error` is the largest over the domain."""
 
     pieces: tuple[Piece, ...]
@@ -98,7 +98,7 @@ class Spelling:
 
 
 @lru_cache(maxsize=32)
-def spell(problem: Problem) -> Spelling:
+def approximate(problem: Problem) -> Approximation:
     jumps = _jumps(problem)
     span = (LOWEST, HIGHEST) if jumps else _reach(problem)
     if not jumps:
@@ -173,11 +173,11 @@ def _fitted(problem: Problem, piece: Piece, *, quick: bool = False) -> Piece:
     return replace(piece, entries=entries)
 
 
-def _checked(problem: Problem, pieces: list[Piece]) -> Spelling:
+def _checked(problem: Problem, pieces: list[Piece]) -> Approximation:
     codes = _over(CODES, problem.domain)
     offset = sum(int(piece(np.array(LOWEST))) for piece in pieces[1:])
     result = (sum((piece(codes) for piece in pieces), np.array(-offset))).clip(*problem.bounds)
-    return Spelling(tuple(pieces), offset, float(np.abs(result - _over(problem.wanted, problem.domain)).max()))
+    return Approximation(tuple(pieces), offset, float(np.abs(result - _over(problem.wanted, problem.domain)).max()))
 
 
 def _cover(problem: Problem, tolerance: float) -> list[Piece]:

@@ -1,9 +1,9 @@
 """Move per-channel factors into neighbouring weights, so that quiet channels fill their tensor's range.
 
 A region is the values between the layers that make some channels and the layers that read them. Every operator in it
-commutes with a positive factor. The makers' rows are multiplied and the readers' columns divided, so the function stays
-the same and no range grows. Dividing columns can cost the readers' weights resolution, so a region changes only if
-the rounding noise that is predicted at its readers falls by enough.
+commutes with a positive factor. The producers' rows are multiplied and the readers' columns divided, so the function
+stays the same and no range grows. Dividing columns can cost the readers' weights resolution, so a region changes only
+if the rounding noise that is predicted at its readers falls by enough.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _SMALLEST_SHARE = 1 / 16
 def channel_axes(graph: Graph) -> dict[str, int]:
     """The values whose channels `calibrate` must watch for the rewrites here, with the axis of each."""
     trace = _trace(graph)
-    watched = {node.name: trace.lanes[node].axis for node in _bounding(graph, trace)}
+    watched = {node.name: trace.maps[node].axis for node in _bounding(graph, trace)}
     return watched | {node.name: node.rank - 1 for node in smoothable(graph)}
 
 
@@ -60,17 +60,17 @@ def equalize(
     """
     trace = _trace(graph)
     if steps is not None:
-        trace.fixed[list(trace.guests.values())] = True
+        trace.fixed[list(trace.untracked.values())] = True
     room = np.full(len(trace.fixed), np.inf)
     for node in _bounding(graph, trace):
-        lanes, ends = trace.lanes[node], channel_ends(statistics, node)
+        held, ends = trace.maps[node], channel_ends(statistics, node)
         if ends and ends[0].min() >= 0:
             ends = ends[0], np.maximum(ends[1], _likely_peaks(node, ends[1], statistics))
-        np.minimum.at(room, lanes.channels, room_to_grow(*ends) if ends else 1.0)
+        np.minimum.at(room, held.channels, room_to_grow(*ends) if ends else 1.0)
     room[trace.fixed | np.isinf(room)] = 1.0
     factors = np.ones(len(room))
     for sinks in _regions(trace):
-        channels = {sink: trace.lanes[sink.inputs[0]].channels for sink in sinks}
+        channels = {sink: trace.maps[sink.inputs[0]].channels for sink in sinks}
         readers = [
             Reader(sink, statistics[sink.inputs[0].name], *ends, (steps or {}).get(sink, EIGHT_BITS))
             for sink in sinks
@@ -113,7 +113,7 @@ def _trace(graph: Graph) -> ChannelTrace:
     for layer in trace.sources:
         if shares_weights(graph, layer):
             for node in (layer, layer.inputs[0]) if layer in trace.sinks else (layer,):
-                trace.fixed[trace.lanes[node].channels] = True
+                trace.fixed[trace.maps[node].channels] = True
     return trace
 
 
@@ -121,8 +121,8 @@ def _bounding(graph: Graph, trace: ChannelTrace) -> list[Node]:
     """The values that must not outgrow their ranges. One that is only selected from takes its reader's range."""
     return [
         node
-        for node, lanes in trace.lanes.items()
-        if not trace.fixed[lanes.channels].all()
+        for node, held in trace.maps.items()
+        if not trace.fixed[held.channels].all()
         and not all(passes_through(reader) or isinstance(reader.op, ops.Concat) for reader in graph.readers[node])
     ]
 
@@ -146,7 +146,7 @@ def _likely_peaks(node: Node, peaks: Array, statistics: Mapping[str, Statistics]
 def _regions(trace: ChannelTrace) -> list[list[Node]]:
     """The readers, grouped so that no two groups share a channel."""
     region = np.arange(len(trace.fixed))
-    sinks = {node: trace.lanes[node.inputs[0]].channels for node in trace.lanes if node in trace.sinks}
+    sinks = {node: trace.maps[node.inputs[0]].channels for node in trace.maps if node in trace.sinks}
     seen = np.zeros(len(region), bool)
     for channels in sinks.values():
         if len(met := np.unique(region[channels[seen[channels]]])) > 1:
@@ -159,20 +159,20 @@ def _regions(trace: ChannelTrace) -> list[list[Node]]:
 
 
 def _rescaled(graph: Graph, trace: ChannelTrace, factors: Array) -> Graph:
-    originals = {node.name: node for node in trace.lanes}
+    originals = {node.name: node for node in trace.maps}
 
     def rescale(builder: Builder, current: Node) -> Node | None:
         if (node := originals.get(current.name)) is None:
             return None
-        lanes, inputs = trace.lanes[node], list(current.inputs)
-        own = factors[lanes.channels]
+        held, inputs = trace.maps[node], list(current.inputs)
+        own = factors[held.channels]
         if node in trace.sinks:
-            inputs[1] = times(builder, inputs[1], per_input(node, 1 / factors[trace.lanes[node.inputs[0]].channels]))
+            inputs[1] = times(builder, inputs[1], per_input(node, 1 / factors[trace.maps[node.inputs[0]].channels]))
         if node in trace.sources:
             inputs[1:] = (times(builder, x, along(own, 0, x.rank)) for x in inputs[1:])
         for index, x in enumerate(inputs):
-            if (node, index) in trace.guests:
-                inputs[index] = builder.add(ops.Scale(float(factors[trace.guests[node, index]])), x)
+            if (node, index) in trace.untracked:
+                inputs[index] = builder.add(ops.Scale(float(factors[trace.untracked[node, index]])), x)
         return builder.add(node.op, *inputs)
 
     return rewrite(graph, rescale)

@@ -15,7 +15,7 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.quantize.statistics import Statistics
 from requant.simplify.axes import channel_axis, is_view
-from requant.simplify.concats import Span, seams
+from requant.simplify.concats import Span, boundaries
 from requant.simplify.edit import is_plain, remake
 from requant.simplify.fused import sliced_layers
 
@@ -80,7 +80,7 @@ def split_outputs(graph: Graph, statistics: Mapping[str, Statistics]) -> Graph:
 
 def _parts(graph: Graph, statistics: Mapping[str, Statistics], node: Node, axis: int) -> tuple[float, list[Span]]:
     """The worst loss of resolution that is left, and the runs of neighbours with like ranges along `axis`."""
-    if not (inner := seams(node, axis)):
+    if not (inner := boundaries(node, axis)):
         return math.inf, []
     runs: list[tuple[Span, list[Range], list[Range]]] = []
     for start, stop in pairwise([0, *sorted(inner), node.shape[axis]]):

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from requant.ir import Graph, rewrite_to_fixed_point
-from requant.simplify import arithmetic, broadcast, logic, norms
-from requant.simplify import concats as seams
+from requant.simplify import arithmetic, broadcast, concats, logic, norms
 from requant.simplify.affine import fold_into_producer, fold_into_readers, fold_signs
 from requant.simplify.fused import fold_into_slices
 from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
@@ -22,14 +21,14 @@ __all__ = [
     "simplify",
 ]
 
-_SPELLING = (*arithmetic.RULES, *broadcast.RULES, *logic.RULES, *seams.RULES, *norms.RULES, merge_pads, fold_padding)
+_CANONICAL = (*arithmetic.RULES, *broadcast.RULES, *logic.RULES, *concats.RULES, *norms.RULES, merge_pads, fold_padding)
 
 
 def simplify(graph: Graph) -> Graph:
     """Apply every rewrite that suits all targets, until none applies."""
     while True:
-        # Norms and masks come first: they are found by their spelling, which folding would blur.
-        graph = rewrite_to_fixed_point(graph, *_SPELLING)
+        # Norms and masks come first: they are found by their form, which folding would blur.
+        graph = rewrite_to_fixed_point(graph, *_CANONICAL)
         previous, graph = graph, logic.drop_guards(split_masks(graph), mask_input_candidates(graph))
         if graph is previous:
             graph = rewrite_to_fixed_point(graph, fold_into_producer, fold_signs)

@@ -1,4 +1,4 @@
-"""Give each piece of arithmetic one spelling, so that later rules and the targets meet few forms."""
+"""Give each piece of arithmetic one canonical form, so that later rules and the targets meet few forms."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from requant.simplify.edit import is_plain
 
 
 @dataclass(frozen=True)
-class Lanes:
+class ChannelMap:
     axis: int
     channels: Array  # The channel at each index of `axis`.
     picks: Array | None = None  # The operand's index for each, where a Slice or Reshape changes them.
@@ -33,45 +33,45 @@ class ChannelTrace:
     """
 
     def __init__(self, graph: Graph, passes: Callable[[Node], bool]) -> None:
-        self.lanes: dict[Node, Lanes] = {}
+        self.maps: dict[Node, ChannelMap] = {}
         self.sources: set[Node] = set()
         self.sinks: set[Node] = set()
-        self.guests: dict[tuple[Node, int], int] = {}  # By Concat and operand: the channel that stands for all of it.
+        self.untracked: dict[tuple[Node, int], int] = {}  # By Concat and operand: one channel for all of it.
         self._passes = passes
         self._parents: list[int] = []
         stuck: list[Node] = []
         for node in graph.operations:
-            if (lanes := self._follow(node)) is not None:
-                self.lanes[node] = lanes
+            if (held := self._follow(node)) is not None:
+                self.maps[node] = held
                 continue
             if is_free_layer(node):
                 x, axis = node.inputs[0], channel_axis(node)
                 self.sources.add(node)
-                self.lanes[node] = Lanes(axis, self._new(node.shape[axis]))
-                if x in self.lanes and self.lanes[x].axis == axis:
+                self.maps[node] = ChannelMap(axis, self._new(node.shape[axis]))
+                if x in self.maps and self.maps[x].axis == axis:
                     self.sinks.add(node)
                     continue
             stuck += node.inputs
         roots = np.array([self._root(channel) for channel in range(len(self._parents))], np.intp)
-        self.lanes = {node: replace(lanes, channels=roots[lanes.channels]) for node, lanes in self.lanes.items()}
-        self.guests = {place: int(roots[channel]) for place, channel in self.guests.items()}
+        self.maps = {node: replace(held, channels=roots[held.channels]) for node, held in self.maps.items()}
+        self.untracked = {place: int(roots[channel]) for place, channel in self.untracked.items()}
         self.fixed = np.zeros(len(roots), bool)
         for node in (*stuck, *graph.results):
-            if node in self.lanes:
-                self.fixed[self.lanes[node].channels] = True
+            if node in self.maps:
+                self.fixed[self.maps[node].channels] = True
 
-    def _follow(self, node: Node) -> Lanes | None:
-        op, x = node.op, self.lanes.get(node.inputs[0]) if node.inputs else None
-        carried = {self.lanes[part].axis for part in node.inputs if part in self.lanes}
+    def _follow(self, node: Node) -> ChannelMap | None:
+        op, x = node.op, self.maps.get(node.inputs[0]) if node.inputs else None
+        carried = {self.maps[part].axis for part in node.inputs if part in self.maps}
         if isinstance(op, ops.Concat) and node.is_real and carried <= {op.axis} and type(node.shape[op.axis]) is int:
-            return Lanes(op.axis, np.concatenate([self._part(node, i, op.axis) for i in range(len(node.inputs))]))
+            return ChannelMap(op.axis, np.concatenate([self._part(node, i, op.axis) for i in range(len(node.inputs))]))
         if x is None:
             return None
         if is_view(node):
             return _through_view(node, x)
         match op:
             case ops.Slice(axis, int(start), int(stop), 1) if axis == x.axis:
-                return Lanes(axis, x.channels[start:stop], np.arange(start, stop))
+                return ChannelMap(axis, x.channels[start:stop], np.arange(start, stop))
             case ops.Slice(axis) | ops.Flip(axis) | ops.Gather(axis):
                 passes = axis != x.axis
             case ops.Reduce(axes):
@@ -82,22 +82,22 @@ class ChannelTrace:
                 passes = x.axis == 1 and not op.channels_last
             case ops.Conv() | ops.ChannelAffine() if is_free_layer(node) and channel_axis(node) == x.axis:
                 repeats = node.shape[x.axis] // len(x.channels)
-                return Lanes(x.axis, x.channels.repeat(repeats)) if self._passes(node) else None
+                return ChannelMap(x.axis, x.channels.repeat(repeats)) if self._passes(node) else None
             case ops.Concat(axis):
                 passes = axis != x.axis and self._unite(node, x)
             case _:
                 passes = isinstance(op, ops.Elementwise) and self._passes(node) and self._unite(node, x)
-        return Lanes(x.axis, x.channels) if passes else None
+        return ChannelMap(x.axis, x.channels) if passes else None
 
     def _part(self, concat: Node, index: int, axis: int) -> Array:
         part = concat.inputs[index]
-        if part in self.lanes:
-            return self.lanes[part].channels
-        (self.guests[concat, index],) = channel = self._new(1)
+        if part in self.maps:
+            return self.maps[part].channels
+        (self.untracked[concat, index],) = channel = self._new(1)
         return channel.repeat(part.shape[axis])
 
-    def _unite(self, node: Node, first: Lanes) -> bool:
-        others = [self.lanes.get(x) for x in node.inputs[1:]]
+    def _unite(self, node: Node, first: ChannelMap) -> bool:
+        others = [self.maps.get(x) for x in node.inputs[1:]]
         if not all(x and x.axis == first.axis and len(x.channels) == len(first.channels) for x in others):
             return False
         for other in filter(None, others):
@@ -123,12 +123,12 @@ def is_free_layer(node: Node) -> bool:
     return node.op.role is Role.WEIGHTED and all(map(is_plain, node.inputs[1:]))
 
 
-def _through_view(view: Node, x: Lanes) -> Lanes | None:
+def _through_view(view: Node, x: ChannelMap) -> ChannelMap | None:
     if isinstance(view.op, ops.Permute):
-        return Lanes(view.op.order.index(x.axis), x.channels)
+        return ChannelMap(view.op.order.index(x.axis), x.channels)
     if (axis := same_axis(view.inputs[0].shape, view.shape, x.axis)) is not None:
-        return Lanes(axis, x.channels)
+        return ChannelMap(axis, x.channels)
     indices = to_result(view, along(np.arange(len(x.channels)), x.axis, view.inputs[0].rank))
     if indices is None or len(axes := varying(indices)) != 1:
         return None
-    return Lanes(axes.pop(), x.channels[indices.reshape(-1)], indices.reshape(-1))
+    return ChannelMap(axes.pop(), x.channels[indices.reshape(-1)], indices.reshape(-1))

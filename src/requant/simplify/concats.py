@@ -1,7 +1,7 @@
 """Take a tensor apart where it was joined.
 
-A seam is an index along an axis at which a Concat joined two parts. Seams are followed through reshapes, permutes,
-slices, and joins on other axes. A slice that ends at seams reads the parts themselves, so each keeps its own range.
+A boundary is an index along an axis at which a Concat joined two parts. They are followed through reshapes, permutes,
+slices, and joins on other axes. A slice that ends at boundaries reads the parts themselves, so each keeps its own range.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from requant.ir import Builder, Node, Rule
 from requant.ir.types import same_axis, with_size
 from requant.simplify.edit import remake
 
-# How many operators a seam is followed through. It bounds the recursion.
+# How many operators a boundary is followed through. It bounds the recursion.
 _REACH = 6
 
 # A join of a thousand steps is sliced a thousand times, so what is known of a node is kept while it lives.
 _STARTS: WeakKeyDictionary[Node, tuple[int, ...]] = WeakKeyDictionary()
-_SEAMS: WeakKeyDictionary[Node, dict[tuple[int, int], tuple[int, ...]]] = WeakKeyDictionary()
+_BOUNDARIES: WeakKeyDictionary[Node, dict[tuple[int, int], tuple[int, ...]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -108,35 +108,37 @@ def _starts(join: Node, axis: int) -> tuple[int, ...]:
     return _STARTS[join]
 
 
-def seams(node: Node, axis: int, reach: int = _REACH) -> tuple[int, ...]:
+def boundaries(node: Node, axis: int, reach: int = _REACH) -> tuple[int, ...]:
     """The inner indices, in order, at which `node` comes apart without slicing anything."""
-    known = _SEAMS.setdefault(node, {})
+    known = _BOUNDARIES.setdefault(node, {})
     if (axis, reach) not in known:
-        known[axis, reach] = tuple(sorted(_find_seams(node, axis, reach)))
+        known[axis, reach] = tuple(sorted(_find_boundaries(node, axis, reach)))
     return known[axis, reach]
 
 
-def _find_seams(node: Node, axis: int, reach: int) -> set[int]:
+def _find_boundaries(node: Node, axis: int, reach: int) -> set[int]:
     if not reach or not isinstance(node.shape[axis], int):
         return set()
     if isinstance(node.op, ops.Concat):
-        inner = [seams(x, axis, reach - 1) for x in node.inputs]
+        inner = [boundaries(x, axis, reach - 1) for x in node.inputs]
         if node.op.axis != axis:
             return set(inner[0]).intersection(*inner[1:])
-        return {at + seam for at, found in zip(_starts(node, axis), inner, strict=True) for seam in (0, *found)} - {0}
+        return {
+            at + boundary for at, found in zip(_starts(node, axis), inner, strict=True) for boundary in (0, *found)
+        } - {0}
     if (found := _operand_axis(node, axis)) is None:
         return set()
-    moved = (seam / found[1] for seam in seams(node.inputs[0], found[0], reach - 1))
-    return {int(seam) for seam in moved if seam.denominator == 1 and seam < node.shape[axis]}
+    moved = (boundary / found[1] for boundary in boundaries(node.inputs[0], found[0], reach - 1))
+    return {int(boundary) for boundary in moved if boundary.denominator == 1 and boundary < node.shape[axis]}
 
 
 def slice_of_concat(builder: Builder, node: Node) -> Node | None:
     op, x = node.op, node.inputs[0]
     if not (isinstance(op, ops.Slice) and isinstance(op.start, int) and isinstance(op.stop, int)):
         return None
-    if not (found := seams(x, op.axis)):
+    if not (found := boundaries(x, op.axis)):
         return None
-    first, last = bisect_right(found, op.start), bisect_left(found, op.stop)  # These seams lie inside the slice.
+    first, last = bisect_right(found, op.start), bisect_left(found, op.stop)  # These boundaries lie inside the slice.
     start, stop = found[first - 1] if first else 0, found[last] if last < len(found) else x.shape[op.axis]
     if (start, stop) != (op.start, op.stop) and first < last:
         # It cuts into several parts. That saves a copy only if the whole is then never made.

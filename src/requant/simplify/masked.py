@@ -29,7 +29,7 @@ _ABSORBING = 1e8
 MOVES = ops.Reshape | ops.Permute | ops.Slice | ops.Expand | ops.Flip | ops.Gather | ops.GatherElements
 
 
-class Trust(IntEnum):
+class Confidence(IntEnum):
     """The readers for which a value is surely a mask, and not just a large number. Each includes those before it."""
 
     SOFTMAX = 0
@@ -37,7 +37,7 @@ class Trust(IntEnum):
     ANY = 2
 
     @classmethod
-    def of_penalty(cls, level: float) -> Trust:
+    def of_penalty(cls, level: float) -> Confidence:
         return cls((abs(level) >= MASK_THRESHOLD) + (abs(level) >= _ABSORBING))
 
 
@@ -49,7 +49,7 @@ class Masked:
     keep: Node
     level: float
     flat: bool
-    trust: Trust
+    confidence: Confidence
 
 
 @dataclass(frozen=True)
@@ -121,15 +121,17 @@ class MaskFinder:
         finite, level = sorted((choice.if_true, choice.if_false), key=abs)
         if not (abs(finite) < SMALLEST_PENALTY <= abs(level - finite)):
             return None
-        trust, keep = Trust.of_penalty(level), choice.condition
+        confidence, keep = Confidence.of_penalty(level), choice.condition
         if choice.assumed:
-            if trust is Trust.SOFTMAX or finite:
+            if confidence is Confidence.SOFTMAX or finite:
                 return None
             # (1 - x) * 10,000 is a mask. x * 10,000 may well be a change of units.
-            trust = Trust.MAXIMUM if trust is Trust.ANY or level == choice.if_false else Trust.SOFTMAX
+            confidence = (
+                Confidence.MAXIMUM if confidence is Confidence.ANY or level == choice.if_false else Confidence.SOFTMAX
+            )
         if level == choice.if_true:
             keep = self.builder.add(ops.Not(), keep)
-        return Masked(self.filled(finite, keep.rank), keep, level, abs(level) >= _ABSORBING, trust)
+        return Masked(self.filled(finite, keep.rank), keep, level, abs(level) >= _ABSORBING, confidence)
 
     def _of_constant(self, constant: Node) -> Masked | None:
         if not (is_plain(constant) and constant.is_real):
@@ -146,7 +148,7 @@ class MaskFinder:
                 flat = level >= _ABSORBING
                 rest = 0 if flat else np.where(depth < level + SMALLEST_PENALTY, depth - level, 0)
                 parts = map(self.builder.constant, (sign * np.where(keep, depth, rest), keep))
-                return Masked(next(parts), next(parts), sign * level, flat, Trust.of_penalty(level))
+                return Masked(next(parts), next(parts), sign * level, flat, Confidence.of_penalty(level))
         return None
 
     def _mask_of(self, old: Node) -> Masked | None:
@@ -183,14 +185,18 @@ class MaskFinder:
         masks = [None if isinstance(x.op, ops.Reduce) and not first else self._mask_of(x) for x in node.inputs[first:]]
         for index, old in enumerate(node.inputs[first:]):
             if (mask := masks[index]) and (first or isinstance(op, ops.Concat)) and scalar(old) is not None:
-                fill = replace(mask, flat=True, trust=Trust.ANY if abs(mask.level) >= MASK_THRESHOLD else Trust.SOFTMAX)
+                fill = replace(
+                    mask,
+                    flat=True,
+                    confidence=Confidence.ANY if abs(mask.level) >= MASK_THRESHOLD else Confidence.SOFTMAX,
+                )
                 masks[index] = fill if abs(mask.level) >= _SMALLEST_FILL else None
         signs = (1, -1) if isinstance(op, ops.Sub) else (1,) * len(masks)
         levels = [sign * mask.level for sign, mask in zip(signs, masks, strict=True) if mask]
         if not levels or min(levels) < 0 < max(levels):
             return None
         level, found = min(levels, key=abs), [mask for mask in masks if mask]
-        flat, trust = all(mask.flat for mask in found), min(mask.trust for mask in found)
+        flat, confidence = all(mask.flat for mask in found), min(mask.confidence for mask in found)
         finites = [mask.finite if mask else x for mask, x in zip(masks, inputs[first:], strict=True)]
         keeps = [mask.keep if mask else self.filled(True, node.rank) for mask in masks]
         if isinstance(op, ops.Concat):
@@ -204,13 +210,13 @@ class MaskFinder:
             keep = add(op, inputs[0], *keeps)
         else:
             finite, keep = add(op, *finites), add(ops.Minimum(), *keeps)
-            flat, trust = abs(level) >= _ABSORBING, min(trust, Trust.of_penalty(level))
-        return Masked(finite, keep, level, flat, trust)
+            flat, confidence = abs(level) >= _ABSORBING, min(confidence, Confidence.of_penalty(level))
+        return Masked(finite, keep, level, flat, confidence)
 
     def _pad(self, op: ops.Pad, x: Masked | None, operand: Node) -> Masked | None:
         masks = abs(op.value) >= MASK_THRESHOLD
         if x is None and masks:
-            x = Masked(operand, self.filled(True, operand.rank), op.value, True, Trust.ANY)
+            x = Masked(operand, self.filled(True, operand.rank), op.value, True, Confidence.ANY)
         if x is None or (masks and x.level * op.value < 0):
             return None
         finite = self.builder.add(replace(op, value=0 if masks else op.value), widened(self.builder, x.finite, operand))
@@ -223,9 +229,13 @@ class MaskFinder:
         if x is None or math.isinf(x.level):
             return None
         switch = self._choice_of(node.inputs[1 - index], inputs[1 - index])
-        if switch is None or (switch.assumed and x.trust is Trust.SOFTMAX) or (on := self._is_one(switch)) is None:
+        if (
+            switch is None
+            or (switch.assumed and x.confidence is Confidence.SOFTMAX)
+            or (on := self._is_one(switch)) is None
+        ):
             return None
         add = self.builder.add
         finite = x.finite if scalar(x.finite) == 0 else add(ops.Mul(), x.finite, inputs[1 - index])
-        trust = min(x.trust, Trust.MAXIMUM) if switch.assumed else x.trust
-        return replace(x, finite=finite, keep=add(ops.Maximum(), x.keep, add(ops.Not(), on)), trust=trust)
+        confidence = min(x.confidence, Confidence.MAXIMUM) if switch.assumed else x.confidence
+        return replace(x, finite=finite, keep=add(ops.Maximum(), x.keep, add(ops.Not(), on)), confidence=confidence)

@@ -18,7 +18,7 @@ from requant import ops
 from requant.ir import Builder, Graph, Input, Node
 from requant.simplify.broadcast import widened
 from requant.simplify.edit import MASK_THRESHOLD, scalar
-from requant.simplify.masked import MOVES, SMALLEST_PENALTY, Masked, MaskFinder, Trust
+from requant.simplify.masked import MOVES, SMALLEST_PENALTY, Confidence, Masked, MaskFinder
 
 # This far below a row's lowest score, a place has a weight of 2e-9 at most.
 _NEGLIGIBLE_SCORE = 20.0
@@ -53,12 +53,12 @@ def _unmasked(finder: MaskFinder, node: Node, inputs: list[Node]) -> Node | None
     x = finder.masks.get(node.inputs[0])
     if x is None or not isinstance(op, ops.Softmax | ops.LogSoftmax | ops.Amax | ops.Amin | ops.Argmax):
         return None
-    if (x.level > 0) != isinstance(op, ops.Amin) or (x.finite.is_constant and x.trust is not Trust.ANY):
+    if (x.level > 0) != isinstance(op, ops.Amin) or (x.finite.is_constant and x.confidence is not Confidence.ANY):
         return None
     finite = widened(builder, x.finite, inputs[0])
     if isinstance(op, ops.Softmax):
         return _softmax(finder, op, replace(x, finite=finite), inputs[1:])
-    if x.trust < Trust.MAXIMUM:
+    if x.confidence < Confidence.MAXIMUM:
         return None
     axes = op.axes if isinstance(op, ops.Reduce) else (op.axis,)
     margin = {ops.LogSoftmax: _NEGLIGIBLE_SCORE, ops.Argmax: 1.0}.get(type(op), 0.0)
@@ -108,7 +108,7 @@ def _saturated(finder: MaskFinder, node: Node, inputs: list[Node]) -> Node | Non
     """A function that has levelled off at the mask, such as exp, or a comparison with a number."""
     index = next(index for index, x in enumerate(node.inputs) if x in finder.masks)
     x, numbers = finder.masks[node.inputs[index]], [scalar(operand) for operand in inputs]
-    if x.trust is not Trust.ANY or numbers.count(None) != 1 or numbers[index] is not None:
+    if x.confidence is not Confidence.ANY or numbers.count(None) != 1 or numbers[index] is not None:
         return None
     levels = torch.tensor([x.level, x.level / 2])
     there, halfway = node.op.evaluate(*(levels if n is None else torch.tensor(n) for n in numbers)).tolist()
@@ -151,7 +151,7 @@ def _tests_for_mask(node: Node) -> bool:
 
 
 def clamp_mask_inputs(graph: Graph, ranges: Mapping[str, tuple[float, float, float]]) -> Graph:
-    """Read each input that holds a mask through a Clamp, and spell its mask so that `split_masks` finds it."""
+    """Read each input that holds a mask through a Clamp, and write its mask so that `split_masks` finds it."""
     masks = {name: ends for name, ends in ranges.items() if ends[0] <= -MASK_THRESHOLD}
     masks = {name: masks[name] for name in mask_input_candidates(graph) & masks.keys()}
     if not masks:

@@ -43,38 +43,38 @@ def _is_channelwise(node: Node) -> bool:
 def _prune_once(graph: Graph, multiple: int) -> Graph:
     trace = ChannelTrace(graph, _is_channelwise)
     needed = trace.fixed.copy()
-    needed[list(trace.guests.values())] = True
+    needed[list(trace.untracked.values())] = True
     constants: dict[Node, Array] = {}  # Each channel's value, or NaN if it varies.
-    for node, lanes in trace.lanes.items():
+    for node, held in trace.maps.items():
         if node.op.role is not Role.WEIGHTED:
             constants[node] = _moved_constants(node, trace, constants)
             continue
         x = node.inputs[0]
-        reads = x in trace.lanes and trace.lanes[x].axis == lanes.axis
-        given = constants[x] if reads else np.full(x.shape[lanes.axis], np.nan)
+        reads = x in trace.maps and trace.maps[x].axis == held.axis
+        given = constants[x] if reads else np.full(x.shape[held.axis], np.nan)
         constants[node], read = _layer_constants(node, given)
         if node in trace.sinks:
-            needed[trace.lanes[x].channels[read]] = True
+            needed[trace.maps[x].channels[read]] = True
         if node in trace.sources and isinstance(node.op, ops.Conv | ops.ChannelAffine) and _groups(node) > 1:
-            needed[lanes.channels] = True
-            needed[trace.lanes[x].channels if reads else []] = True
-    for lanes in trace.lanes.values():
-        needed[lanes.channels[0]] |= not needed[lanes.channels].any()
-    if all(needed[lanes.channels].all() for lanes in trace.lanes.values()):
+            needed[held.channels] = True
+            needed[trace.maps[x].channels if reads else []] = True
+    for held in trace.maps.values():
+        needed[held.channels[0]] |= not needed[held.channels].any()
+    if all(needed[held.channels].all() for held in trace.maps.values()):
         return graph
     kept = needed.copy()
-    for node, lanes in trace.lanes.items():
+    for node, held in trace.maps.items():
         if isinstance(node.op, ops.Conv):
-            spare = lanes.channels[~kept[lanes.channels]]
-            kept[spare[: (len(spare) - len(lanes.channels)) % multiple]] = True
-    originals = {node.name: node for node in trace.lanes}
+            spare = held.channels[~kept[held.channels]]
+            kept[spare[: (len(spare) - len(held.channels)) % multiple]] = True
+    originals = {node.name: node for node in trace.maps}
 
     def narrow(builder: Builder, current: Node) -> Node | None:
         if (node := originals.get(current.name)) is None:
             return None
-        x, axis = node.inputs[0], trace.lanes[node].axis
-        made = trace.lanes[node].channels
-        given = trace.lanes[x].channels if x in trace.lanes else np.zeros(0, np.intp)
+        x, axis = node.inputs[0], trace.maps[node].axis
+        made = trace.maps[node].channels
+        given = trace.maps[x].channels if x in trace.maps else np.zeros(0, np.intp)
         rows, columns, live, read = kept[made], kept[given], needed[made], needed[given]
         whole = rows.all() and columns.all()
         if (live.all() and read.all()) or (whole and node.op.role is not Role.WEIGHTED):
@@ -128,21 +128,21 @@ def _layer_constants(layer: Node, given: Array) -> tuple[Array, Array]:
 
 
 def _moved_constants(node: Node, trace: ChannelTrace, constants: dict[Node, Array]) -> Array:
-    lanes, op = trace.lanes[node], node.op
-    if isinstance(op, ops.Concat) and op.axis == lanes.axis:
+    held, op = trace.maps[node], node.op
+    if isinstance(op, ops.Concat) and op.axis == held.axis:
         return np.concatenate([constants.get(x, np.full(x.shape[op.axis], np.nan)) for x in node.inputs])
     operands = [constants[x] for x in node.inputs if x.is_real]
     x = operands[0]
     if np.isnan(x).all():
-        return np.full(len(lanes.channels), np.nan)
+        return np.full(len(held.channels), np.nan)
     match op:
         case ops.Elementwise():
             values = op.evaluate(*map(torch.from_numpy, operands)).numpy()
             return np.where(np.isnan(operands).any(axis=0) | np.isinf(values), np.nan, values)
         case ops.Concat():
             return np.where((np.array(operands) == x).all(axis=0), x, np.nan)
-        case ops.Reshape() | ops.Slice() if lanes.picks is not None:
-            return x[lanes.picks]
+        case ops.Reshape() | ops.Slice() if held.picks is not None:
+            return x[held.picks]
         case ops.Pad() | ops.Sum() | ops.L2Norm():
             return np.where(x == 0, x, np.nan)
         case ops.AvgPool(window, True) if window.padded:

@@ -1,4 +1,4 @@
-"""A model and one example become a float graph, its signature, and a float reference to judge results by."""
+"""A model and one example become a float graph, its signature, and a float reference to compare results with."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What PyTorch knows about one operator: its other names, whether it is random, and how to spell it in simpler ones."""
+"""What PyTorch knows about one operator: its other names, whether it is random, and its decomposition."""
 
 from __future__ import annotations
 
@@ -52,14 +52,14 @@ def decomposition(node: fx.Node) -> fx.GraphModule | None:
         if not hasattr(pure, operator._overloadname) or operator._opname.startswith("__"):
             return None
         operator = getattr(pure, operator._overloadname)
-    spell = operator.decompose if operator._can_decompose() else decomposition_table.get(operator)
-    if spell is None:
+    decompose = operator.decompose if operator._can_decompose() else decomposition_table.get(operator)
+    if decompose is None:
         return None
     operands = node.all_input_nodes
 
     def call(*examples: Any) -> Any:
         given = dict(zip(operands, examples, strict=True)).__getitem__
-        return spell(*fx.node.map_arg(node.args, given), **fx.node.map_arg(node.kwargs, given))
+        return decompose(*fx.node.map_arg(node.args, given), **fx.node.map_arg(node.kwargs, given))
 
     # Detached, so that two operands are never one object to the tracer.
     examples = [x.detach() if isinstance(x, Tensor) else x for x in (operand.meta["val"] for operand in operands)]

@@ -17,7 +17,7 @@ from requant.ir import Source
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LIBRARY = re.compile(
-    r"[/\\](torch|torchao)[/\\]|[/\\]requant[/\\]capture[/\\]|contextlib\.py$|^<(eval_with_key|frozen|string>)"
+    r"[/\\](torch|torchao)[/\\]|[/\\]requant[/\\]frontends[/\\]|contextlib\.py$|^<(eval_with_key|frozen|string>)"
 )
 
 

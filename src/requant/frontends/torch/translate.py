@@ -284,7 +284,7 @@ class Translator:
     def _conform(self, value: Value, example: Tensor) -> Value:
         self._bind(example, value)
         shape = self._sizes.shape(example)
-        # One free size has many spellings, and a Reshape between two of them would only be in the way.
+        # One free size has many expressions, and a Reshape between two of them would only be in the way.
         if [size if isinstance(size, int) else None for size in shape] != [
             size if isinstance(size, int) else None for size in value.shape
         ]:

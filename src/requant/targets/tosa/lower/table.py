@@ -12,7 +12,7 @@ import torch
 from requant import ops
 from requant.ir import DType, Node
 from requant.numerics.encoding import Array, Encoding
-from requant.numerics.piecewise import CODES, Piece, Problem, Staircase, spell
+from requant.numerics.piecewise import CODES, Piece, Problem, Staircase, approximate
 from requant.numerics.tables import HIGHEST, LOWEST, ideal_codes, limit_steps, sample
 from requant.ops.pointwise import FUNCTIONS
 from requant.targets.tosa.dialect import I8, I16, I32
@@ -46,7 +46,7 @@ def table(emit: Emitter, node: Node, x: Node) -> Node:
         return emit.rescale(found, unit, dtype) if dtype is not I32 else _widened(emit, found, unit)
 
     slack = 4.0 if dtype is I8 else 1.0
-    spelling = spell(Problem(wanted, (first, last), bounds, slack, _staircases(node.op, inputs)))
+    spelling = approximate(Problem(wanted, (first, last), bounds, slack, _staircases(node.op, inputs)))
     found, *others = (emit.lookup(_index(emit, x, piece), piece.entries) for piece in spelling.pieces)
     if others:
         total = reduce(lambda a, b: emit.binary("ADD", a, emit.widen(b)), others, emit.widen(found))

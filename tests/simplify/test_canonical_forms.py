@@ -48,7 +48,7 @@ CASES = {
     "nested joins": (lambda x: torch.cat((torch.cat((x, x.sin()), 1), x), 1), "sin Concat"),
     "split and joined": (lambda x: torch.cat(x.split(2, 3), 3), ""),
     "slice of a join": (lambda x: torch.cat((x, x.sin()), 3)[..., 7:11:2], "sin Slice"),
-    "slice over a seam": (lambda x: torch.cat((x, x.sin()), 3)[..., 2:], "sin Slice Concat"),
+    "slice over a boundary": (lambda x: torch.cat((x, x.sin()), 3)[..., 2:], "sin Slice Concat"),
     "join behind views": (heads, "sin cos Reshape Permute Reshape Permute Slice"),
     "join inside a join": (levels, "sin Reshape Reshape Concat"),
     "flattened join": (lambda x: torch.cat((x, x.sin()), 1).flatten(1)[:, 72:], "sin Reshape"),
@@ -57,6 +57,6 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_spelling(name):
+def test_canonical_form(name):
     function, expected = CASES[name]
     assert sorted(kinds(checked(simplify, *traced(function, X)))) == sorted(expected.split())
