@@ -3,26 +3,3 @@
 from requant.ir.builder import Builder, Rule, rewrite, rewrite_to_fixed_point
 from requant.ir.graph import AxisMap, Constant, Convert, Graph, Input, Node, NodeFactory, Op, Role, Source, Stage, State
 from requant.ir.types import Dim, DType, Shape, Type
-
-__all__ = [
-    "AxisMap",
-    "Builder",
-    "Constant",
-    "Convert",
-    "DType",
-    "Dim",
-    "Graph",
-    "Input",
-    "Node",
-    "NodeFactory",
-    "Op",
-    "Role",
-    "Rule",
-    "Shape",
-    "Source",
-    "Stage",
-    "State",
-    "Type",
-    "rewrite",
-    "rewrite_to_fixed_point",
-]

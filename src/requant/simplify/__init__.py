@@ -12,15 +12,6 @@ from requant.simplify.prune import prune_channels
 from requant.simplify.tables import fuse_tables
 from requant.simplify.unread import drop_unread_rows
 
-__all__ = [
-    "bound_mask_inputs",
-    "drop_unread_rows",
-    "fuse_tables",
-    "mask_input_candidates",
-    "prune_channels",
-    "simplify",
-]
-
 _CANONICAL = (*arithmetic.RULES, *broadcast.RULES, *logic.RULES, *concats.RULES, *norms.RULES, merge_pads, fold_padding)
 
 

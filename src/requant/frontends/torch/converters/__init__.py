@@ -17,21 +17,3 @@ from requant.frontends.torch.converters import (
 from requant.frontends.torch.converters.arithmetic import python_arithmetic
 from requant.frontends.torch.converters.complex import Complex
 from requant.frontends.torch.converters.quantized import weight_only
-
-__all__ = [
-    "Complex",
-    "arithmetic",
-    "attention",
-    "convolution",
-    "indexing",
-    "movement",
-    "normalization",
-    "pointwise",
-    "pooling",
-    "products",
-    "python_arithmetic",
-    "recurrent",
-    "reduction",
-    "sorting",
-    "weight_only",
-]
