@@ -1,7 +1,7 @@
 """Take a tensor apart where it was joined.
 
 A boundary is an index along an axis at which a Concat joined two parts. They are followed through reshapes, permutes,
-slices, and joins on other axes. A slice that ends at boundaries reads the parts themselves, so each keeps its own range.
+slices, and joins on other axes. A slice that ends at boundaries reads the parts, so each keeps its own range.
 """
 
 from __future__ import annotations
@@ -123,9 +123,7 @@ def _find_boundaries(node: Node, axis: int, reach: int) -> set[int]:
         inner = [boundaries(x, axis, reach - 1) for x in node.inputs]
         if node.op.axis != axis:
             return set(inner[0]).intersection(*inner[1:])
-        return {
-            at + boundary for at, found in zip(_starts(node, axis), inner, strict=True) for boundary in (0, *found)
-        } - {0}
+        return {at + end for at, found in zip(_starts(node, axis), inner, strict=True) for end in (0, *found)} - {0}
     if (found := _operand_axis(node, axis)) is None:
         return set()
     moved = (boundary / found[1] for boundary in boundaries(node.inputs[0], found[0], reach - 1))

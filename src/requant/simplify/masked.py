@@ -126,9 +126,8 @@ class MaskFinder:
             if confidence is Confidence.SOFTMAX or finite:
                 return None
             # (1 - x) * 10,000 is a mask. x * 10,000 may well be a change of units.
-            confidence = (
-                Confidence.MAXIMUM if confidence is Confidence.ANY or level == choice.if_false else Confidence.SOFTMAX
-            )
+            likely = confidence is Confidence.ANY or level == choice.if_false
+            confidence = Confidence.MAXIMUM if likely else Confidence.SOFTMAX
         if level == choice.if_true:
             keep = self.builder.add(ops.Not(), keep)
         return Masked(self.filled(finite, keep.rank), keep, level, abs(level) >= _ABSORBING, confidence)
@@ -185,11 +184,8 @@ class MaskFinder:
         masks = [None if isinstance(x.op, ops.Reduce) and not first else self._mask_of(x) for x in node.inputs[first:]]
         for index, old in enumerate(node.inputs[first:]):
             if (mask := masks[index]) and (first or isinstance(op, ops.Concat)) and scalar(old) is not None:
-                fill = replace(
-                    mask,
-                    flat=True,
-                    confidence=Confidence.ANY if abs(mask.level) >= MASK_THRESHOLD else Confidence.SOFTMAX,
-                )
+                confidence = Confidence.ANY if abs(mask.level) >= MASK_THRESHOLD else Confidence.SOFTMAX
+                fill = replace(mask, flat=True, confidence=confidence)
                 masks[index] = fill if abs(mask.level) >= _SMALLEST_FILL else None
         signs = (1, -1) if isinstance(op, ops.Sub) else (1,) * len(masks)
         levels = [sign * mask.level for sign, mask in zip(signs, masks, strict=True) if mask]
@@ -229,11 +225,9 @@ class MaskFinder:
         if x is None or math.isinf(x.level):
             return None
         switch = self._choice_of(node.inputs[1 - index], inputs[1 - index])
-        if (
-            switch is None
-            or (switch.assumed and x.confidence is Confidence.SOFTMAX)
-            or (on := self._is_one(switch)) is None
-        ):
+        if switch is None or (switch.assumed and x.confidence is Confidence.SOFTMAX):
+            return None
+        if (on := self._is_one(switch)) is None:
             return None
         add = self.builder.add
         finite = x.finite if scalar(x.finite) == 0 else add(ops.Mul(), x.finite, inputs[1 - index])

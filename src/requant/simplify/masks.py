@@ -61,7 +61,7 @@ def _unmasked(finder: MaskFinder, node: Node, inputs: list[Node]) -> Node | None
     if x.confidence < Confidence.MAXIMUM:
         return None
     axes = op.axes if isinstance(op, ops.Reduce) else (op.axis,)
-    margin = {ops.LogSoftmax: _NEGLIGIBLE_SCORE, ops.Argmax: 1.0}.get(type(op), 0.0)
+    margin = _NEGLIGIBLE_SCORE if isinstance(op, ops.LogSoftmax) else float(isinstance(op, ops.Argmax))
     loser = builder.add(ops.Scale(1, -margin), builder.add(ops.Amax(axes) if x.level > 0 else ops.Amin(axes), finite))
     if isinstance(op, ops.LogSoftmax):
         result = builder.add(op, builder.add(ops.Where(), x.keep, finite, loser))

@@ -88,7 +88,7 @@ class Translator:
                 value = Complex(lift(self._builder, operand.real), lift(self._builder, operand.imag))
             else:
                 value = weight_only(self._builder, operand) or lift(self._builder, operand)
-                value = Value(self._builder, self._builder.rename(value.node, name, None)) if name else value
+                value = Value(self._builder, self._builder.rename(value.node, name, "")) if name else value
             self._constants[id(operand)] = operand, value
         return self._constants[id(operand)][1]
 

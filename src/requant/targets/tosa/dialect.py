@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from requant.ir import Builder, DType, Node, Op, Stage, Type
+from requant.ir import DType, Node, NodeFactory, Op, Stage, Type
 from requant.ir.types import broadcast, with_size
 
 I4, I8, I16, I32, I48 = DType.INT4, DType.INT8, DType.INT16, DType.INT32, DType.INT48
@@ -200,7 +200,7 @@ class Clamp(TosaOp):
         require(x.dtype.bounds[0] <= self.low <= self.high <= x.dtype.bounds[1], "the bounds do not fit the type")
         return x
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         (x,) = operands
         if isinstance(x.op, Clamp):
             low, high = (min(max(bound, self.low), self.high) for bound in (x.op.low, x.op.high))
@@ -314,7 +314,7 @@ class Reshape(Movement):
         require(operands[0].size == math.prod(self.shape), f"cannot reshape {operands[0]} to {self.shape}")
         return self.shape
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         (x,) = operands
         if isinstance(x.op, Reshape):
             return builder.add(self, x.inputs[0])
@@ -344,7 +344,7 @@ class Slice(Movement):
         require(all(0 <= start < start + size <= whole for start, size, whole in spans), f"{self} is outside")
         return self.size
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         (x,) = operands
         if isinstance(x.op, Slice):
             start = tuple(outer + inner for outer, inner in zip(x.op.start, self.start, strict=True))
@@ -361,7 +361,7 @@ class Concat(Movement):
         require(len({(with_size(x.shape, self.axis, 0), x.dtype) for x in operands}) == 1, "the parts do not fit")
         return with_size(operands[0].shape, self.axis, sum(x.shape[self.axis] for x in operands))
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return operands[0] if len(operands) == 1 else None
 
 
@@ -374,7 +374,7 @@ class Pad(Movement):
     def result_shape(self, *operands: Type) -> tuple[int, ...]:
         return tuple(size + sum(amount) for size, amount in zip(operands[0].shape, self.amounts, strict=True))
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return None if any(map(any, self.amounts)) else operands[0]
 
 
@@ -386,7 +386,7 @@ class Tile(Movement):
     def result_shape(self, *operands: Type) -> tuple[int, ...]:
         return tuple(size * multiple for size, multiple in zip(operands[0].shape, self.multiples, strict=True))
 
-    def fold(self, builder: Builder, *operands: Node) -> Node | None:
+    def fold(self, builder: NodeFactory, *operands: Node) -> Node | None:
         return operands[0] if set(self.multiples) <= {1} else None
 
 
