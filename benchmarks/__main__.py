@@ -9,7 +9,7 @@ import click
 
 from benchmarks import harness
 
-PAGE = Path(__file__).parents[1] / "docs" / "measurements.md"
+PAGE = Path(__file__).with_name("measurements.md")
 SUITES = {
     "cnns": ["benchmarks.cnns"],
     "transformers": ["benchmarks.transformers"],
@@ -20,8 +20,10 @@ SUITES = {
 HEADING = """\
 # Measurements
 
-`python -m benchmarks` writes this page. Cycles are Vela's estimates, and HTP results are the emulator's.
-[benchmarks/README.md](../benchmarks/README.md) has the method.
+`python -m benchmarks` writes this page, and [Results](../docs/results/README.md) sums it up. Cycles are Vela's
+estimates, and HTP results are the emulator's. `cnns`, `transformers` and `onnx_targets` are at `effort="fast"`.
+"Bound" is the limit that the benchmark sets for a figure, and "Met" says whether the figure is within it.
+[README.md](README.md) has the method.
 """
 
 

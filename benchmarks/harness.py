@@ -20,7 +20,7 @@ import requant
 
 @dataclass(frozen=True)
 class Figure:
-    """One measurement. A value that is text says why there is none."""
+    """One measurement. Its name ends with its unit, if it has one. A value that is text says why there is none."""
 
     name: str
     value: float | str
@@ -46,15 +46,19 @@ class Figure:
 
     def cells(self) -> list[str]:
         bounds = [f"{sign} {show(x)}" for sign, x in (("≥", self.at_least), ("≤", self.at_most)) if x is not None]
-        baseline = ratio = ""
-        if self.baseline and not isinstance(self.value, str):
-            baseline, ratio = f"{show(self.baseline)} ({self.baseline_name})", f"{self.value / self.baseline:.3f}"
+        baseline = comparison = ""
+        if self.baseline is not None and not isinstance(self.value, str):
+            baseline = f"{show(self.baseline)} ({self.baseline_name})"
+            if self.name.endswith(", dB"):  # A decibel is the logarithm of a ratio already.
+                comparison = f"{self.value - self.baseline:+.2f} dB"
+            elif self.baseline:
+                comparison = f"{self.value / self.baseline:.3f}"
         verdict = {True: "yes", False: "NO", None: ""}[self.met]
-        return [self.name, show(self.value), baseline, ratio, " ".join(bounds), verdict]
+        return [self.name, show(self.value), baseline, comparison, " ".join(bounds), verdict]
 
 
 Row = tuple[str, Figure]
-HEADINGS = ("Model", "Figure", "requant", "Baseline", "Ratio", "Bound", "Met")
+HEADINGS = ("Model", "Figure", "requant", "Baseline", "Ratio or difference", "Bound", "Met")
 
 
 def show(value: float | str) -> str:

@@ -145,8 +145,8 @@ def converted(model, samples, train=False):
     from torchao.quantization.pt2e import quantize_pt2e, quantizer
 
     def specification(low, scheme, observer, **more):
-        maker = pt2e.FakeQuantize.with_args(observer=observer) if train else observer
-        return quantizer.QuantizationSpec(torch.int8, maker, low, 127, scheme, **more)
+        factory = pt2e.FakeQuantize.with_args(observer=observer) if train else observer
+        return quantizer.QuantizationSpec(torch.int8, factory, low, 127, scheme, **more)
 
     activations = specification(-128, torch.per_tensor_affine, pt2e.MinMaxObserver)
     weights = specification(-127, torch.per_channel_symmetric, pt2e.PerChannelMinMaxObserver, ch_axis=0)
@@ -196,7 +196,7 @@ def imported_figures(name, model, subject, train):
         yield Figure(f"{name}: weights and scales changed, {target}", len(wanted - held), at_most=0)
         yield Figure(f"{name}: against PyTorch's, {target}, dB", measures.worst_sqnr(program), at_least=28)
 
-    # TOSA holds weights in another order, and of the scales only their ratios and those at the edges.
+    # TOSA holds weights in another order, and of the scales only their ratios and those of the inputs and outputs.
     program = program_for(imported, "tosa", "a8w8")
     constants = [
         node.data for node in deserialize((program.folder / "model.tosa").read_bytes()).nodes if node.is_constant
@@ -208,7 +208,7 @@ def imported_figures(name, model, subject, train):
     changed += sum(
         np.float32(port["scale"]).tobytes() not in wanted for port in manifest["inputs"] + manifest["outputs"]
     )
-    yield Figure(f"{name}: weights and edge scales changed, tosa", changed, at_most=0)
+    yield Figure(f"{name}: weights and boundary scales changed, tosa", changed, at_most=0)
     yield Figure(f"{name}: against PyTorch's, tosa, dB", measures.worst_sqnr(program), at_least=28)
 
 
@@ -217,7 +217,8 @@ def quantized_already(subject):
         yield from imported_figures("PT2E", subject.model, subject, train=False)
         torch.manual_seed(0)
         layers = nn.Conv2d(3, 8, 7, 8), nn.ReLU(), nn.Conv2d(8, 8, 3, 4), nn.ReLU(), nn.Flatten(), nn.Linear(392, 10)
-        yield from imported_figures("small trained network", nn.Sequential(*layers).eval(), subject, train=True)
+        small = nn.Sequential(*layers).eval()
+        yield from imported_figures("a small QAT network on its pictures", small, subject, train=True)
 
 
 def case_figures(subject, target):

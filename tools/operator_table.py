@@ -1,7 +1,7 @@
-"""Write docs/operators.md: `python -m tools.operator_table`.
+"""Write docs/reference/operators.md: `python -m tools.operator_table`.
 
-Each row is a PyTorch expression. It is captured, simplified and prepared as in a compile, and each target is asked
-for its unsupported, so the table says what a compile would.
+Each row is a PyTorch expression. It is captured, simplified and legalized as in a compile, and each target is asked
+what it does not support, so the table says what a compile would.
 """
 
 from pathlib import Path
@@ -17,7 +17,7 @@ from requant.precision import Precision
 from requant.simplify import simplify
 from requant.targets.registry import find_target
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "operators.md"
 TARGETS = {
     "ethos-u55-128": "U55, U65",
     "ethos-u85-256": "U85",
@@ -83,8 +83,8 @@ INTRODUCTION = """\
 What each target takes. `python -m tools.operator_table` writes this page from the targets' own rules.
 
 A cell lists the precisions at which the operator runs on the chip: ✓ is all of the target's, and a dash is none.
-The rest is refused with its reason, or runs on the host under `fallback="host"`. [models.md](models.md) has the other
-spellings that come down to these operators.
+The rest is refused with its reason, or runs on the host under `fallback="host"`.
+[Models and data](../guides/models-and-data.md) has the limits that hold on every target.
 """
 
 
@@ -113,10 +113,10 @@ def cells(rows):
     graph = simplify(capture(Rows(rows.values()).eval(), operands, {}).graph)
     table, reasons = {name: [] for name in rows}, set()
     for target in map(find_target, TARGETS):
-        prepared = target.legalize(graph)
+        legal = target.legalize(graph)
         taken = {name: list(target.precisions) for name in rows}
         for precision in target.precisions:
-            found = unsupported(prepared, dict.fromkeys(prepared.nodes, Precision.parse(precision)), target)
+            found = unsupported(legal, dict.fromkeys(legal.nodes, Precision.parse(precision)), target)
             reasons |= set(found.values())
             for index in {int(node.source.module.split(".")[1]) for node in found}:
                 taken[list(rows)[index]].remove(precision)

@@ -1,4 +1,4 @@
-"""manifest.json: all that anyone needs to run a saved program. docs/saved-folder.md describes each key.
+"""manifest.json: all that anyone needs to run a saved program. docs/reference/saved-folder.md describes each key.
 
 A folder of this version must open in every later release. So a key keeps its meaning for good, and a new key has a
 default under which older folders mean what they did. Unknown keys are ignored.

@@ -26,6 +26,11 @@ def test_a_missed_bound_or_a_crash_is_reported_and_fails_the_run(tmp_path):
     assert "| net | slow | 110 | 100 (peer) | 1.100 | ≤ 100 | NO |" in (tmp_path / "a.md").read_text("utf-8")
 
 
+@pytest.mark.parametrize(("baseline", "shown"), [(-0.5, "+12.50 dB"), (0, "+12.00 dB"), (15, "-3.00 dB")])
+def test_decibels_are_compared_by_their_difference(baseline, shown):
+    assert Figure("SQNR, dB", 12, baseline=baseline, baseline_name="fast").cells()[3] == shown
+
+
 def test_a_suite_replaces_only_its_own_section(tmp_path):
     page = ""
     for suite, table in [("budgets", "| old |\n"), ("cnns", "| kept |\n"), ("budgets", "| new |\n")]:

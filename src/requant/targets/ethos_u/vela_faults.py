@@ -1,6 +1,6 @@
 """Keep out of a TOSA graph the patterns that Vela 5.2 miscompiles. No rewrite changes an integer.
 
-docs/ethos-u.md lists the faults. Each remedy costs cycles only where its pattern occurs.
+docs/targets/ethos-u.md lists the faults. Each remedy costs cycles only where its pattern occurs.
 """
 
 from __future__ import annotations
