@@ -12,9 +12,11 @@ from rich.progress import track
 Item = TypeVar("Item")
 
 
-def bar(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
+def bar(items: Iterable[Item], description: str | None, total: int | None = None) -> Iterable[Item]:
     console = Console(stderr=True)
-    return track(items, description, total, console=console, transient=True) if console.is_terminal else items
+    if description is None or not console.is_terminal:
+        return items
+    return track(items, description, total, console=console, transient=True)
 
 
 @contextmanager

@@ -1,43 +1,38 @@
 """Work a block at a time, and on several ranks."""
 
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 import requant
-from requant.ir.evaluate import Interpreter
+from requant.ir.evaluate import CPU, Interpreter
 from requant.llm import fit
-from requant.llm.blocks import Blocks
 from requant.llm.quantize import float_graph
 from requant.llm.source import open_decoder
 from requant.llm.texts import as_chat, filled, passages
 from requant.llm.widths import spare
 from requant.ops import Linear
-from requant.quantize.statistics import Statistics
+from requant.quantize.statistics import Statistics, calibrate
 from requant.targets.registry import find_target
 from tests.support.decoders import CONTEXT, compiled, decoder, tokenizer, tokens
+from tests.support.ranks import on_two_ranks
 
 PASSAGES = [tokens(), tokens()[::-1]]
 
 
 def blocks_of(model):
     graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2)
-    return Blocks(graph, layout, torch.device("cpu")), layout
+    return fit.by_block(graph, layout, PASSAGES, CPU)
 
 
 def test_blocks_see_what_the_whole_graph_sees():
-    blocks, layout = blocks_of(decoder(num_hidden_layers=1))
-    found = fit.calibrate(blocks, PASSAGES)
-    feeds = [{name: torch.from_numpy(x) for name, x in layout.first_feed(passage).items()} for passage in PASSAGES]
+    blocks = blocks_of(decoder(num_hidden_layers=1))
+    found = calibrate(blocks)
     seen = defaultdict(list)
-    for feed in feeds:
+    for feed in blocks.samples:
         Interpreter(blocks.graph)(feed, lambda node, value: seen[node.name].append(value))
-    assert len(blocks) == 4
+    assert len(blocks.blocks) == 4
     assert len(found) > 20
     assert all(np.array_equal(x.counts, Statistics.of(torch.stack(seen[name])).counts) for name, x in found.items())
 
@@ -46,8 +41,8 @@ def test_the_layer_whose_error_matters_most_keeps_8_bits():
     model = decoder()
     with torch.no_grad():
         model.model.layers[1].mlp.down_proj.weight *= 20
-    blocks, _ = blocks_of(model)
-    found = fit.sensitivities(blocks, PASSAGES)
+    blocks = blocks_of(model)
+    found = fit.sensitivities(blocks)
     assert found.keys() == {node.name for node in blocks.graph.nodes if isinstance(node.op, Linear)}
     spared = spare(blocks.graph, found, find_target("tosa"))
     assert "model.lm_head.linear" in spared
@@ -68,22 +63,17 @@ def test_text_beyond_calibration_tokens_is_held_out():
 
 
 RANK = """
-import os, sys
+import os, sys, warnings
+warnings.filterwarnings("error", "Rank . compiles alone")
 from tests.support.decoders import compiled, decoder
-from requant.llm import ranks
+from requant import ranks
 llm = compiled("tosa", decoder(num_hidden_layers=1), precision="a16w4")
-assert ranks.count() == 2
 llm.save(os.path.join(sys.argv[1], str(ranks.rank())))
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_ranks_give_what_one_process_gives(tmp_path, monkeypatch):
-    (tmp_path / "rank.py").write_text(RANK)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    launch = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    subprocess.run([sys.executable, "-m", "torch.distributed.run", *launch, tmp_path / "rank.py", tmp_path], check=True)
+def test_two_ranks_give_what_one_process_gives(tmp_path):
+    on_two_ranks(RANK, tmp_path)
     alone = compiled("tosa", decoder(num_hidden_layers=1), precision="a16w4")
     first, second = (requant.load(tmp_path / rank) for rank in "01")
 

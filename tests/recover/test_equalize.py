@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from requant import ops
+from requant.quantize.executors import BySample
 from requant.quantize.statistics import calibrate
 from requant.recover.equalize import channel_axes, equalize
 from requant.recover.smooth import smooth
@@ -13,7 +14,7 @@ POINT = ops.Conv(ops.Window((1, 1)))
 
 
 def measured(graph):
-    return calibrate(graph, [random_feed(graph, seed) for seed in range(16)], channel_axes(graph))
+    return calibrate(BySample(graph, [random_feed(graph, seed) for seed in range(16)]), channel_axes(graph))
 
 
 def spread(graph, node):

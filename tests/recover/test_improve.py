@@ -9,11 +9,12 @@ from requant.ir import State
 from requant.ir.verify import verify
 from requant.numerics.encoding import Codes, Encoding
 from requant.precision import Precision
+from requant.quantize.executors import BySample
 from requant.quantize.materialize import materialize
 from requant.quantize.statistics import calibrate
 from requant.recover.equalize import channel_axes, equalize
 from requant.recover.improve import Candidate, Judge, Score, balance, round_weights
-from requant.recover.rounding import fit
+from requant.recover.rounding import Limits, fit
 from requant.recover.work import Subset
 from requant.simplify import simplify
 from requant.targets.registry import find_target
@@ -36,7 +37,7 @@ def smooth_feeds(graph, count, seed=0):
 
 def calibrated(graph):
     samples = smooth_feeds(graph, 32)
-    return Candidate(graph, calibrate(graph, samples, channel_axes(graph))), samples
+    return Candidate(graph, calibrate(BySample(graph, samples), channel_axes(graph))), samples
 
 
 def unseen(graph, scheme=TOSA):
@@ -91,7 +92,8 @@ def test_fitting_that_loses_is_dropped():
 def test_memory_budget_changes_no_code():
     start, samples = calibrated(convolutions())
     plan = start.plan(at("a8w8"), TOSA)
-    together, apart = fit(plan, samples), fit(plan, samples, budget=1)
+    executor = BySample(plan.graph, samples)
+    together, apart = fit(plan, executor), fit(plan, executor, limits=Limits(moment_bytes=1))
     assert len(together) == 3
     assert all(np.array_equal(together[layer].codes, apart[layer].codes) for layer in together)
 
@@ -143,7 +145,7 @@ def test_channel_that_hardly_fired_is_not_blown_up():
     b = Sketch()
     x = b(ops.Linear(), b.x(4, 4), b.constant(np.eye(4)), b.constant(np.zeros(4)))
     graph = b.graph(b.linear(b(ops.Clamp(0), x), 3))
-    statistics = calibrate(graph, [{"x": torch.diag(torch.tensor([1, 1, 1, 0.01]))}], channel_axes(graph))
+    statistics = calibrate(BySample(graph, [{"x": torch.diag(torch.tensor([1, 1, 1, 0.01]))}]), channel_axes(graph))
     assert equalize(graph, statistics, threshold=0.01, strength=1.0) is graph
 
 
@@ -210,7 +212,7 @@ def test_subset_spans_the_samples():
 def test_techniques_keep_the_meaning_of_random_graphs(seed):
     graph, scheme = simplify(random_graph(seed)), find_target(("tosa", "cpu", "htp-sm8650")[seed % 3]).scheme
     samples = [random_feed(graph, index) for index in range(8)]
-    start = Candidate(graph, calibrate(graph, samples, channel_axes(graph)))
+    start = Candidate(graph, calibrate(BySample(graph, samples), channel_axes(graph)))
     balanced = balance(start, at("a8w4"), scheme, samples, None, only=["equalize", "smooth"])
     assert_same(graph, balanced.graph)
     rounded, judge = round_weights(balanced, at("a8w8"), scheme, samples, None), Judge(graph, samples, scheme)

@@ -6,6 +6,7 @@ import torch
 
 from requant import ops
 from requant.ir import State
+from requant.quantize.executors import BySample
 from requant.quantize.statistics import calibrate
 from requant.recover.parts import sliced_axes, split_outputs, split_uneven
 from requant.simplify import simplify
@@ -35,24 +36,24 @@ def test_boxes_and_scores_become_two_parts(name):
     head, axis = HEADS[name]
     graph, feed = traced(head, X)
     graph = simplify(graph)
-    split = split_outputs(graph, calibrate(graph, [feed]))
+    split = split_outputs(graph, calibrate(BySample(graph, [feed])))
     assert_same(graph, split, feed)
     (join,) = split.results
     assert (join.op, [part.shape[axis] for part in join.inputs]) == (ops.Join(axis), [4, 3])
-    statistics = calibrate(split, [feed])
+    statistics = calibrate(BySample(split, [feed]))
     assert statistics[join.inputs[1].name].high <= 1
     assert split_outputs(split, statistics) is split
 
 
 def test_like_ranges_stay_together():
     graph, feed = traced(lambda x: torch.cat((x, x.sin() * 2, x * 0), 1), X)
-    assert split_outputs(graph, calibrate(graph, [feed])) is graph
+    assert split_outputs(graph, calibrate(BySample(graph, [feed]))) is graph
 
 
 def test_state_stays_whole():
     graph, feed = traced(level, X)
     graph = replace(graph, state=(State(*graph.inputs, *graph.outputs),))
-    assert split_outputs(graph, calibrate(graph, [feed])) is graph
+    assert split_outputs(graph, calibrate(BySample(graph, [feed]))) is graph
 
 
 @pytest.mark.parametrize(("gain", "layers"), [(1, 1), (100, 3)])
@@ -62,6 +63,6 @@ def test_uneven_slices_get_their_own_layers(gain, layers):
     y = b(ops.Linear(), b.x(5, 6), b.constant(weight), b.normal(12))
     y = b(ops.Permute((1, 2, 0, 3)), b(ops.Reshape((5, 3, 2, 2)), y))
     graph = b.graph(*(b(ops.Slice(0, index, index + 1), y) for index in range(3)))
-    split = split_uneven(graph, calibrate(graph, [random_feed(graph)], sliced_axes(graph)))
+    split = split_uneven(graph, calibrate(BySample(graph, [random_feed(graph)]), sliced_axes(graph)))
     assert_same(graph, split)
     assert kinds(split).count("Linear") == layers

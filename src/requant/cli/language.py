@@ -9,13 +9,13 @@ from typing import Any
 import click
 
 import requant
+from requant import ranks
 from requant.cli import options
 from requant.cli.output import Result, Streamed
 from requant.data.files import tables, texts
 from requant.data.files.listing import data_files
 from requant.data.files.reading import Reading
 from requant.errors import DataError, Error
-from requant.llm import ranks
 
 _PASSED = ("target", "precision", "shards", "system_config", "memory_mode", "vela_config", *options.LANGUAGE)
 _READING = ("columns", "header", "delimiter", "encoding")

@@ -19,6 +19,8 @@ from requant.ir.graph import Constant, Graph, Input, Node, Op, Role, tensor_of
 from requant.numerics.encoding import Encoding
 from requant.reset import RESET, Reset
 
+CPU = torch.device("cpu")
+
 # One call's tensors, by name.
 Feed = Mapping[str, Tensor]
 
@@ -35,9 +37,9 @@ def round_to(real: Tensor, encoding: Encoding) -> Tensor:
 class Interpreter:
     """Holds a value only until its last reader has run."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self._constants = {node: tensor_of(node) for node in graph.nodes if node.is_constant}
+    def __init__(self, graph: Graph, device: torch.device = CPU) -> None:
+        self.graph, self._device = graph, device
+        self._constants = {node: tensor_of(node).to(device) for node in graph.nodes if node.is_constant}
         # A convolution follows its weight's layout, and it and what reads it are a third faster with channels last.
         for weight in {node.inputs[1] for node in graph.operations if node.op.role is Role.WEIGHTED}:
             if weight.rank == 4 and weight.is_constant:
@@ -65,8 +67,10 @@ class Interpreter:
                         raise
                     # Integers from a sample can be out of range, or a divisor of 0.
                     raise DataError(
-                        f"A sample fails at {op.kind} in {node.source}: {error}. Mend it or leave it out."
+                        f"A sample fails at {op.kind} in {node.source}: {error}. Correct it or leave it out."
                     ) from error
+            if not node.inputs:
+                value = value.to(self._device)
             if observe is not None and (replacement := observe(node, value)) is not None:
                 value = replacement
             elif node.type.encoding is not None:

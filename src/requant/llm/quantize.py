@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from requant.codegen.checks import refuse_uncalibrated, unsupported
 from requant.errors import UnsupportedError
 from requant.ir import Graph
-from requant.llm import fit
-from requant.llm.blocks import Blocks
 from requant.llm.export import check, export
+from requant.llm.fit import by_block, sensitivities
 from requant.llm.layout import Layout
 from requant.llm.positions import tabulate_positions
 from requant.llm.rewrites import rewrite_for_accuracy
@@ -24,12 +25,14 @@ from requant.progress import step
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan, make_plan
 from requant.quantize.ranges import RangePolicy
-from requant.quantize.statistics import Statistics
-from requant.recover.rounding import with_rounded
+from requant.quantize.statistics import Statistics, calibrate
+from requant.recover.rounding import Limits, fit, with_rounded
 from requant.simplify import simplify
 from requant.targets.onnx.schemes import BLOCK
 
 _WEIGHED_PASSAGES = 4
+# One pass serves every layer, since a block's Hessians are dropped before the next block's are gathered.
+_LIMITS = Limits(moment_bytes=math.inf, weights=1 << 22, every_row=True)
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,9 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
     rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, integer_cache=bits is not None)
     graph = prepared = target.legalize(as_rows(rewritten.graph))  # Both names, to free the earlier weights.
 
-    blocks, scheme = Blocks(graph, layout, settings.device), scheme_for(target, bits)
+    on, scheme = partial(by_block, graph, layout, device=settings.device), scheme_for(target, bits)
     narrow = settings.precision.weights == 4
-    spared = spare(graph, fit.sensitivities(blocks, passages[:_WEIGHED_PASSAGES]), target) if narrow else set()
+    spared = spare(graph, sensitivities(on(passages[:_WEIGHED_PASSAGES])), target) if narrow else set()
     statistics: dict[str, Statistics] = {}
 
     def plan(graph: Graph) -> Plan:
@@ -66,12 +69,14 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
         return make_plan(graph, precisions, statistics, scheme, RangePolicy())
 
     if plan(graph).uncalibrated:  # A CPU seldom needs a range.
-        statistics = fit.calibrate(blocks, passages, wide=settings.precision.activations == 16)
+        # 16-bit activations are never clipped, so their ends matter most. The cache is seen whole.
+        thinned = {node.name for node in graph.nodes} - {graph.outputs[x.output].name for x in layout.cache}
+        statistics = calibrate(on(passages), thinned=thinned if settings.precision.activations == 16 else ())
     if bits is not None:
         graph, statistics = pin_cache(graph, layout, statistics, scheme, bits)
     exact = plan(graph)
     fitting = passages if narrow else passages[::-2]  # At 8 bits half will do. The last is the chat.
-    final = plan(with_rounded(exact, fit.round_weights(blocks, exact, fitting)))
+    final = plan(with_rounded(exact, fit(exact, on(fitting), limits=_LIMITS)))
     refuse_uncalibrated(final.uncalibrated)
     modules = tuple(node.source.module.removeprefix("model.") for node in graph.operations if node.name in spared)
     notes = [*rewritten.notes, *final.notes]

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from requant.ir import Graph
-from requant.llm.blocks import Blocks
 from requant.llm.export import agree, evaluate
-from requant.llm.fit import key_peaks
+from requant.llm.fit import by_block, key_peaks
 from requant.llm.heads import equalize_keys, rotate_values
 from requant.llm.layout import LOGITS, Layout
 from requant.llm.rotate import UnsuitedError, rotate_stream
@@ -34,7 +33,7 @@ def rewrite_for_accuracy(
         "value rotation": lambda graph: rotate_values(graph, layout),
     }
     if integer_cache:
-        peaks = key_peaks(Blocks(graph, layout, device), layout, passages[:_KEY_PASSAGES])
+        peaks = key_peaks(by_block(graph, layout, passages[:_KEY_PASSAGES], device), layout)
         rewrites["key equalization"] = lambda graph: equalize_keys(graph, layout, peaks)
     feed = layout.first_feed(passages[0][: layout.chunk])
     expected = evaluate(graph, feed)[LOGITS]

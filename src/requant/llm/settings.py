@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from requant.codegen.checks import check_options
-from requant.data.files.reading import first_line
 from requant.errors import Error
-from requant.llm import ranks
 from requant.options import Options
 from requant.precision import Precision
+from requant.quantize.executors import checked_device
 from requant.targets.base import Target
 from requant.targets.ethos_u.vela_settings import ROWS_AT_ONCE
 from requant.targets.htp.target import HtpTarget
@@ -70,9 +69,4 @@ class Settings:
             raise Error(
                 f"calibration_tokens={tokens!r}: it must be a whole number, and at least the context, {context}."
             )
-        try:
-            place = ranks.own_device(torch.device(device))
-            torch.ones(1, device=place).cpu()
-        except Exception as error:  # Each backend fails in its own way.
-            raise Error(f'device={str(device)!r} cannot be used: {first_line(error)}. Use device="cpu".') from None
-        return cls(chip, options, widths, context, None if on_cpu else cache_bits or 8, tokens, place)
+        return cls(chip, options, widths, context, None if on_cpu else cache_bits or 8, tokens, checked_device(device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,7 @@ from requant.ir.evaluate import Feed
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.precision import Precision
-from requant.progress import bar
+from requant.quantize.executors import BySample
 from requant.quantize.precisions import check_overrides
 from requant.quantize.sensors import attach_sensors, fold_into_padded
 from requant.quantize.statistics import Statistics, calibrate, mask_ranges
@@ -69,11 +70,12 @@ def front(graph: Graph, samples: Samples, target: Target, options: Options, trac
         return Calibrated(graph, {})
 
     axes = channel_axes(graph) | sliced_axes(graph)
-    statistics = calibrate(graph, bar(finite(samples, masks), "Calibrating"), axes, partial(refuse_overflow, target))
+    deque(finite(samples, masks), maxlen=0)
+    statistics = calibrate(BySample(graph, samples), axes, partial(refuse_overflow, target))
     balanced = equalize(split_uneven(split_outputs(graph, statistics), statistics), statistics)
     if balanced is not graph:
         graph = trace("balance", balanced)
-        statistics = calibrate(graph, bar(samples, "Calibrating again"), channel_axes(graph))
+        statistics = calibrate(BySample(graph, samples), channel_axes(graph), description="Calibrating again")
     return Calibrated(graph, statistics)
 
 

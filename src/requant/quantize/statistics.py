@@ -7,7 +7,7 @@ so the result does not depend on the order of the samples, or on how they were d
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from requant.errors import DataError
-from requant.ir import Graph, Node, Role
-from requant.ir.evaluate import Feed, Interpreter, Observer
+from requant.ir import Node, Role
+from requant.ir.evaluate import Feed, Observer
 from requant.numerics.encoding import Array
 from requant.ops import Pad
+from requant.quantize.executors import Executor
 from requant.reset import RESET, Reset
 
 # Anything larger is a mask or an overflow. It saturates, and stays out of every range.
@@ -30,6 +31,7 @@ _DROPPED_BITS = 18
 _BINS = 1 << (32 - _DROPPED_BITS)
 _EXTREMES = 8
 _MOST_LEVELS = 256
+_THINNING = 31  # A prime, so that every channel is met.
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,39 +127,43 @@ def passes_through(node: Node) -> bool:
 
 
 def calibrate(
-    graph: Graph,
-    samples: Iterable[Feed | Reset],
+    executor: Executor,
     channels: Mapping[str, int] | None = None,
     check: Observer | None = None,
+    *,
+    thinned: Container[str] = (),
+    description: str = "Calibrating",
 ) -> dict[str, Statistics]:
     """Statistics by node name. `channels` names the axis, for nodes whose channels are to be watched.
 
-    `check` sees every integer value.
+    `check` sees every integer value. Of the `thinned` nodes, only the ends and a sample of the rest are counted.
     A value that is only passed through is skipped: what its readers keep of it decides its range.
     """
-    channels = channels or {}
+    graph, channels = executor.graph, channels or {}
+    outputs = {node: name for name, node in graph.outputs.items()}
     watched = {
-        node
+        node.name: [node.name]
         for node, readers in graph.readers.items()
-        if node.is_real and (node in graph.results or node.name in channels or not all(map(passes_through, readers)))
+        if not node.is_constant
+        and (not node.is_real or node in outputs or node.name in channels or not all(map(passes_through, readers)))
     }
-    found: dict[str, Statistics] = {}
 
-    def observe(node: Node, value: Tensor) -> None:
-        if node in watched:
-            seen = Statistics.of(value, channels.get(node.name))
-            found[node.name] = found[node.name].merge(seen) if node.name in found else seen
-        elif check is not None and not node.is_real:
-            check(node, value)
+    def add(name: str, node: Node, value: Tensor, so_far: Statistics | None) -> Statistics | None:
+        if not node.is_real:
+            if check is not None:
+                check(node, value)
+            return None
+        if node in outputs and value.isnan().any():
+            raise DataError(
+                f"The float model gives NaN in {outputs[node]} for a calibration sample, and integers cannot. "
+                "Fix the model, or leave such samples out."
+            )
+        if name in thinned:
+            value = torch.cat([value.flatten()[::_THINNING], torch.stack(value.aminmax())])
+        seen = Statistics.of(value, channels.get(name))
+        return seen if so_far is None else so_far.merge(seen)
 
-    with torch.no_grad():
-        for outputs in Interpreter(graph).stream(samples, observe):
-            if undefined := [name for name, value in outputs.items() if value.isnan().any()]:
-                raise DataError(
-                    f"The float model gives NaN in {undefined[0]} for a calibration sample, and integers cannot. "
-                    "Fix the model, or leave such samples out."
-                )
-    return found
+    return dict(executor.collect(watched, add, Statistics.merge, description))
 
 
 def mask_ranges(samples: Iterable[Feed | Reset], names: Collection[str]) -> dict[str, tuple[float, float, float]]:

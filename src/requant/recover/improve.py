@@ -13,6 +13,7 @@ from functools import partial
 
 from requant.errors import Error
 from requant.ir.evaluate import Feed
+from requant.quantize.executors import BySample
 from requant.quantize.scheme import Scheme
 from requant.recover.candidate import Candidate, Effort, PrecisionOf
 from requant.recover.evaluator import Judge, Score
@@ -112,7 +113,7 @@ def round_weights(
 
     def apply(name: str) -> Candidate:
         exact_on = quiet_samples(fitting, candidate.graph) if name == "gptq:quiet" else None
-        if not (fitted := fit(plan, samples, feedback=name != "bias", exact_on=exact_on)):
+        if not (fitted := fit(plan, BySample(plan.graph, samples), feedback=name != "bias", exact_on=exact_on)):
             return candidate
         return replace(candidate, graph=with_rounded(plan, fitted), applied=(*candidate.applied, name))
 

@@ -43,11 +43,20 @@ class Moments:
         if sum(map(len, self._waiting)) >= _WAITING_ROWS:
             self._flush()
 
-    def merge(self, other: Moments) -> None:
+    def merge(self, other: Moments) -> Moments:
         if other.count:
             for ours, theirs in zip(self._scatters, other._scatters, strict=True):
                 ours += theirs.to(ours)
             self._accumulate(self._move_mean(other.mean.to(self._mean), other.count))
+        return self
+
+    def to(self, device: torch.device | str) -> Moments:
+        self._mean, self._scatters = self.mean.to(device), [scatter.to(device) for scatter in self._scatters]
+        return self
+
+    def __getstate__(self) -> object:
+        """Moments go between ranks through the host, so that no rank touches another's device."""
+        return vars(self.to("cpu"))
 
     def centre_on(self, point: Tensor) -> None:
         """Take the moments about `point`, [groups, width], which then stands as the mean."""

@@ -9,7 +9,7 @@ from typing import Literal
 
 from requant.ir import Graph, Node, Role
 from requant.ir.evaluate import Feed
-from requant.progress import bar
+from requant.quantize.executors import BySample
 from requant.quantize.plan import Plan
 from requant.quantize.scheme import Scheme
 from requant.quantize.statistics import calibrate
@@ -73,7 +73,7 @@ def by_token(
 
 
 def _recalibrated(candidate: Candidate, graph: Graph, name: str, samples: Iterable[Feed | Reset]) -> Candidate:
-    statistics = calibrate(graph, bar(samples, "Balancing channels"), channel_axes(graph))
+    statistics = calibrate(BySample(graph, samples), channel_axes(graph), description="Equalizing channels")
     return replace(candidate, graph=graph, statistics=statistics, applied=(*candidate.applied, name))
 
 

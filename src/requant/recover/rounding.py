@@ -6,9 +6,11 @@ fit in memory. Layers that share a weight keep sharing it. Weights that arrived 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Conv, Linear
 from requant.progress import bar
+from requant.quantize.executors import Executor
 from requant.quantize.plan import Plan
 from requant.quantize.weights import smallest_scales
 from requant.recover.gptq import Rounder, clipped
@@ -28,7 +31,6 @@ from requant.recover.rows import Family, extent, gather
 from requant.reset import Reset
 from requant.simplify.channels import is_free_layer
 
-MOMENT_BYTES = 512 << 20
 _FEWEST_ROWS = 8  # The mean of fewer is more noise than signal.
 
 # A small layer tries several steps, since a slightly coarser one often fits a row better. Each moves the largest
@@ -47,34 +49,36 @@ class Rounded:
     shift: Array  # What each output channel has lost on average.
 
 
+@dataclass(frozen=True)
+class Limits:
+    moment_bytes: float = 512 << 20  # For one pass over the samples.
+    weights: float = math.inf  # Of a layer, at a time. GPTQ holds about ten copies of them.
+    every_row: bool = False  # Or else a large layer gets a subset of its inputs.
+
+
 def fit(
     plan: Plan,
-    samples: Iterable[Feed | Reset],
+    executor: Executor,
     *,
     feedback: bool = True,
-    budget: int = MOMENT_BYTES,
+    limits: Limits = Limits(),
     exact_on: Sequence[Feed | Reset] | None = None,
 ) -> dict[Node, Rounded]:
     """By layer. With no `feedback`, weights are rounded to nearest and only the biases are fitted.
 
     The biases cancel the mean error on `exact_on` if that is given, and stay as they are if it is empty.
     """
-    readings = _readings(plan)
     fitted: dict[Node, Rounded] = {}
-    for batch in _batches(readings, budget):
-        families = [readings[reading][0] for reading in batch]
-        centres = (
-            {} if exact_on is None else {x: seen.mean for x, seen in gather(plan.graph, families, exact_on).items()}
-        )
-        gathered = gather(plan.graph, families, samples)
-        for family, centre in centres.items():
-            gathered[family].centre_on(centre)
-        for reading in bar(batch, "Rounding weights"):
-            moments = gathered.pop(readings[reading][0])
+    for batch in _batches(_readings(plan), limits.moment_bytes):
+        moments_on = partial(gather, families=list(batch), every_row=limits.every_row)
+        centres = {x: seen.mean for x, seen in moments_on(replace(executor, samples=exact_on))} if exact_on else {}
+        for first, moments in bar(moments_on(executor), "Rounding weights", len(batch)):
+            if exact_on is not None:
+                moments.centre_on(centres.get(first, torch.zeros_like(moments.mean)))
             if moments.count >= _FEWEST_ROWS and moments.variance.isfinite().all():
                 rounder = Rounder(moments) if feedback else None
-                for family in readings[reading]:
-                    fitted.update(dict.fromkeys(family, round_layer(plan, family, moments, rounder)))
+                for family in batch[first]:
+                    fitted.update(dict.fromkeys(family, _round_family(plan, family, moments, rounder, limits)))
     return fitted
 
 
@@ -95,23 +99,36 @@ def with_rounded(plan: Plan, fitted: dict[Node, Rounded]) -> Graph:
     return rewrite(plan.graph, encode)
 
 
-def round_layer(plan: Plan, family: Sequence[Node], moments: Moments, rounder: Rounder | None) -> Rounded:
-    """The work is done on the device that holds `moments`."""
-    layer, (groups, width) = family[0], moments.mean.shape
-    x, weight, bias = layer.inputs
+def _round_family(plan: Plan, family: Family, moments: Moments, rounder: Rounder | None, limits: Limits) -> Rounded:
+    """A linear layer's outputs are independent, so one as large as a decoder's head can go in slices."""
+    layer = family[0]
+    weight, smallest = layer.inputs[1].data, np.max([_smallest_scales(plan, member) for member in family], 0)
+    if weight.size <= limits.weights or not isinstance(layer.op, Linear):
+        return _round(plan, layer, weight, smallest, moments, rounder)
+    count = math.ceil(weight.size / limits.weights)
+    slices = zip(np.array_split(weight, count), np.array_split(smallest, count), strict=True)
+    pieces = [_round(plan, layer, *own, moments, rounder) for own in slices]
+    fields = ((piece.codes, piece.encoding.scales, piece.encoding.zero_points, piece.shift) for piece in pieces)
+    codes, scales, zero_points, shift = map(np.concatenate, zip(*fields, strict=True))
+    return Rounded(codes, replace(pieces[0].encoding, scales=scales, zero_points=zero_points), shift)
+
+
+def _round(plan: Plan, layer: Node, data: Array, smallest: Array, moments: Moments, rounder: Rounder | None) -> Rounded:
+    """`data` is the weights of some or all of the layer's outputs. The work is on the device that holds `moments`."""
+    (x, weight, bias), (groups, width) = layer.inputs, moments.mean.shape
+    weight = replace(weight, op=Constant(data), type=weight.type.shaped(data.shape))
     exact = tensor_of(weight).to(moments.mean).reshape(groups, -1, width)
-    smallest = np.max([_smallest_scales(plan, member) for member in family], 0)
 
     def encoding_for(values: Tensor, least: Array) -> Encoding:
-        stand_in = replace(weight, op=Constant(values.reshape(weight.data.shape).cpu().numpy()))
+        stand_in = replace(weight, op=Constant(values.reshape(data.shape).cpu().numpy()))
         return plan.scheme.weight_encoding(replace(layer, inputs=(x, stand_in, bias)), plan.precisions[layer], least)
 
     def steps_of(encoding: Encoding) -> Tensor:
-        return exact.new_tensor(encoding.spread(weight.data.shape)[0]).reshape(*exact.shape[:2], -1)
+        return exact.new_tensor(encoding.spread(data.shape)[0]).reshape(*exact.shape[:2], -1)
 
     encoding = encoding_for(exact, smallest)
     if rounder is None:
-        codes = exact.new_tensor(encoding.quantize(weight.data)).reshape(exact.shape)
+        codes = exact.new_tensor(encoding.quantize(data)).reshape(exact.shape)
     else:
         tries = 1 if encoding.block else min(max(_TRY_WORK // (exact.numel() * max(width, 256)), 1), _MOST_TRIES)
         gains = 1 + np.arange(tries) * _TRY_STEP / max(encoding.codes.high, 12)
@@ -123,7 +140,7 @@ def round_layer(plan: Plan, family: Sequence[Node], moments: Moments, rounder: R
         if tries > 1:
             encoding = replace(encoding, scales=steps.reshape(-1).cpu().numpy())
     shift = torch.addcmul(exact, codes, steps_of(encoding), value=-1) @ moments.mean[..., None]
-    stored = codes.cpu().numpy().astype(encoding.codes.dtype, order="C").reshape(weight.data.shape)
+    stored = codes.cpu().numpy().astype(encoding.codes.dtype, order="C").reshape(data.shape)
     return Rounded(stored, encoding, shift.reshape(-1).cpu().numpy())
 
 
@@ -145,15 +162,16 @@ def _readings(plan: Plan) -> dict[Reading, list[Family]]:
     return readings
 
 
-def _batches(readings: dict[Reading, list[Family]], budget: int) -> Iterator[list[Reading]]:
-    batch: list[Reading] = []
+def _batches(readings: dict[Reading, list[Family]], budget: float) -> Iterator[dict[Family, list[Family]]]:
+    """Of the families that read alike, the first gathers for all."""
+    batch: dict[Family, list[Family]] = {}
     held = 0
-    for reading, families in readings.items():
+    for families in readings.values():
         size = Moments.bytes(*extent(families[0][0]))
         if batch and held + size > budget:
             yield batch
-            batch, held = [], 0
-        batch.append(reading)
+            batch, held = {}, 0
+        batch[families[0]] = families
         held += size
     if batch:
         yield batch

@@ -7,19 +7,16 @@ the outputs, errors that differ between positions partly cancel, and so they cou
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from requant.ir import Graph, Node, Op
-from requant.ir.evaluate import Feed, Interpreter
 from requant.ops import AvgPool, Conv, Mean, Sum
+from requant.quantize.executors import Executor
 from requant.recover.moments import Moments, panels
 from requant.recover.work import count
-from requant.reset import Reset
 
 _ROWS_PER_INPUT, _MOST_ROWS = 3, 16384
 _WORK = 1 << 30  # Products for one layer's moments, unless it needs more rows.
@@ -35,45 +32,42 @@ def extent(layer: Node) -> tuple[int, int]:
     return layer.op.groups if isinstance(layer.op, Conv) else 1, layer.inputs[1].data[0].size
 
 
-def gather(graph: Graph, families: Sequence[Family], samples: Iterable[Feed | Reset]) -> dict[Family, Moments]:
-    total = max(count(samples), 1)
-    moments = {family: Moments(*extent(family[0])) for family in families}
-    pooled = _pooled(graph)
-    watchers = defaultdict(list)
-    for family in families:
-        groups, width = extent(family[0])
-        panel = panels(width)[0].stop
-        wanted = max(min(_WORK // (groups * width * max(panel, 128)), _MOST_ROWS), _ROWS_PER_INPUT * panel)
-        generator = torch.Generator().manual_seed(0)
+def gather(executor: Executor, families: Sequence[Family], *, every_row: bool) -> Iterator[tuple[Family, Moments]]:
+    """Each family's moments, on the executor's device, as soon as they are complete."""
+    total, pooled = max(count(executor.samples), 1), _pooled(executor.graph)
+    generators = {family: torch.Generator().manual_seed(0) for family in families}
+
+    def add(family: Family, node: Node, value: Tensor, so_far: Moments | None) -> Moments:
+        moments = so_far or Moments(*extent(family[0]), executor.device)
+        most = value.numel() if every_row else -(-_rows_wanted(family[0]) // (total * len(family)))
         for layer in family:
-            watchers[layer.inputs[0]].append((layer, moments[family], -(-wanted // (total * len(family))), generator))
+            if layer.inputs[0].name == node.name:
+                rows = rows_of(layer.op, value, most, generators[family])
+                moments.add(rows.mean(0).lerp(rows, _POOLED_SPREAD) if layer in pooled else rows)
+        return moments
 
-    def observe(node: Node, value: Tensor) -> None:
-        for layer, gathered, most, generator in watchers.get(node, ()):
-            rows = rows_of(layer.op, value, most, generator)
-            gathered.add(rows.mean(0).lerp(rows, _POOLED_SPREAD) if layer in pooled else rows)
+    watched = {family: sorted({layer.inputs[0].name for layer in family}) for family in families}
+    return ((family, found.to(executor.device)) for family, found in executor.collect(watched, add, Moments.merge))
 
-    if not graph.state:  # What follows the last of them need not run.
-        last = max(index for index, node in enumerate(graph.nodes) if node in watchers)
-        graph = replace(graph, nodes=graph.nodes[: last + 1], outputs={})
-    with torch.no_grad():
-        for _ in Interpreter(graph).stream(samples, observe):
-            pass
-    return moments
+
+def _rows_wanted(layer: Node) -> int:
+    groups, width = extent(layer)
+    panel = panels(width)[0].stop
+    return max(min(_WORK // (groups * width * max(panel, 128)), _MOST_ROWS), _ROWS_PER_INPUT * panel)
 
 
 def rows_of(op: Op, x: Tensor, most: int, generator: torch.Generator) -> Tensor:
     """At most `most` of the vectors that a Conv or Linear multiplies by its weights, as [rows, groups, inputs]."""
     if not isinstance(op, Conv):
         rows = x.reshape(-1, 1, x.shape[-1])
-        return rows[_spread(len(rows), most, generator)]
+        return rows if len(rows) <= most else rows[_spread(len(rows), most, generator).to(x.device)]
     window = op.window
     x = window.pad(x.permute(0, 3, 1, 2) if op.channels_last else x).transpose(0, 1)
     places = torch.arange(x[0].numel(), device=x.device).reshape(x.shape[1:])
     for axis in range(2):
         places = places.unfold(1 + axis, window.reach(axis), window.stride[axis])[..., :: window.dilation[axis]]
     taps = places.reshape(-1, math.prod(window.kernel))
-    taps = taps[_spread(len(taps), most, generator)].T.reshape(1, -1)
+    taps = taps[_spread(len(taps), most, generator).to(x.device)].T.reshape(1, -1)
     columns = x.reshape(len(x), -1).gather(1, taps.expand(len(x), -1))
     return columns.reshape(op.groups, len(x) // op.groups * math.prod(window.kernel), -1).permute(2, 0, 1)
 
