@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import ClassVar, Protocol, TypeAlias
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from requant.ir.types import DType, Shape, Type
@@ -33,7 +34,11 @@ class Role(Enum):
 
 
 class NodeFactory(Protocol):
+    """What `Op.fold` needs of a Builder."""
+
     def add(self, op: Op, *inputs: Node) -> Node: ...
+
+    def constant(self, data: ArrayLike, *, dtype: DType | None = None) -> Node: ...
 
 
 @dataclass(frozen=True)

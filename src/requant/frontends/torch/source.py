@@ -6,18 +6,21 @@ import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from traceback import StackSummary
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import fx
 
 from requant.ir import Source
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+# PyTorch here, or installed on the machine that wrote a .pt2 file. The user may have a folder named torch too.
 _LIBRARY = re.compile(
-    r"[/\\](torch|torchao)[/\\]|[/\\]requant[/\\]frontends[/\\]|contextlib\.py$|^<(eval_with_key|frozen|string>)"
+    rf"^{re.escape(str(Path(torch.__file__).parent))}[/\\]|-packages[/\\](torch|torchao)[/\\]"
+    r"|[/\\]requant[/\\]frontends[/\\]|contextlib\.py$|^<(eval_with_key|frozen|string>)"
 )
 
 
