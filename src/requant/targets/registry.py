@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from difflib import get_close_matches
+from importlib import import_module
 
 from requant.errors import Error
 from requant.targets.base import Target
 
 HOST = "cpu"
+_FAMILIES = "tosa", "cpu", "htp"  # Each is a package here, whose module `target` lists its TARGETS.
 
 
-def _families() -> Iterator[Mapping[str, Target]]:
-    from requant.targets.tosa.target import TARGETS as TOSA_TARGETS
-
-    yield TOSA_TARGETS
-
-    from requant.targets.onnx.target import TARGETS as ONNX_TARGETS
-
-    yield ONNX_TARGETS
+def _targets() -> Iterator[Target]:
+    for family in _FAMILIES:
+        yield from import_module(f"requant.targets.{family}.target").TARGETS
 
 
 def target_names() -> list[str]:
-    return [name for family in _families() for name in family]
+    return [target.name for target in _targets()]
 
 
 def find_target(name: str) -> Target:
-    for family in _families():
-        if name in family:
-            return family[name]
+    if found := next((target for target in _targets() if target.name == name), None):
+        return found
     nearest = ", ".join(get_close_matches(str(name).lower(), target_names(), 3, 0.0))
     raise Error(f"There is no target {name!r}. The nearest are {nearest}; `requant targets` lists them all.")
 

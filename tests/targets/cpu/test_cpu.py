@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 import requant
+from requant.targets.cpu import saturation
 from requant.targets.cpu import target as cpu
-from requant.targets.onnx import saturation
 from requant.targets.onnx.runtime import open_session
 from tests.support import compiling
 from tests.support.onnx_programs import Program, normal_samples, samples
@@ -141,8 +141,8 @@ def test_8_bit_blocks_do_not_saturate(rows):
 
 
 def test_a_file_of_the_first_release_gets_its_session_options(monkeypatch):
-    monkeypatch.setattr("requant.targets.onnx.model.NO_OPTIONS", None)
-    monkeypatch.setattr("requant.targets.onnx.lower.products.can_saturate", lambda codes: False)
+    monkeypatch.setattr("requant.targets.cpu.writer.CpuWriter.description", None)
+    monkeypatch.setattr(saturation, "_LARGEST_SAFE_WEIGHT", 128)
     program = largest_products("a8w8")
     assert cpu.NO_OPTIONS.encode() not in program.files["model.onnx"] and not program.nodes("If")
     assert min(program.scores()) > 40

@@ -16,8 +16,7 @@ from requant.errors import ToolError, UnsupportedError
 from requant.ops import Pointwise
 from requant.targets.htp import qnn
 from requant.targets.htp.chips import CHIPS
-from requant.targets.onnx.lower import SPELLINGS
-from requant.targets.onnx.lower.table import Spelling
+from requant.targets.htp.writer import HtpWriter
 from requant.targets.onnx.runtime import onnxruntime
 from tests.support.onnx_programs import HTP, Program, needs_qnn, normal_samples, samples
 from tests.support.small_models import linear, module, seeded, sqnr
@@ -241,23 +240,23 @@ def test_an_old_chip_refuses_16_bit_weights():
         requant.compile(linear(), normal_samples((3, 6)), "htp-sm8450", precision="a16w16")
 
 
-def spell_tanh_as(monkeypatch, kind):
+def lower_tanh_as(monkeypatch, kind):
     def write(w, node, op):
         return w.apply(kind, w[node.inputs[0]], to=node.type.encoding)
 
-    monkeypatch.setitem(SPELLINGS, Pointwise, Spelling(write, None, 5))
+    monkeypatch.setitem(HtpWriter.lowerings, Pointwise, write)
     return nn.Sequential(linear(), nn.Tanh()).eval()
 
 
 @needs_qnn
 def test_hidden_fp16_is_reported(monkeypatch):
-    assert "fp16" in Program(spell_tanh_as(monkeypatch, "Tan"), normal_samples((3, 6)), HTP, "a16w8").report
+    assert "fp16" in Program(lower_tanh_as(monkeypatch, "Tan"), normal_samples((3, 6)), HTP, "a16w8").report
 
 
 @needs_qnn
 def test_what_the_compiler_refuses_is_named_and_not_run_on_the_cpu(monkeypatch):
     with pytest.raises(UnsupportedError, match="tanh in module 1"):
-        Program(spell_tanh_as(monkeypatch, "Erf"), normal_samples((3, 6)), HTP, "a16w8")
+        Program(lower_tanh_as(monkeypatch, "Erf"), normal_samples((3, 6)), HTP, "a16w8")
 
 
 @needs_qnn
@@ -293,7 +292,7 @@ def test_telemetry_is_off_unless_the_user_chose(monkeypatch, given, expected):
 
 
 def test_listing_the_targets_does_not_import_onnxruntime():
-    script = "import sys, requant.targets.onnx.target; sys.exit('onnxruntime' in sys.modules)"
+    script = "import sys, requant.targets.registry as r; r.target_names(); sys.exit('onnxruntime' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

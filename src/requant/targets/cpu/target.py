@@ -18,11 +18,13 @@ from requant.options import Options
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
 from requant.targets.base import Built, Cost, DecoderSupport, Engine, Target
+from requant.targets.cpu import lower
+from requant.targets.cpu.legalize import cancel_row_scales
 from requant.targets.cpu.scheme import CpuScheme, DecoderScheme
-from requant.targets.onnx import lower
+from requant.targets.cpu.writer import NO_OPTIONS, CpuWriter
 from requant.targets.onnx.integer_checks import checked
-from requant.targets.onnx.legalize import COMMON_RULES, cancel_row_scales
-from requant.targets.onnx.model import NO_OPTIONS, Written, write
+from requant.targets.onnx.legalize import COMMON_RULES
+from requant.targets.onnx.model import Written, write
 from requant.targets.onnx.runtime import SessionEngine, open_session
 from requant.targets.onnx.schemes import BLOCK
 
@@ -51,14 +53,14 @@ class CpuTarget(Target):
         return rewrite_to_fixed_point(graph, *COMMON_RULES)
 
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
-        return lower.why_unsupported(node, precision, None)
+        return lower.why_unsupported(node, precision)
 
     def decoder_scheme(self, cache_bits: int | None) -> Scheme:
         return DecoderScheme()
 
     def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
         parts = [replace(part, graph=rewrite(part.graph, cancel_row_scales)) for part in parts]
-        return [self._checked(written) for written in write(parts, None)]
+        return [self._checked(written) for written in write(parts, CpuWriter)]
 
     def _checked(self, written: Written) -> Built:
         built = written.built
@@ -94,3 +96,6 @@ def _optimized(written: Written) -> tuple[dict[str, int], list[Node]]:
         if x and x.name and x.op_type == "DequantizeLinear"
     ]
     return dict(sorted(Counter(node.op_type for node in nodes).items())), unfused
+
+
+TARGETS = [CpuTarget()]

@@ -9,31 +9,9 @@ from itertools import product
 
 import numpy as np
 
+from requant import ops
 from requant.ir import Builder, DType, Node, Rule
 from requant.ir.types import with_size
-from requant.ops import (
-    Add,
-    Amax,
-    Argmax,
-    Cast,
-    Compare,
-    Concat,
-    CumSum,
-    L2Norm,
-    Maximum,
-    MaxPool,
-    Mean,
-    Mul,
-    Normalize,
-    Not,
-    Pad,
-    Pointwise,
-    Scale,
-    Slice,
-    Sub,
-    Sum,
-    Where,
-)
 from requant.targets.htp.ranks import lower_rank
 from requant.targets.onnx.legalize import COMMON_RULES
 
@@ -46,101 +24,103 @@ def _filled(builder: Builder, like: Node, value: float, dtype: DType | None = No
 
 
 def slice_dilated_pool(builder: Builder, node: Node) -> Node | None:
-    if not isinstance(node.op, MaxPool) or (window := node.op.window).dilation == (1, 1):
+    if not isinstance(node.op, ops.MaxPool) or (window := node.op.window).dilation == (1, 1):
         return None
-    padded = builder.add(Pad(((0, 0), (0, 0), *window.padding), -math.inf), *node.inputs)
+    padded = builder.add(ops.Pad(((0, 0), (0, 0), *window.padding), -math.inf), *node.inputs)
     taps = []
     for offsets in product(*map(range, window.kernel)):
         tap = padded
         for axis, offset in enumerate(offsets):
             start, stride = offset * window.dilation[axis], window.stride[axis]
-            tap = builder.add(Slice(axis + 2, start, start + (node.shape[axis + 2] - 1) * stride + 1, stride), tap)
+            tap = builder.add(ops.Slice(axis + 2, start, start + (node.shape[axis + 2] - 1) * stride + 1, stride), tap)
         taps.append(tap)
-    return reduce(lambda a, b: builder.add(Maximum(), a, b), taps)
+    return reduce(lambda a, b: builder.add(ops.Maximum(), a, b), taps)
 
 
 def cast_booleans(builder: Builder, node: Node) -> Node | None:
     """The HTP's cast makes negative numbers false."""
-    if not isinstance(node.op, Cast):
+    if not isinstance(node.op, ops.Cast):
         return None
     (x,) = node.inputs
     if node.dtype is DType.BOOL:
-        return builder.add(Not(), builder.add(Compare("eq"), x, _filled(builder, x, 0)))
+        return builder.add(ops.Not(), builder.add(ops.Compare("eq"), x, _filled(builder, x, 0)))
     if node.is_real and x.dtype is DType.BOOL:
-        return builder.add(Where(), x, *(_filled(builder, x, value, DType.FLOAT) for value in (1, 0)))
+        return builder.add(ops.Where(), x, *(_filled(builder, x, value, DType.FLOAT) for value in (1, 0)))
     return None
 
 
 def join_integer_padding(builder: Builder, node: Node) -> Node | None:
-    if not isinstance(node.op, Pad) or node.is_real or not node.type.static:
+    if not isinstance(node.op, ops.Pad) or node.is_real or not node.type.static:
         return None
     (x,) = node.inputs
     for axis, amounts in enumerate(node.op.amounts):
         before, after = (np.full(with_size(x.shape, axis, amount), node.op.value) for amount in amounts)
         ends = [[builder.constant(end, dtype=x.dtype)] if end.size else [] for end in (before, after)]
-        x = builder.add(Concat(axis), *ends[0], x, *ends[1])
+        x = builder.add(ops.Concat(axis), *ends[0], x, *ends[1])
     return x
 
 
 def double_cumulative_sum(builder: Builder, node: Node) -> Node | None:
     """The HTP's CumSum gives wrong sums on some axes. Adding shifted copies takes log2(size) steps."""
-    if not isinstance(node.op, CumSum) or not node.type.static:
+    if not isinstance(node.op, ops.CumSum) or not node.type.static:
         return None
     (x,), axis = node.inputs, node.op.axis
     size = x.shape[axis]
     for shift in (1 << step for step in range((size - 1).bit_length())):
         amounts = tuple((shift * (other == axis), 0) for other in range(x.rank))
-        x = builder.add(Add(), x, builder.add(Pad(amounts), builder.add(Slice(axis, 0, size - shift), x)))
+        x = builder.add(ops.Add(), x, builder.add(ops.Pad(amounts), builder.add(ops.Slice(axis, 0, size - shift), x)))
     return x
 
 
 def stage_long_sum(builder: Builder, node: Node) -> Node | None:
     op = node.op
-    if not (isinstance(op, Sum | Mean | L2Norm) and node.is_real and node.inputs[0].type.static):
+    if not (isinstance(op, ops.Sum | ops.Mean | ops.L2Norm) and node.is_real and node.inputs[0].type.static):
         return None
     (x,) = node.inputs
     if (count := math.prod(x.shape[axis] for axis in op.axes)) <= LONGEST_ROW:
         return None
     if len(op.axes) > 1:
         return builder.add(replace(op, axes=op.axes[:-1]), builder.add(replace(op, axes=op.axes[-1:]), x))
-    if isinstance(op, Mean):
-        return builder.add(Scale(1 / count), builder.add(Sum(op.axes), x))
+    if isinstance(op, ops.Mean):
+        return builder.add(ops.Scale(1 / count), builder.add(ops.Sum(op.axes), x))
     (axis,) = op.axes
-    slices = (Slice(axis, start, min(start + LONGEST_ROW, count)) for start in range(0, count, LONGEST_ROW))
-    return builder.add(op, builder.add(Concat(axis), *(builder.add(op, builder.add(piece, x)) for piece in slices)))
+    slices = (ops.Slice(axis, start, min(start + LONGEST_ROW, count)) for start in range(0, count, LONGEST_ROW))
+    return builder.add(op, builder.add(ops.Concat(axis), *(builder.add(op, builder.add(piece, x)) for piece in slices)))
 
 
 def expand_long_norm(builder: Builder, node: Node) -> Node | None:
     op = node.op
-    if not (isinstance(op, Normalize) and node.type.static and node.shape[op.axis] > LONGEST_ROW):
+    if not (isinstance(op, ops.Normalize) and node.type.static and node.shape[op.axis] > LONGEST_ROW):
         return None
-    (x,), mean = node.inputs, Mean((op.axis,))
+    (x,), mean = node.inputs, ops.Mean((op.axis,))
     if op.centred:
-        x = builder.add(Sub(), x, builder.add(mean, x))
-    variance = builder.add(Scale(1.0, op.epsilon), builder.add(mean, builder.add(Mul(), x, x)))
-    return builder.add(Mul(), x, builder.add(Pointwise("rsqrt"), variance))
+        x = builder.add(ops.Sub(), x, builder.add(mean, x))
+    variance = builder.add(ops.Scale(1.0, op.epsilon), builder.add(mean, builder.add(ops.Mul(), x, x)))
+    return builder.add(ops.Mul(), x, builder.add(ops.Pointwise("rsqrt"), variance))
 
 
 def halve_long_argmax(builder: Builder, node: Node) -> Node | None:
     op = node.op
-    if not (isinstance(op, Argmax) and node.inputs[0].type.static and node.inputs[0].shape[op.axis] > LONGEST_ROW):
+    if not (isinstance(op, ops.Argmax) and node.inputs[0].type.static and node.inputs[0].shape[op.axis] > LONGEST_ROW):
         return None
     (x,), size = node.inputs, node.inputs[0].shape[op.axis]
-    halves = [builder.add(Slice(op.axis, *ends), x) for ends in ((0, size // 2), (size // 2, size))]
+    halves = [builder.add(ops.Slice(op.axis, *ends), x) for ends in ((0, size // 2), (size // 2, size))]
     first, second = (builder.add(op, half) for half in halves)
-    first_wins = builder.add(Compare("ge"), *(builder.add(Amax((op.axis,)), half) for half in halves))
-    return builder.add(Where(), first_wins, first, builder.add(Add(), second, _filled(builder, second, size // 2)))
+    first_wins = builder.add(ops.Compare("ge"), *(builder.add(ops.Amax((op.axis,)), half) for half in halves))
+    return builder.add(
+        ops.Where(), first_wins, first, builder.add(ops.Add(), second, _filled(builder, second, size // 2))
+    )
 
 
 def expand_products(builder: Builder, node: Node) -> Node | None:
     """These are common on large tensors, and a few native operators spare them a Gather from a table."""
     match node:
-        case Node(op=Pointwise("silu"), inputs=(x,)):
-            return builder.add(Mul(), x, builder.add(Pointwise("sigmoid"), x))
-        case Node(op=Pointwise("pow", (2,)), inputs=(x,)):
-            return builder.add(Mul(), x, x)
-        case Node(op=Pointwise("pow", (3,)), inputs=(x,)):
-            return builder.add(Mul(), builder.add(Mul(), x, x), x)
+        case Node(op=ops.Pointwise("silu"), inputs=(x,)):
+            return builder.add(ops.Mul(), x, builder.add(ops.Pointwise("sigmoid"), x))
+        case Node(op=ops.Pointwise("pow", (2,)), inputs=(x,)):
+            return builder.add(ops.Mul(), x, x)
+        case Node(op=ops.Pointwise("pow", (3,)), inputs=(x,)):
+            return builder.add(ops.Mul(), builder.add(ops.Mul(), x, x), x)
     return None
 
 

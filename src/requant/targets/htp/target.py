@@ -8,19 +8,22 @@ from importlib.metadata import version
 
 from requant import memory
 from requant.errors import Error
-from requant.ir import Graph, Node, rewrite_to_fixed_point
+from requant.ir import DType, Graph, Node, Role, rewrite_to_fixed_point
 from requant.ir.program import Part
 from requant.ir.trace import Trace
+from requant.ops import Join, Pin, TopK
 from requant.options import Options
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
 from requant.targets.base import Built, CheckEngine, Cost, DecoderSupport, Engine, Target
-from requant.targets.htp import qnn
-from requant.targets.htp.chips import Chip
+from requant.targets.htp import lower, qnn  # noqa: F401
+from requant.targets.htp.chips import CHIPS, WIDE_PRODUCTS, Chip
 from requant.targets.htp.legalize import HTP_RULES
+from requant.targets.htp.ranks import highest_rank
 from requant.targets.htp.scheme import HtpScheme
-from requant.targets.onnx import lower
+from requant.targets.htp.writer import HtpWriter
 from requant.targets.onnx.integer_checks import checked
+from requant.targets.onnx.lower import why_no_lowering
 from requant.targets.onnx.model import write
 from requant.targets.onnx.runtime import SessionEngine, open_session
 
@@ -50,7 +53,29 @@ class HtpTarget(Target):
         return rewrite_to_fixed_point(graph, *HTP_RULES)
 
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
-        return lower.why_unsupported(node, precision, self.chip)
+        op, tensors = node.op, (node, *node.inputs)
+        if isinstance(op, Pin | Join):  # They are gone by the time the file is written.
+            return None
+        if type(op) not in HtpWriter.lowerings:
+            return "requant does not sort on the HTP" if isinstance(op, TopK) else why_no_lowering(node)
+        if not all(x.type.static for x in tensors):
+            return "the HTP needs fixed shapes"
+        if (rank := max(x.rank for x in tensors)) > highest_rank(op):
+            return f"the HTP takes it up to rank {highest_rank(op)}, and it has rank {rank}"
+        if precision.activations is None and any(x.is_real for x in tensors):
+            return "requant runs only integers on the HTP"
+        if any(x.dtype is DType.INT8 for x in tensors):
+            return "the HTP has no plain int8 tensors; use int32"
+        low, high = DType.INT32.bounds
+        if any(
+            x.is_constant and x.dtype is DType.INT64 and (x.data.min() < low or x.data.max() > high) for x in tensors
+        ):
+            return "the HTP holds integers in 32 bits, and a constant needs more"
+        if op.role is not Role.WEIGHTED or precision.weights != 16:
+            return None
+        if not self.chip.has_wide_products:
+            return f"16-bit weights need an HTP of v{WIDE_PRODUCTS} or later"
+        return None if precision.activations == 16 else "16-bit weights need 16-bit activations"
 
     def decoder_scheme(self, cache_bits: int | None) -> Scheme:
         """The HTP multiplies 16 bits by 8, so attention reads a cache of bytes as it is."""
@@ -58,7 +83,7 @@ class HtpTarget(Target):
 
     def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
         """All parts get one context binary. The last carries its files, figures and notes."""
-        written = write(parts, self.chip)
+        written = write(parts, lambda graph: HtpWriter(graph, self.chip))
         memory.release()
         chip_options = self.chip.provider_options(options.vtcm_mb)
         tools = {
@@ -94,3 +119,6 @@ class HtpTarget(Target):
             return checked(qnn.HtpEngine(file, files, self.chip), file, files)
         # Optimized, onnxruntime would run 16-bit products at 8 bits, and 8-bit ones on kernels that can saturate.
         return checked(SessionEngine(open_session(file, files, "ORT_DISABLE_ALL", {})), file, files)
+
+
+TARGETS = [HtpTarget(f"htp-{name}", chip) for name, chip in CHIPS.items()]

@@ -43,7 +43,7 @@ def metadata(w: Writer) -> dict[str, str]:
     intervals = _intervals(w.graph)
     listed = [
         [w[check.node].value.name, check.low, check.high, check.subject, check.advice]
-        for check in _checks(w.graph, narrow=w.chip is not None)
+        for check in _checks(w.graph, narrow=w.integer_bits < 64)
         if not check.node.is_constant
         and not check.low <= intervals[check.node][0] <= intervals[check.node][1] <= check.high
     ]
@@ -93,7 +93,7 @@ def _checks(graph: Graph, narrow: bool) -> Iterator[_Check]:
 
 
 def _intervals(graph: Graph) -> dict[Node, _Interval]:
-    """Bounds that hold for any input. They spare a check that would compute an argmax's whole network twice."""
+    """Bounds that hold for any input. They avoid a check that would compute an argmax's whole network twice."""
     found: dict[Node, _Interval] = {}
     for node in graph.nodes:
         if node.is_real:

@@ -1,28 +1,23 @@
-"""A quantized graph as an ONNX file: the walk, the boundary and the bytes."""
+"""A quantized graph as an ONNX file: its nodes, the boundary and the bytes."""
 
 from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as onnx
 
-from requant.ir import Convert, Node
+from requant.ir import Convert, Graph, Node
 from requant.ir.program import Part
 from requant.numerics.encoding import Encoding
 from requant.ops import Reshape
 from requant.targets.base import Built, Port
-from requant.targets.htp.chips import Chip
-from requant.targets.onnx import integer_checks, rms_norm
-from requant.targets.onnx.lower import SPELLINGS
+from requant.targets.onnx import integer_checks, lower  # noqa: F401
 from requant.targets.onnx.shared import SharedData
 from requant.targets.onnx.writer import CONTRIB, IR_VERSION, OPSET, Tensor, Writer, element_type, unsigned
-
-# The description of a CPU's file. Those of requant 0.1 lack it.
-NO_OPTIONS = "This file needs no session options."
 
 # Protocol buffers end at 2 GiB. The rest is left for the graph.
 LARGEST_INLINE_BYTES = 2_000_000_000
@@ -31,24 +26,24 @@ LARGEST_INLINE_BYTES = 2_000_000_000
 @dataclass(frozen=True)
 class Written:
     built: Built
-    authors: Mapping[str, Node] = field(repr=False)  # The node that each ONNX node spells, by the latter's name.
+    authors: Mapping[str, Node] = field(repr=False)  # The node that each ONNX node comes from, by the latter's name.
 
 
-def write(parts: Sequence[Part], chip: Chip | None) -> list[Written]:
+def write(parts: Sequence[Part], writer: Callable[[Graph], Writer]) -> list[Written]:
     """Several parts keep their large constants once, in a file that has their shard's suffix."""
     shared = SharedData(f"weights{parts[0].name.removeprefix(parts[0].entry)}.data")
-    written = [_write(part, chip, shared if len(parts) > 1 else None) for part in parts]
+    written = [_write(part, writer(part.graph), shared if len(parts) > 1 else None) for part in parts]
     data = shared.files()
     return [replace(x, built=replace(x.built, files={**x.built.files, **data})) for x in written]
 
 
-def _write(part: Part, chip: Chip | None, shared: SharedData | None) -> Written:
-    graph, w = part.graph, Writer(part.graph, chip)
+def _write(part: Part, w: Writer, shared: SharedData | None) -> Written:
+    graph = part.graph
     boundary = _Boundary(w, set(part.integers))
     inputs = {name: boundary.enter(name, node) for name, node in graph.inputs.items()}
     for node in graph.operations:
         w.current = node
-        w[node] = SPELLINGS[type(node.op)].write(w, node, node.op)
+        w[node] = w.lowerings[type(node.op)](w, node, node.op)
     outputs = {name: boundary.leave(name, node) for name, node in graph.outputs.items()}
 
     read = [value for value in w.inputs.values() if value.uses()]
@@ -59,12 +54,13 @@ def _write(part: Part, chip: Chip | None, shared: SharedData | None) -> Written:
     )
     file = f"{part.name}.onnx"
     model = onnx.Model(
-        body, ir_version=IR_VERSION, producer_name="requant", doc_string=NO_OPTIONS if chip is None else None
+        body,
+        ir_version=IR_VERSION,
+        producer_name="requant",
+        doc_string=w.description,
+        functions=list(w.functions.values()),
     )
     model.metadata_props.update(integer_checks.metadata(w))
-    if rms_norm.FUNCTION in operators:
-        function = rms_norm.definition()
-        model.functions[function.identifier()] = function
     if shared is not None:
         shared.take(body)
     files = _serialized(model, file)
@@ -100,11 +96,9 @@ class _Boundary:
         else:
             x = self._last_copy.get(node) or w[node]
         port = self._port(name, node, x.encoding)
-
-        # The HTP has no Identity on codes, and it passes an input straight to an output through fp16.
         if (
-            w.chip
-            and x.encoding
+            x.encoding
+            and not w.passes_codes
             and not node.is_constant
             and (_is_input(node) or (port.scale and x.value in self.results))
         ):

@@ -1,23 +1,25 @@
-"""The one place where QuantizeLinear and DequantizeLinear are spelled.
+"""The one place where QuantizeLinear and DequantizeLinear are written.
 
 A `Tensor` is a value of the file with its encoding. `apply` reads each encoded operand through a DequantizeLinear and
 quantizes the result, which is the pattern that both runtimes turn into one integer operator.
+Each target has a subclass.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from abc import ABC, abstractmethod
+from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import onnx_ir as onnx
 from numpy.typing import ArrayLike
 
-from requant.ir import DType, Graph, Node
-from requant.numerics.encoding import Codes, Encoding
-from requant.targets.htp.chips import Chip
+from requant.ir import DType, Graph, Node, Op
+from requant.numerics.encoding import Array, Codes, Encoding
+from requant.ops import Window
 
 # Later ones would shut out older runtimes, and add nothing that a program needs.
 OPSET, IR_VERSION = 21, 10
@@ -39,6 +41,9 @@ class Tensor:
 # A Python float stands for a float32 scalar, and None for an optional operand that is left out.
 Operand = Tensor | float | None
 
+Lowering = Callable[[Any, Node, Any], Tensor]  # Takes the writer, a node, and the node's operator.
+_Lowering = TypeVar("_Lowering", bound=Lowering)
+
 
 def unsigned(bits: int, low: float, high: float) -> Encoding:
     """The encoding of an activation."""
@@ -47,6 +52,17 @@ def unsigned(bits: int, low: float, high: float) -> Encoding:
 
 def element_type(dtype: DType | np.dtype[Any]) -> onnx.DataType:
     return onnx.DataType.from_numpy(dtype.numpy if isinstance(dtype, DType) else dtype)
+
+
+def grid_of(encoding: Encoding) -> Array:
+    """The real number of each unsigned code."""
+    return (np.arange(1 << encoding.bits) - encoding.zero_point) * encoding.scale
+
+
+def rms_steps(emit: Callable[..., Any], x: Any, gain: Any, two: Any, axes: Any, epsilon: Any) -> Any:
+    """Opset 21 has no RMS norm. These are the six operators that onnxruntime fuses into its kernel."""
+    root = emit("Sqrt", emit("Add", emit("ReduceMean", emit("Pow", x, two), axes), epsilon))
+    return emit("Mul", emit("Div", x, root), gain)
 
 
 def is_dequantized(x: Tensor) -> bool:
@@ -58,14 +74,31 @@ def is_dequantized(x: Tensor) -> bool:
     return producer is not None and producer.op_type == "DequantizeLinear"
 
 
-class Writer:
-    def __init__(self, graph: Graph, chip: Chip | None) -> None:
+class Writer(ABC):
+    lowerings: ClassVar[ChainMap[type[Op], Lowering]] = ChainMap()  # A subclass's own, before the shared ones.
+    description: str | None = None  # The file's doc string.
+    integer_bits = 64  # In which the runtime works on int64 tensors.
+    passes_codes = True  # An Identity, or no operator at all, can take codes to an output.
+    widest_norm_gains = 16  # The most bits at which a norm applies its own gains.
+
+    def __init_subclass__(cls) -> None:
+        cls.lowerings = cls.lowerings.new_child()
+
+    @classmethod
+    def lowers(cls, *kinds: type[Op]) -> Callable[[_Lowering], _Lowering]:
+        def register(lowering: _Lowering) -> _Lowering:
+            cls.lowerings.update(dict.fromkeys(kinds, lowering))
+            return lowering
+
+        return register
+
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.chip = chip  # None for a CPU.
         self.inputs: dict[str, onnx.Value] = {}
         self.nodes: list[onnx.Node] = []
         self.initializers: list[onnx.Value] = []
-        self.authors: dict[str, Node] = {}  # The node that each ONNX node spells.
+        self.functions: dict[str, onnx.Function] = {}
+        self.authors: dict[str, Node] = {}  # The node that each ONNX node comes from.
         self.current: Node | None = None
         self._tensors: dict[Node, Tensor] = {}
         self._constants: dict[Hashable, onnx.Value] = {}
@@ -76,7 +109,7 @@ class Writer:
         self._tensors[node] = tensor
 
     def __getitem__(self, node: Node) -> Tensor:
-        """A constant is written when it is first read, since a spelling may want it in another form."""
+        """A constant is written when it is first read, since a lowering may want it in another form."""
         if node not in self._tensors:
             self._tensors[node] = self.constant(node.data, node.type.encoding)
         return self._tensors[node]
@@ -105,8 +138,7 @@ class Writer:
         return self.constant(np.array(list(values), np.int64))
 
     def storage(self, codes: Codes) -> np.dtype[Any]:
-        """The CPU's Q/DQ kernels take nothing narrower than a byte."""
-        return onnx.DataType.INT4.numpy() if self.chip and codes.bits == 4 and codes.signed else codes.dtype
+        return codes.dtype
 
     def emit(self, kind: str, *inputs: Tensor | None, outputs: int = 1, shared: bool = True, **given: Any) -> Tensor:
         """One node on the values as they are stored, or an equal one from before. Gives its first result."""
@@ -145,10 +177,10 @@ class Writer:
         return self.quantize(self.emit(kind, *inputs, **attributes), to)
 
     def select(self, kind: str, *operands: Tensor | None, **attributes: Any) -> Tensor:
-        """An operator that commutes with rounding. A CPU runs it on the bytes; the HTP needs to see its encoding."""
+        """An operator that commutes with rounding. Its result has its operands' encoding."""
         encoding = next((x.encoding for x in operands if x and x.encoding), None)
-        if encoding is None or (self.chip is None and encoding.bits == 8):
-            return Tensor(self.emit(kind, *operands, **attributes).value, encoding)
+        if encoding is None:
+            return self.emit(kind, *operands, **attributes)
         return self._round(self.apply(kind, *operands, **attributes), encoding)
 
     def convert(self, x: Tensor, encoding: Encoding | None) -> Tensor:
@@ -157,8 +189,6 @@ class Writer:
     def quantize(self, x: Tensor, encoding: Encoding | None) -> Tensor:
         if encoding is None:
             return x
-        if self.chip is None and is_dequantized(x):
-            x = self.emit("Sum", x)  # A copy. onnxruntime would merge the two encodings into a third.
         rounded = self._round(x, encoding)
         return self.clip(rounded, *encoding.range) if encoding.codes.narrow else rounded
 
@@ -168,15 +198,12 @@ class Writer:
             return x
         layout = {"axis": encoding.axis, "block_size": encoding.block}
         attributes: dict[str, Any] = {name: value for name, value in layout.items() if value is not None}
-        # Qualcomm's provider sees a file that has a function before onnxruntime has given each reader its own.
-        return self.emit("DequantizeLinear", x, *self.parameters(x), shared=shared and not self.chip, **attributes)
+        return self.emit("DequantizeLinear", x, *self.parameters(x), shared=shared, **attributes)
 
     def clip(self, x: Tensor, low: float, high: float) -> Tensor:
         if (encoding := x.encoding) is None:
             return self.apply("Clip", x, *(float(end) if np.isfinite(end) else None for end in (low, high)))
         ends = encoding.quantize(np.array([low, high], np.float32))
-        if self.chip is None and encoding.bits == 8:
-            return self.select("Clip", x, *map(self.constant, ends))
         # Not Clip: at 16 bits the HTP merges that into the operator before it, and loses the bounds.
         storage = np.iinfo(ends.dtype)
         for kind, end, implied in zip(("Max", "Min"), ends, (storage.min, storage.max), strict=True):
@@ -185,6 +212,24 @@ class Writer:
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return self.emit("Cast", self.dequantize(x), to=int(element_type(dtype)))
+
+    def table_index(self, x: Tensor) -> tuple[Tensor, Array]:
+        """An int32 index for each of x's codes, and the real number for which each index stands."""
+        assert x.encoding is not None
+        return self.cast(x.codes, DType.INT32), grid_of(x.encoding)
+
+    def rms_norm(self, x: Tensor, gain: Tensor, *, epsilon: float, to: Encoding | None) -> Tensor:
+        """Along the last axis."""
+        constants = self.real(2, None), self.integers([-1]), self.real(epsilon, None)
+        return self.quantize(rms_steps(self.emit, self.dequantize(x), self.dequantize(gain), *constants), to)
+
+    @abstractmethod
+    def weights(self, weight: Node, codes: Array) -> Tensor:
+        """A layer's quantized weights, with `codes` in the operator's own shape."""
+
+    @abstractmethod
+    def convolve(self, node: Node, x: Tensor, codes: Array, window: Window, groups: int) -> Tensor:
+        """A Conv with the encodings and bias of `node`."""
 
     def parameters(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The scales and zero points."""

@@ -154,4 +154,4 @@ def _port(node: Node, order: Order | None) -> Port:
     return Port(node.encoding.codes.dtype.name, node.encoding.scale, node.encoding.zero_point, order)
 
 
-TARGETS: dict[str, Target] = {"tosa": Tosa(), **{name: EthosU(device) for name, device in DEVICES.items()}}
+TARGETS = [Tosa(), *map(EthosU, DEVICES.values())]

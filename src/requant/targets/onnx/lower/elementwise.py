@@ -4,68 +4,43 @@ from __future__ import annotations
 
 import numpy as np
 
+from requant import ops
 from requant.ir import DType, Node, Op
 from requant.numerics.encoding import Encoding
-from requant.ops import (
-    Add,
-    Cast,
-    Clamp,
-    Compare,
-    Div,
-    FloorDiv,
-    Maximum,
-    Minimum,
-    Mul,
-    Normalize,
-    Not,
-    Scale,
-    Sub,
-    Where,
-)
-from requant.targets.onnx.lower.lookup import look_up, look_up_integers
-from requant.targets.onnx.lower.table import spells
 from requant.targets.onnx.writer import Tensor, Writer, unsigned
 
 _RELATIONS = {"eq": "Equal", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
-@spells(Sub, Mul, Div, Not)
+@Writer.lowers(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Not)
 def _same_name(w: Writer, node: Node, op: Op) -> Tensor:
     return w.apply(op.kind, *(w[x] for x in node.inputs), to=node.type.encoding)
 
 
-@spells(Add)
-def _add(w: Writer, node: Node, op: Op) -> Tensor:
-    """onnxruntime fuses a float Add into the norm that reads it, and that kernel takes 8 times as long as the two."""
-    in_float = w.chip is None and node.is_real and node.type.encoding is None
-    normalized = any(isinstance(reader.op, Normalize) for reader in w.graph.readers[node])
-    return w.apply("Sum" if in_float and normalized else "Add", *(w[x] for x in node.inputs), to=node.type.encoding)
-
-
-@spells(Compare)
-def _compare(w: Writer, node: Node, op: Compare) -> Tensor:
+@Writer.lowers(ops.Compare)
+def _compare(w: Writer, node: Node, op: ops.Compare) -> Tensor:
     return w.apply(_RELATIONS[op.relation], *(w[x] for x in node.inputs))
 
 
-@spells(Maximum, Minimum)
+@Writer.lowers(ops.Maximum, ops.Minimum)
 def _extreme(w: Writer, node: Node, op: Op) -> Tensor:
-    on_numbers, on_booleans = ("Max", "Or") if isinstance(op, Maximum) else ("Min", "And")
+    on_numbers, on_booleans = ("Max", "Or") if isinstance(op, ops.Maximum) else ("Min", "And")
     return w.select(on_booleans if node.dtype is DType.BOOL else on_numbers, *(w[x] for x in node.inputs))
 
 
-@spells(Where)
+@Writer.lowers(ops.Where)
 def _where(w: Writer, node: Node, op: Op) -> Tensor:
     return w.select("Where", *(w[x] for x in node.inputs))
 
 
-@spells(Clamp)
-def _clamp(w: Writer, node: Node, op: Clamp) -> Tensor:
+@Writer.lowers(ops.Clamp)
+def _clamp(w: Writer, node: Node, op: ops.Clamp) -> Tensor:
     if not node.type.encoding and (op.low, op.high) == (0, np.inf):
         return w.apply("Relu", w[node.inputs[0]])
     return w.clip(w[node.inputs[0]], op.low, op.high)
 
 
-@spells(FloorDiv)
+@Writer.lowers(ops.FloorDiv)
 def _floor_divide(w: Writer, node: Node, op: Op) -> Tensor:
     """ONNX's quotient is rounded towards zero: one too many where remainder and divisor differ in sign."""
     x, divisor = (w[operand] for operand in node.inputs)
@@ -87,8 +62,8 @@ def with_constant(w: Writer, kind: str, x: Tensor, values: np.typing.ArrayLike, 
     return w.apply(kind, x, constant, to=to)
 
 
-@spells(Scale)
-def _scale(w: Writer, node: Node, op: Scale) -> Tensor:
+@Writer.lowers(ops.Scale)
+def _scale(w: Writer, node: Node, op: ops.Scale) -> Tensor:
     x, result = w[node.inputs[0]], node.type.encoding
     if not op.offset:
         return with_constant(w, "Mul", x, op.gain, result)
@@ -103,13 +78,6 @@ def _scale(w: Writer, node: Node, op: Scale) -> Tensor:
     return with_constant(w, "Add", x, op.offset, result)
 
 
-@spells(Cast)
-def _cast(w: Writer, node: Node, op: Cast) -> Tensor:
-    (operand,) = node.inputs
-    x = w[operand]
-    if w.chip and operand.is_real:
-        x = look_up(w, x, lambda grid: grid.clip(*DType.INT32.bounds).astype(np.int32), None)
-        return x if op.dtype is DType.INT32 else w.cast(x, op.dtype)
-    if w.chip and node.is_real:
-        return look_up_integers(w, x if operand.dtype is DType.INT32 else w.cast(x, DType.INT32), node.encoding)
-    return w.quantize(w.cast(x, op.dtype), node.type.encoding)
+@Writer.lowers(ops.Cast)
+def _cast(w: Writer, node: Node, op: ops.Cast) -> Tensor:
+    return w.quantize(w.cast(w[node.inputs[0]], op.dtype), node.type.encoding)

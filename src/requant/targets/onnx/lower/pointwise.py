@@ -1,19 +1,16 @@
-"""Functions of one tensor: an ONNX operator where the target has one, a float formula on a CPU, or else a table."""
+"""Functions of one tensor: as ONNX operators, or as a table. Each target chooses."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from requant.ir import Node
-from requant.numerics.encoding import Array, Codes, Encoding
-from requant.ops import Add, Pointwise, Sub
-from requant.precision import DYNAMIC, Precision
-from requant.targets.htp.chips import Chip
-from requant.targets.onnx.lower.lookup import look_up
-from requant.targets.onnx.lower.table import spells
+from requant.numerics.encoding import Array, Encoding
+from requant.ops import Pointwise
 from requant.targets.onnx.writer import Tensor, Writer
 
 Apply = Callable[..., Tensor]  # `Writer.apply`
@@ -96,64 +93,35 @@ _DOMAINS = {
 }
 _POLES = {"atanh", "log", "log10", "log1p", "log2", "logit", "reciprocal", "rsqrt", "tan"}
 
-# One operator that the HTP runs in integers. It has Log, Reciprocal and Ceil too, but they fail for some ranges.
-_ON_HTP = "abs atan cos elu exp gelu hardsigmoid hardswish leaky_relu sigmoid sin sqrt tanh"
-
-# Its error does not shrink with the results, so results that span less than this are more exact from a table.
-_SMALLEST_NATIVE_SPAN = 1 / 4
-
-# At 16 bits the provider gives these results its own encodings, whatever the file says.
-_IMPOSED = {
-    **dict.fromkeys(("sigmoid", "hardsigmoid"), Encoding.per_tensor(Codes.full(16, signed=False), 2.0**-16)),
-    "tanh": Encoding.per_tensor(Codes.full(16, signed=False), 2.0**-15, 1 << 15),
-}
-
 
 def has_pole(op: Pointwise) -> bool:
     return op.function in _POLES or (op.function == "pow" and float(op.arguments[0] or 0) < 0)
 
 
-def _domain(op: Pointwise) -> tuple[float, float] | None:
+def domain_of(op: Pointwise) -> tuple[float, float] | None:
     """Rounding may carry an operand just out of it."""
     return _POSITIVE if op.function == "pow" and float(op.arguments[0] or 0) % 1 else _DOMAINS.get(op.function)
 
 
-def _on_htp(node: Node, op: Pointwise) -> bool:
-    low, high = node.encoding.range
-    domain = _domain(op)
-    # After a layer with 16 positions, the 16-bit Tanh puts rows in the wrong places.
-    scrambles = op.function == "tanh" and node.encoding.bits == 16 and node.type.size in (16 * x for x in node.shape)
-    return (
-        op.function in _ON_HTP.split()
-        and not scrambles
-        and not (op.function == "elu" and any(scale != 1 for scale in op.arguments[1:]))
-        and (domain is None or node.inputs[0].encoding.range[0] >= domain[0])
-        and high - low >= _SMALLEST_NATIVE_SPAN
-    )
+def look_up(w: Writer, x: Tensor, function: Callable[[Array], Array], encoding: Encoding | None) -> Tensor:
+    """A Gather from a table that x's codes index.
+
+    `function` gets every number that `x` can hold. Where it is undefined, it takes its neighbours' values.
+    """
+    index, grid = w.table_index(x)
+    values = function(grid)
+    if values.dtype.kind != "f":
+        return w.select("Gather", w.constant(values), index)
+    values = values.clip(*(encoding.range if encoding else (np.finfo(np.float32).min, np.finfo(np.float32).max)))
+    order = np.argsort(grid, kind="stable")
+    defined = order[~np.isnan(values[order])]
+    filled = np.interp(grid, grid[defined], values[defined]) if len(defined) else 0.0
+    return w.select("Gather", w.real(np.where(np.isnan(values), filled, values), encoding), index)
 
 
-def _objection(node: Node, precision: Precision, chip: Chip | None) -> str | None:
-    if node.op.kind not in FORMULAS and precision == DYNAMIC:
-        return "ONNX has no such function, and a table needs calibrated ranges: use precision a8w8"
-    return None
-
-
-@spells(Pointwise, why_unsupported=_objection)
-def _pointwise(w: Writer, node: Node, op: Pointwise) -> Tensor:
-    x = w[node.inputs[0]]
-    if _on_htp(node, op) if w.chip else op.function in FORMULAS:
-        if w.chip is None and (domain := _domain(op)):
-            x = w.clip(w.dequantize(x), *domain)
-        y = FORMULAS[op.function](w.apply, x, *op.arguments)
-        if w.chip and node.encoding.bits == 16 and op.function in _IMPOSED:
-            y = w.quantize(y, _IMPOSED[op.function])
-            # Not Mul: with no conversion between them, the HTP fuses x * f(x) into a kernel that can give garbage.
-            if node not in w.graph.results and all(isinstance(x.op, Add | Sub) for x in w.graph.readers[node]):
-                return y  # These take any encoding, which saves the conversion.
-        return w.convert(y, node.type.encoding)
-
+def tabulated(w: Writer, node: Node, op: Pointwise) -> Tensor:
     def function(grid: Array) -> Array:
         with torch.no_grad():  # In float32, which is all that a user's own operator need take.
             return op.evaluate(torch.from_numpy(grid).float()).double().numpy()
 
-    return look_up(w, x, function, node.type.encoding)
+    return look_up(w, w[node.inputs[0]], function, node.type.encoding)

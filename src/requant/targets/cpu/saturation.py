@@ -8,20 +8,22 @@ reads the same weights as signed or as unsigned. onnxruntime folds both as it lo
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as onnx
 
-from requant.numerics.encoding import Array, Codes
+from requant.ir import Node
+from requant.targets.onnx.lower.products import as_unsigned
 from requant.targets.onnx.writer import Tensor, Writer
 
 _LARGEST_SAFE_WEIGHT = 64  # 2 x 255 x 64 < 2^15
 _PROBE_SIZE = 4  # Several rows, so that it runs on the kernel for matrices.
 
 
-def can_saturate(codes: Array) -> bool:
-    return bool(codes.min() < -_LARGEST_SAFE_WEIGHT or codes.max() > _LARGEST_SAFE_WEIGHT)
+def saturates(node: Node, weights: Tensor) -> bool:
+    """Whether a layer's weights, as they are written, can saturate those kernels."""
+    codes, signed = node.inputs[1].data, weights.encoding is not None and weights.encoding.codes.signed
+    return signed and bool(codes.min() < -_LARGEST_SAFE_WEIGHT or codes.max() > _LARGEST_SAFE_WEIGHT)
 
 
 def exactly(w: Writer, weights: Tensor, read: Callable[[Tensor], Tensor], dtype: onnx.DataType) -> Tensor:
@@ -37,8 +39,6 @@ def _signed_kernels_are_exact(w: Writer) -> Tensor:
 
 def _unsigned(w: Writer, weights: Tensor) -> Tensor:
     """The same real numbers: flipping the top bit of a signed byte adds 128."""
-    encoding = weights.encoding
-    assert encoding is not None
+    assert weights.encoding is not None
     flipped = w.emit("BitwiseXor", w.emit("Cast", weights, to=int(onnx.DataType.UINT8)), w.constant(np.uint8(128)))
-    shifted = replace(encoding, codes=Codes.full(8, signed=False), zero_points=encoding.zero_points + 128)
-    return Tensor(flipped.value, shifted)
+    return Tensor(flipped.value, as_unsigned(weights.encoding))

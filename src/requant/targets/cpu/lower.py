@@ -1,0 +1,147 @@
+"""The CPU's own lowerings, and what it cannot run."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as onnx
+
+from requant import ops
+from requant.ir import Convert, DType, Node, Op, Role
+from requant.numerics.encoding import Array
+from requant.precision import DYNAMIC, Precision
+from requant.targets.cpu.saturation import exactly, saturates
+from requant.targets.cpu.writer import CpuWriter
+from requant.targets.onnx import lower
+from requant.targets.onnx.lower.elementwise import with_constant
+from requant.targets.onnx.lower.pointwise import FORMULAS, domain_of, tabulated
+from requant.targets.onnx.lower.products import layer_operands, on_rows
+from requant.targets.onnx.sizes import sizes
+from requant.targets.onnx.writer import CONTRIB, Tensor, Writer
+
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level. The others are slower than float.
+_MASKED = -(2.0**120)  # It absorbs any score, and the sum is still finite.
+
+
+def why_unsupported(node: Node, precision: Precision) -> str | None:
+    if isinstance(node.op, ops.Pin | ops.Join):  # They are gone by the time the file is written.
+        return None
+    if type(node.op) not in CpuWriter.lowerings:
+        return lower.why_no_lowering(node)
+    if node.op.role is Role.WEIGHTED and precision.weights == 16:
+        return "onnxruntime has no kernel for 16-bit weights"
+    if isinstance(node.op, ops.Pointwise) and node.op.function not in FORMULAS and precision == DYNAMIC:
+        return "ONNX has no such function, and a table needs calibrated ranges: use precision a8w8"
+    return None
+
+
+@CpuWriter.lowers(ops.Add)
+def _add(w: Writer, node: Node, op: Op) -> Tensor:
+    """onnxruntime fuses a float Add into the norm that reads it, and that kernel takes 8 times as long as the two."""
+    in_float = node.is_real and node.type.encoding is None
+    normalized = any(isinstance(reader.op, ops.Normalize) for reader in w.graph.readers[node])
+    return w.apply("Sum" if in_float and normalized else "Add", *(w[x] for x in node.inputs), to=node.type.encoding)
+
+
+@CpuWriter.lowers(ops.TopK)
+def _top(w: Writer, node: Node, op: ops.TopK) -> Tensor:
+    x = w.dequantize(w[node.inputs[0]])
+    values = w.emit("TopK", x, sizes(w, [op.count]), outputs=2, axis=op.axis, largest=int(op.largest))
+    producer = values.value.producer()
+    assert producer is not None
+    return Tensor(producer.outputs[1]) if op.indices else w.quantize(values, node.type.encoding)
+
+
+@CpuWriter.lowers(ops.Pointwise)
+def _pointwise(w: Writer, node: Node, op: ops.Pointwise) -> Tensor:
+    if op.function not in FORMULAS:
+        return tabulated(w, node, op)
+    x = w[node.inputs[0]]
+    if domain := domain_of(op):
+        x = w.clip(w.dequantize(x), *domain)
+    return w.convert(FORMULAS[op.function](w.apply, x, *op.arguments), node.type.encoding)
+
+
+@CpuWriter.lowers(ops.Softmax, ops.LogSoftmax)
+def _softmax(w: Writer, node: Node, op: ops.Softmax | ops.LogSoftmax) -> Tensor:
+    """In float. A mask is small and serves every layer, so the work is done on it."""
+    x, result = w[node.inputs[0]], node.type.encoding
+    if len(node.inputs) == 1:
+        return w.apply(op.kind, x, axis=op.axis, to=result)
+    keep = w[mask := node.inputs[1]]
+    shares = w.apply("Softmax", w.apply("Add", x, w.apply("Where", keep, 0.0, _MASKED)), axis=op.axis)
+    if not (mask.is_constant and mask.data.any(op.axis).all()):  # A row that is all masked gives zeros.
+        shares = w.apply("Mul", shares, w.apply("ReduceMax", w.cast(keep, DType.FLOAT), w.integers([op.axis])))
+    return w.quantize(shares, result)
+
+
+@CpuWriter.lowers(ops.Linear)
+def _linear(w: CpuWriter, node: Node, op: Op) -> Tensor:
+    operand, weight, _ = node.inputs
+    if weight.type.encoding and weight.encoding.block:
+        return _blocks(w, node, w[operand])
+    if weight.type.encoding and w[operand].encoding is None:
+        return _dynamic(w, node, w[operand])
+
+    def multiply(x: Tensor) -> Tensor:
+        y = w.product("Gemm", node, *layer_operands(w, node, x, weight.data), transB=1)
+        # onnxruntime gives floats from an integer Gemm only if no Q reads them, and no ReLU that it would fuse.
+        absorbed = (Convert, ops.Clamp) if node.rank == 2 else (Convert,)
+        if x.encoding and not y.encoding and any(isinstance(reader.op, absorbed) for reader in w.graph.readers[node]):
+            return w.emit("Sum", y)  # A copy.
+        return y
+
+    return on_rows(w, node, multiply)
+
+
+def _dynamic(w: Writer, node: Node, x: Tensor) -> Tensor:
+    """onnxruntime fuses this sequence into one kernel."""
+    _, weight, bias = node.inputs
+    codes = w.emit("DynamicQuantizeLinear", x, outputs=3)
+    quantizer = codes.value.producer()
+    assert quantizer is not None
+    scale, zero_point = map(Tensor, quantizer.outputs[1:])
+    weights = w.weights(weight, weight.data.T)
+    scales, _ = w.parameters(weights)
+
+    def multiply(weights: Tensor) -> Tensor:
+        return w.emit("MatMulInteger", codes, weights, zero_point, w.parameters(weights)[1])
+
+    sums = exactly(w, weights, multiply, onnx.DataType.INT32) if saturates(node, weights) else multiply(weights)
+    product = w.emit("Mul", w.cast(sums, DType.FLOAT), w.emit("Mul", scale, scales))
+    return with_constant(w, "Add", product, bias.values, None) if bias.values.any() else product
+
+
+def _blocks(w: Writer, node: Node, x: Tensor) -> Tensor:
+    """MatMulNBits holds unsigned codes, packed by block."""
+    _, weight, bias = node.inputs
+    encoding = weight.encoding
+    assert encoding.block is not None
+    bits = 4 if encoding.codes.high - encoding.codes.low < 16 else 8
+    offset = 1 << (bits - 1) if encoding.codes.low < 0 else 0
+    (outputs, blocks), depth = encoding.scales.shape, weight.data.shape[1]
+    codes = np.pad(weight.data.astype(np.int16) + offset, ((0, 0), (0, blocks * encoding.block - depth)))
+    zero_points = encoding.zero_points + offset
+    return w.apply(
+        f"{CONTRIB}.MatMulNBits",
+        x,
+        w.constant(_packed(codes.reshape(outputs, blocks, -1), bits), owner=weight),
+        w.real(encoding.scales, None),
+        None if (zero_points == 1 << (bits - 1)).all() else w.constant(_packed(zero_points, bits)),
+        None,
+        w.real(bias.values, None) if bias.values.any() else None,
+        to=node.type.encoding,
+        K=depth,
+        N=outputs,
+        bits=bits,
+        block_size=encoding.block,
+        accuracy_level=_INT8_ACTIVATIONS,
+    )
+
+
+def _packed(codes: Array, bits: int) -> Array:
+    """Two 4-bit codes to a byte along the last axis, the first in the low half."""
+    packed = codes.astype(np.uint8)
+    if bits == 4:
+        packed, odd = packed[..., ::2].copy(), packed[..., 1::2]
+        packed[..., : odd.shape[-1]] |= odd << np.uint8(4)
+    return packed

@@ -1,0 +1,75 @@
+"""The writer for onnxruntime's CPU kernels, in the patterns that its optimizer fuses and keeps exact."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as onnx
+
+from requant import ops
+from requant.ir import Node
+from requant.numerics.encoding import Array, Encoding
+from requant.targets.cpu.saturation import exactly, saturates
+from requant.targets.onnx.lower.movement import window_attributes
+from requant.targets.onnx.lower.products import as_unsigned, layer_operands
+from requant.targets.onnx.writer import Tensor, Writer, is_dequantized
+
+# The description of a CPU's file. Those of requant 0.1 lack it.
+NO_OPTIONS = "This file needs no session options."
+
+_DOT_CHANNELS, _FEWEST_DIRECT_OUTPUTS, _MOST_PADDED_TAPS = 4, 16, 49
+
+
+class CpuWriter(Writer):
+    description = NO_OPTIONS
+
+    def select(self, kind: str, *operands: Tensor | None, **attributes: Any) -> Tensor:
+        """Bytes need no Q and DQ."""
+        encoding = next((x.encoding for x in operands if x and x.encoding), None)
+        if encoding and encoding.bits == 8:
+            return Tensor(self.emit(kind, *operands, **attributes).value, encoding)
+        return super().select(kind, *operands, **attributes)
+
+    def quantize(self, x: Tensor, encoding: Encoding | None) -> Tensor:
+        if encoding and is_dequantized(x):
+            x = self.emit("Sum", x)  # A copy. onnxruntime would merge the two encodings into a third.
+        return super().quantize(x, encoding)
+
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        if x.encoding and x.encoding.bits == 8:
+            return self.select("Clip", x, *map(self.constant, x.encoding.quantize(np.array([low, high], np.float32))))
+        return super().clip(x, low, high)
+
+    def weights(self, weight: Node, codes: Array) -> Tensor:
+        """The option `session.x64quantprecision`, which a user may set, fails on signed weights that layers share."""
+        if weight.encoding.codes.signed and len(self.graph.readers[weight]) > 1:
+            return self.constant(codes.astype(np.int16) + 128, as_unsigned(weight.encoding), owner=weight)
+        return self.constant(codes, weight.encoding, owner=weight)
+
+    def convolve(self, node: Node, x: Tensor, codes: Array, window: ops.Window, groups: int) -> Tensor:
+        x, weights, bias = layer_operands(self, node, x, codes)
+        if groups == 1 and (missing := _missing_channels(x, weights, codes)):
+            amounts = self.integers([0, 0, 0, 0, 0, missing, 0, 0])
+            x = self.select("Pad", x, amounts, self.real(0.0, x.encoding))
+            weights = replace(weights, value=self.emit("Pad", weights, amounts).value)  # Folded as the file is loaded.
+        return self.product("Conv", node, x, weights, bias, group=groups, **window_attributes(window))
+
+    def product(self, kind: str, node: Node, x: Tensor, weights: Tensor, bias: Tensor, **attributes: Any) -> Tensor:
+        """A Conv or Gemm that does not saturate."""
+        if x.encoding and x.encoding.bits == 8 and saturates(node, weights):
+            weights = exactly(self, weights, self.dequantize, onnx.DataType.FLOAT)
+        return self.apply(kind, x, weights, bias, to=node.type.encoding, **attributes)
+
+
+def _missing_channels(x: Tensor, weights: Tensor, codes: Array) -> int:
+    """The input channels that a convolution lacks for onnxruntime's direct kernel, as a picture's first does.
+
+    That kernel reads four at a time, and has up to twice the speed. With a wide window, the padding costs more.
+    """
+    if not (x.encoding and x.encoding.bits == 8 and weights.encoding and weights.encoding.axis == 0):
+        return 0
+    outputs, inputs, height, width = codes.shape
+    direct = not weights.encoding.zero_points.any() and outputs >= _FEWEST_DIRECT_OUTPUTS and outputs % 8 == 0
+    return int(-inputs % _DOT_CHANNELS) if direct and height * width <= _MOST_PADDED_TAPS else 0
