@@ -82,3 +82,10 @@ def test_the_rows_may_be_a_free_axis(token):
     compiled = requant.compile(model, samples(sentence), "cpu", precision="a8w8", effort="fast", dynamic_shapes=free)
     sample = seeded(lambda: sentence(5), 5)
     assert sqnr(model(*sample).detach(), compiled(*sample)) > 25
+
+
+def test_the_slice_passes_any_operator_that_keeps_its_axis():
+    b = Sketch()
+    y = b.linear(b.x(1, 8, 4), 6)
+    y = b(ops.CumSum(2), b(ops.Pad(((0, 0), (0, 0), (1, 1))), b(ops.Concat(2), y, b(ops.Flip(2), y))))
+    assert rows(checked(drop_unread_rows, b.graph(b(ops.Slice(1, 2, 3), y)))) == [1]
