@@ -88,27 +88,18 @@ class Affine:
 
     def commutes_with(self, node: Node) -> bool:
         """Whether it gives the same before `node` as after it, with no change to either."""
-        axes, rising = self.axes, bool((self.gain > 0).all())
         match node.op:
-            case ops.Slice(axis) | ops.Flip(axis) | ops.Gather(axis):
-                return axis not in axes
-            case ops.Expand():
-                return all(node.inputs[0].shape[axis] != 1 for axis in axes)
-            case ops.Mean(reduced):
-                return axes.isdisjoint(reduced)
-            case ops.Sum(reduced):
-                return axes.isdisjoint(reduced) and not self.shifts
-            case ops.Amax(reduced) | ops.Amin(reduced):
-                return axes.isdisjoint(reduced) and rising
-            case ops.Pad(amounts, value):
-                return value == 0 and not self.shifts and not any(any(amounts[axis]) for axis in axes)
-            case ops.MaxPool(channels_last=False):
-                return axes <= {1} and rising
-            case ops.AvgPool(window, counts_padding, channels_last=False):
-                return axes <= {1} and not (self.shifts and counts_padding and window.padded)
-            case ops.Resize(channels_last=False):
-                return axes <= {1}
-        return False
+            case ops.Slice() | ops.Flip() | ops.Gather() | ops.Expand() | ops.Mean() | ops.Resize():
+                commutes = True
+            case ops.Sum() | ops.CumSum() | ops.Pad(value=0):
+                commutes = not self.shifts
+            case ops.Amax() | ops.Amin() | ops.MaxPool():
+                commutes = bool((self.gain > 0).all())
+            case ops.AvgPool(window, counts_padding):
+                commutes = not (self.shifts and counts_padding and window.padded)
+            case _:
+                commutes = False
+        return commutes and all(node.operand_axes(axis) == {0: axis} for axis in self.axes)
 
 
 def fold_into_producer(builder: Builder, node: Node) -> Node | None:
