@@ -13,9 +13,8 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Graph, Node, Role
-from requant.ir.types import same_axis
 from requant.numerics.encoding import Array
-from requant.simplify.axes import along, channel_axis, is_view, to_result, varying
+from requant.simplify.axes import along, channel_axis, to_result, varying
 from requant.simplify.edit import is_plain
 
 
@@ -67,27 +66,24 @@ class ChannelTrace:
             return ChannelMap(op.axis, np.concatenate([self._part(node, i, op.axis) for i in range(len(node.inputs))]))
         if x is None:
             return None
-        if is_view(node):
-            return _through_view(node, x)
+        axis = node.result_axis(x.axis)
         match op:
-            case ops.Slice(axis, int(start), int(stop), 1) if axis == x.axis:
-                return ChannelMap(axis, x.channels[start:stop], np.arange(start, stop))
-            case ops.Slice(axis) | ops.Flip(axis) | ops.Gather(axis):
-                passes = axis != x.axis
-            case ops.Reduce(axes):
-                passes = x.axis not in axes
-            case ops.Pad(amounts, value):
-                passes = value == 0 and not any(amounts[x.axis])
-            case ops.MaxPool() | ops.AvgPool() | ops.Resize():
-                passes = x.axis == 1 and not op.channels_last
+            case ops.Slice(sliced, int(start), int(stop), 1) if sliced == x.axis:
+                return ChannelMap(sliced, x.channels[start:stop], np.arange(start, stop))
             case ops.Conv() | ops.ChannelAffine() if is_free_layer(node) and channel_axis(node) == x.axis:
                 repeats = node.shape[x.axis] // len(x.channels)
                 return ChannelMap(x.axis, x.channels.repeat(repeats)) if self._passes(node) else None
-            case ops.Concat(axis):
-                passes = axis != x.axis and self._unite(node, x)
+            case _ if axis is None:
+                return _regrouped(node, x) if isinstance(op, ops.Reshape) else None
+            case ops.Pad(value=value):
+                passes = value == 0
+            case ops.Concat() | ops.Elementwise():
+                passes = (isinstance(op, ops.Concat) or self._passes(node)) and self._unite_operands(node, x)
+            case ops.Move() | ops.Reduce() | ops.MaxPool() | ops.AvgPool() | ops.Resize():
+                passes = node.operand_axes(axis) == {0: x.axis}
             case _:
-                passes = isinstance(op, ops.Elementwise) and self._passes(node) and self._unite(node, x)
-        return ChannelMap(x.axis, x.channels) if passes else None
+                passes = False
+        return ChannelMap(axis, x.channels) if passes and axis is not None else None
 
     def _part(self, concat: Node, index: int, axis: int) -> Array:
         part = concat.inputs[index]
@@ -96,7 +92,7 @@ class ChannelTrace:
         (self.untracked[concat, index],) = channel = self._new(1)
         return channel.repeat(part.shape[axis])
 
-    def _unite(self, node: Node, first: ChannelMap) -> bool:
+    def _unite_operands(self, node: Node, first: ChannelMap) -> bool:
         others = [self.maps.get(x) for x in node.inputs[1:]]
         if not all(x and x.axis == first.axis and len(x.channels) == len(first.channels) for x in others):
             return False
@@ -123,11 +119,8 @@ def is_free_layer(node: Node) -> bool:
     return node.op.role is Role.WEIGHTED and all(map(is_plain, node.inputs[1:]))
 
 
-def _through_view(view: Node, x: ChannelMap) -> ChannelMap | None:
-    if isinstance(view.op, ops.Permute):
-        return ChannelMap(view.op.order.index(x.axis), x.channels)
-    if (axis := same_axis(view.inputs[0].shape, view.shape, x.axis)) is not None:
-        return ChannelMap(axis, x.channels)
+def _regrouped(view: Node, x: ChannelMap) -> ChannelMap | None:
+    """Through a reshape that splits the channel axis or merges it with others."""
     indices = to_result(view, along(np.arange(len(x.channels)), x.axis, view.inputs[0].rank))
     if indices is None or len(axes := varying(indices)) != 1:
         return None

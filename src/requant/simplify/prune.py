@@ -79,10 +79,8 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
         whole = rows.all() and columns.all()
         if (live.all() and read.all()) or (whole and node.op.role is not Role.WEIGHTED):
             return None
-        op, inputs = node.op, list(current.inputs)
-        if isinstance(op, ops.Reshape):
-            op = ops.Reshape(with_size(op.shape, axis, int(rows.sum())))
-        elif isinstance(op, ops.Slice) and op.axis == axis:
+        op, inputs = node.op.resized(with_size(node.shape, axis, int(rows.sum()))), list(current.inputs)
+        if isinstance(op, ops.Slice) and op.axis == axis:
             op = ops.Slice(axis, int(columns[: op.start].sum()), int(columns[: op.stop].sum()))
         elif op.role is Role.WEIGHTED:
             weight, bias = (operand.data for operand in node.inputs[1:])
