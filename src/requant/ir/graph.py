@@ -70,7 +70,7 @@ class Op:
         return None
 
     def resized(self, shape: Shape) -> Op:
-        """The operator for a result of `shape`, which differs from its own only along mapped axes."""
+        """The operator for a result of `shape`, where it holds its result's shape."""
         return self
 
     def transposed(self, order: tuple[int, ...]) -> Op | None:

@@ -1,7 +1,7 @@
 """Take a tensor apart where it was joined.
 
-A boundary is an index along an axis at which a Concat joined two parts. They are followed through reshapes, permutes,
-slices, and joins on other axes. A slice that ends at boundaries reads the parts, so each keeps its own range.
+A boundary is an index along an axis at which a Concat joined two parts. They are followed through the operators
+that only move elements. A slice that ends at boundaries reads the parts themselves, so each keeps its own range.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Builder, Node, Rule
-from requant.ir.types import same_axis, with_size
+from requant.ir.types import with_size
 from requant.simplify.edit import remake
 
 # How many operators a boundary is followed through. It bounds the recursion.
@@ -81,24 +81,20 @@ class Span:
     def assemble(self, builder: Builder, sources: list[Node]) -> Node:
         """The span, given a node for each of its sources."""
         shape = with_size(self.node.shape, self.axis, self.stop - self.start)
-        op = ops.Reshape(shape) if isinstance(self.node.op, ops.Reshape) else self.node.op
-        return remake(builder, self.node, *sources, op=op)
+        return remake(builder, self.node, *sources, op=self.node.op.resized(shape))
 
 
 def _operand_axis(node: Node, axis: int) -> tuple[int, Fraction] | None:
     """The operand's axis that orders `axis`, and how many of its steps make one of `axis`."""
-    match node.op:
-        case ops.Permute(order):
-            return order[axis], Fraction(1)
-        case ops.Slice(other) if other != axis:
-            return axis, Fraction(1)
-        case ops.Reshape():
-            old, new = node.inputs[0].shape, node.shape
-            if (same := same_axis(new, old, axis)) is not None:
-                return same, Fraction(1)
-            for index in range(len(old) if node.type.static else 0):
-                if old[index] != 1 and math.prod(old[:index]) == math.prod(new[:axis]):
-                    return index, Fraction(math.prod(new[axis + 1 :]), math.prod(old[index + 1 :]))
+    if not isinstance(node.op, ops.Move) or len(node.inputs) != 1:
+        return None
+    if axes := node.operand_axes(axis):
+        return axes[0], Fraction(1)
+    if isinstance(node.op, ops.Reshape) and node.type.static:
+        old, new = node.inputs[0].shape, node.shape
+        for index, size in enumerate(old):
+            if size != 1 and math.prod(old[:index]) == math.prod(new[:axis]):
+                return index, Fraction(math.prod(new[axis + 1 :]), math.prod(old[index + 1 :]))
     return None
 
 
