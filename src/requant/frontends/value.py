@@ -20,8 +20,6 @@ from requant.ir.types import plain, with_size
 
 Operand: TypeAlias = "Value | float | sympy.Expr"
 
-_MOVES = (ops.Reshape, ops.Permute, ops.Slice, ops.Flip, ops.Expand)
-
 
 class NoCounterpartError(Exception):
     """A converter cannot express this call. The message is the reason that the user reads."""
@@ -72,7 +70,8 @@ class Value:
         return size
 
     def apply(self, op: Op, *others: Value) -> Value:
-        if self.node.type.encoding and isinstance(op, _MOVES) and (result := op.infer(self.node.type)).static:
+        moves = isinstance(op, ops.Move) and not (others or isinstance(op, ops.Pad))
+        if self.node.type.encoding and moves and (result := op.infer(self.node.type)).static:
             unmoved = result.shape == self.shape and not isinstance(op, ops.Permute | ops.Flip)
             return self if unmoved else self.rearranged(op.evaluate)
         return Value(self.builder, self.builder.add(op, self.node, *(other.node for other in others)))

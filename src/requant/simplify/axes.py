@@ -42,7 +42,7 @@ def per_channel(array: Array, channels: Dim) -> Array:
 def channel_axis(layer: Node) -> int:
     """The axis that a Conv, Linear or ChannelAffine weighs, in its operand and its result."""
     if isinstance(layer.op, Conv):
-        return 3 if layer.op.channels_last else 1
+        return layer.op.channel_axis
     return layer.rank - 1 if isinstance(layer.op, Linear) else int(layer.op.axis)  # type: ignore[attr-defined]
 
 

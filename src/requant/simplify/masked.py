@@ -26,8 +26,6 @@ _SMALLEST_FILL = 1000.0
 # Float32 forgets a score that is added to this.
 _ABSORBING = 1e8
 
-MOVES = ops.Reshape | ops.Permute | ops.Slice | ops.Expand | ops.Flip | ops.Gather | ops.GatherElements
-
 
 class Confidence(IntEnum):
     """The readers for which a value is surely a mask, and not just a large number. Each includes those before it."""
@@ -98,11 +96,12 @@ class MaskFinder:
         if isinstance(op, ops.Where):
             first, second = map(scalar, inputs[1:])
             return None if first is None or second is None else Choice(inputs[0], first, second)
-        if not (isinstance(op, MOVES | ops.Scale | ops.Mul | ops.Minimum | ops.Maximum) or op == ops.Pointwise("log")):
+        passes = isinstance(op, ops.Move | ops.Scale | ops.Mul | ops.Minimum | ops.Maximum)
+        if isinstance(op, ops.Concat | ops.Pad) or not (passes or op == ops.Pointwise("log")):
             return None
         if (x := self._choice_of(node.inputs[0], inputs[0])) is None:
             return None
-        if isinstance(op, MOVES):
+        if isinstance(op, ops.Move):
             return replace(x, condition=add(op, widened(self.builder, x.condition, inputs[0]), *inputs[1:]))
         if len(inputs) == 1:
             if_true, if_false = op.evaluate(torch.tensor([x.if_true, x.if_false], dtype=torch.float32)).tolist()
@@ -161,10 +160,10 @@ class MaskFinder:
             return self._pad(op, self.masks.get(node.inputs[0]), inputs[0])
         if isinstance(op, ops.Mul):
             return self._lifted(node, inputs, 0) or self._lifted(node, inputs, 1)
-        if (x := self._mask_of(node.inputs[0]) if isinstance(op, MOVES) else self.masks.get(node.inputs[0])) is None:
+        if (x := self._mask_of(node.inputs[0]) if isinstance(op, ops.Move) else self.masks.get(node.inputs[0])) is None:
             return None
         match op:
-            case _ if isinstance(op, MOVES):
+            case _ if isinstance(op, ops.Move):
                 finite, keep = (add(op, widened(self.builder, y, inputs[0]), *inputs[1:]) for y in (x.finite, x.keep))
                 return replace(x, finite=finite, keep=keep)
             case ops.Scale(gain, offset) if gain and abs(offset) < SMALLEST_PENALTY:

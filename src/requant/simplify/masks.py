@@ -18,7 +18,7 @@ from requant import ops
 from requant.ir import Builder, Graph, Input, Node
 from requant.simplify.broadcast import widened
 from requant.simplify.edit import MASK_THRESHOLD, scalar
-from requant.simplify.masked import MOVES, SMALLEST_PENALTY, Confidence, Masked, MaskFinder
+from requant.simplify.masked import SMALLEST_PENALTY, Confidence, Masked, MaskFinder
 
 # This far below a row's lowest score, a place has a weight of 2e-9 at most.
 _NEGLIGIBLE_SCORE = 20.0
@@ -134,7 +134,7 @@ def mask_input_candidates(graph: Graph) -> set[str]:
             case ops.Sub():
                 passes = reader.inputs[1] is not node
             case _:
-                passes = isinstance(reader.op, MOVES | ops.Add | ops.Where | ops.Concat | ops.Pad)
+                passes = isinstance(reader.op, ops.Move | ops.Add | ops.Where)
         return passes and reader in additive
 
     for node in reversed(graph.nodes):

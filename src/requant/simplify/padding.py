@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from requant import ops
 from requant.ir import Builder, Node
-from requant.ir.types import same_axis
 from requant.simplify.axes import is_view
 
 Amounts = tuple[tuple[int, int], ...]
@@ -45,14 +44,12 @@ def fold_padding(builder: Builder, node: Node) -> Node | None:
         return None
     if pad is not x:
         shape = tuple(size - sum(amount) for size, amount in zip(x.shape, amounts, strict=True))
-        inner = builder.add(ops.Reshape(shape) if isinstance(x.op, ops.Reshape) else x.op, inner)
+        inner = builder.add(x.op.resized(shape), inner)
     return builder.add(replace(op, window=window), inner, *node.inputs[1:])
 
 
 def _seen_through(view: Node, amounts: Amounts) -> Amounts | None:
-    if isinstance(view.op, ops.Permute):
-        return tuple(amounts[axis] for axis in view.op.order)
-    moved = {same_axis(view.inputs[0].shape, view.shape, axis): pair for axis, pair in enumerate(amounts) if any(pair)}
+    moved = {view.result_axis(axis): pair for axis, pair in enumerate(amounts) if any(pair)}
     return None if None in moved else tuple(moved.get(axis, (0, 0)) for axis in range(view.rank))
 
 
