@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from requant.errors import Error
 from requant.sensor import Input
 
+Effort = Literal["fast", "normal", "thorough"]
+
 # A target refuses those of these that are not in its `own_options`.
 TARGET_SPECIFIC = (
     *("quantized_io", "shards", "vtcm_mb"),
@@ -25,7 +27,7 @@ class Options(BaseModel):
     overrides: dict[str, str] = {}
     min_sqnr: float | None = Field(default=None, allow_inf_nan=False)
     max_drop: float | None = Field(default=None, ge=0, allow_inf_nan=False)
-    effort: Literal["fast", "normal", "thorough"] = "normal"
+    effort: Effort = "normal"
     state: dict[str, int] = {}
     channels_last: bool | tuple[str, ...] = False
     quantized_io: bool | tuple[str, ...] = False
@@ -49,6 +51,16 @@ class Options(BaseModel):
             raise Error(
                 " ".join(f"{name}={values.get(str(name))!r}: {why}." for name, why in problems.items())
             ) from None
+
+    @property
+    def searches(self) -> bool:
+        return self.precision == "auto" and self.effort != "fast"
+
+    def saved(self) -> dict[str, Any]:
+        """As a recipe holds them. Of a path it keeps the last name, so that no file depends on the machine."""
+        names = {name: value.name for name, value in self if isinstance(value, Path)}
+        given = {"target", "precision", "effort"} | self.model_dump(exclude_defaults=True).keys()
+        return self.model_dump(mode="json", include=given) | names
 
 
 def chosen(option: bool | tuple[str, ...], name: str) -> bool:

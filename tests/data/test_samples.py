@@ -29,7 +29,7 @@ def single():
 
 
 def feeds(feeder, samples):
-    return list(feeder.repeatable(Source(samples, "calibration")))
+    return list(feeder.dataset(Source(samples, "calibration")))
 
 
 def overwritten():
@@ -65,7 +65,7 @@ def test_rows_are_regrouped_and_the_last_are_repeated():
 
 
 def test_a_shuffling_loader_repeats_its_first_order_even_after_a_partial_pass(single):
-    samples = single.repeatable(Source(DataLoader(TensorDataset(ROWS), shuffle=True), "calibration"))
+    samples = single.dataset(Source(DataLoader(TensorDataset(ROWS), shuffle=True), "calibration"))
     opening = next(iter(samples))["input"]
     first, second = (torch.cat([feed["input"] for feed in samples]) for _ in range(2))
     assert torch.equal(first, second) and torch.equal(first[:1], opening)
@@ -81,7 +81,7 @@ def test_a_stream_is_read_lazily_and_not_held_in_memory(single):
             yield sample
             yield requant.RESET
 
-    samples = single.repeatable(Source(stream(), "calibration"))
+    samples = single.dataset(Source(stream(), "calibration"))
     assert len(made) == 1
     kept = [weakref.ref(feed["input"]) for feed in samples if feed is not requant.RESET]
     gc.collect()

@@ -21,7 +21,7 @@ from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.registry import find_target
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.target import Tosa
-from tests.support.compiling import build
+from tests.support.compiling import artifact_of, plan_of
 from tests.support.integer_graphs import assert_same
 from tests.support.random_cnns import random_cnn
 from tests.support.random_models import cases
@@ -43,8 +43,9 @@ def check(case, target_name, channels_last):
     options = Options(
         target=target_name, effort="fast", precision=case.precision, overrides=overrides, channels_last=channels_last
     )
-    outcome = build(captured.graph, feeds, options)
-    assert_float_agreement(case.model, outcome.float_graph, feeds[0])
+    plan = plan_of(captured.graph, feeds, options)
+    outcome = artifact_of(plan, options)
+    assert_float_agreement(case.model, plan.graph, feeds[0])
     assert_reference_agreement(target, outcome)
     assert_each_operator_rounds_well(target, outcome.parts[0].graph, feeds[0])
 

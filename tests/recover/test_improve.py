@@ -1,21 +1,23 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import torch
 
 from requant import RESET, Error, ops
+from requant.data.dataset import Dataset
 from requant.ir import State
 from requant.ir.verify import verify
 from requant.numerics.encoding import Codes, Encoding
 from requant.precision import Precision
+from requant.quantize.calibrated import Calibrated
 from requant.quantize.executors import BySample
 from requant.quantize.materialize import materialize
 from requant.quantize.statistics import calibrate
 from requant.recover.equalize import channel_axes, equalize
-from requant.recover.improve import Candidate, Judge, Score, balance, round_weights
+from requant.recover.evaluator import Evaluator, Score
+from requant.recover.improve import equalize_ranges, round_weights
 from requant.recover.rounding import Limits, fit
-from requant.recover.work import Subset
 from requant.simplify import simplify
 from requant.targets.registry import find_target
 from tests.simplify.test_random_graphs import random_graph
@@ -24,24 +26,34 @@ from tests.support.rewrites import Sketch, assert_same, kinds, random_feed
 TOSA = find_target("tosa").scheme
 
 
-def at(name):
-    return lambda graph: dict.fromkeys(graph.nodes, Precision.parse(name))
+@dataclass(frozen=True)
+class Uniform:
+    name: str
+    of_layers: str | None = None
+
+    def of(self, graph):
+        own = dict.fromkeys(layers(graph), Precision.parse(self.of_layers or self.name))
+        return dict.fromkeys(graph.nodes, Precision.parse(self.name)) | own
+
+
+def dataset(feeds):
+    return Dataset(lambda: iter(feeds))
 
 
 def smooth_feeds(graph, count, seed=0):
     """Neighbours are alike, as in pictures and sound."""
     generator, shape = torch.Generator().manual_seed(seed), graph.inputs["x"].shape
-    walks = (torch.randn(shape, generator=generator).cumsum(-1).cumsum(1) for _ in range(count))
-    return [{"x": walk / 8 + 1} for walk in walks]
+    sums = (torch.randn(shape, generator=generator).cumsum(-1).cumsum(1) for _ in range(count))
+    return [{"x": x / 8 + 1} for x in sums]
 
 
 def calibrated(graph):
     samples = smooth_feeds(graph, 32)
-    return Candidate(graph, calibrate(BySample(graph, samples), channel_axes(graph))), samples
+    return Calibrated(graph, calibrate(BySample(graph, samples), channel_axes(graph))), samples
 
 
 def unseen(graph, scheme=TOSA):
-    return Judge(graph, smooth_feeds(graph, 16, seed=1), scheme)
+    return Evaluator(graph, smooth_feeds(graph, 16, seed=1), scheme)
 
 
 def layers(graph):
@@ -63,11 +75,11 @@ def perceptron():
 @pytest.mark.parametrize("make", [convolutions, perceptron])
 def test_fitted_weights_gain_and_the_target_keeps_them(make, target):
     (start, samples), scheme = calibrated(make()), find_target(target).scheme
-    of, judge = at("a8w4"), unseen(start.graph, scheme)
-    rounded = round_weights(start, of, scheme, samples[:24], Judge(start.graph, samples[24:], scheme))
+    of, evaluator = Uniform("a8w4"), unseen(start.graph, scheme)
+    rounded = round_weights(start, of, scheme, dataset(samples[:24]), Evaluator(start.graph, samples[24:], scheme))
     verify(rounded.graph)
     assert rounded.applied == ("gptq",)
-    assert judge.sqnr(rounded, of) > judge.sqnr(start, of) + 4
+    assert evaluator.score(rounded, of).sqnr > evaluator.score(start, of).sqnr + 4
     plan = rounded.plan(of, scheme)
     for ours, built in zip(layers(rounded.graph), layers(materialize(plan)), strict=True):
         assert ours.inputs[1].encoding == built.inputs[1].encoding
@@ -77,21 +89,21 @@ def test_fitted_weights_gain_and_the_target_keeps_them(make, target):
 
 def test_bias_correction_alone_gains():
     start, samples = calibrated(convolutions())
-    of, judge = at("a16w4"), unseen(start.graph)
-    corrected = round_weights(start, of, TOSA, samples, None, only=["bias"])
-    assert judge.sqnr(corrected, of) > judge.sqnr(start, of) + 0.5
+    of, evaluator = Uniform("a16w4"), unseen(start.graph)
+    corrected = round_weights(start, of, TOSA, dataset(samples), None, only=["bias"])
+    assert evaluator.score(corrected, of).sqnr > evaluator.score(start, of).sqnr + 0.5
 
 
 def test_fitting_that_loses_is_dropped():
     b = Sketch()
     start, samples = calibrated(b.graph(b.linear(b.x(1, 8, 64), 16)))
     misleading = [{"x": sample["x"] * 0.01 + 50} for sample in samples]
-    assert round_weights(start, at("a16w4"), TOSA, misleading, unseen(start.graph)) is start
+    assert round_weights(start, Uniform("a16w4"), TOSA, dataset(misleading), unseen(start.graph)) is start
 
 
 def test_memory_budget_changes_no_code():
     start, samples = calibrated(convolutions())
-    plan = start.plan(at("a8w8"), TOSA)
+    plan = start.plan(Uniform("a8w8"), TOSA)
     executor = BySample(plan.graph, samples)
     together, apart = fit(plan, executor), fit(plan, executor, limits=Limits(moment_bytes=1))
     assert len(together) == 3
@@ -105,7 +117,7 @@ def test_quantized_weights_are_left_and_shared_ones_stay_shared():
     for weight in given, shared, shared:
         x = b(ops.Linear(), x, weight, bias)
     start, samples = calibrated(b.graph(x))
-    first, second, third = layers(round_weights(start, at("a8w8"), TOSA, samples, None).graph)
+    first, second, third = layers(round_weights(start, Uniform("a8w8"), TOSA, dataset(samples), None).graph)
     assert first.inputs[1].type == given.type
     assert np.array_equal(first.inputs[1].data, given.data)
     assert np.array_equal(first.inputs[2].data, bias.data)
@@ -118,9 +130,9 @@ def test_dead_channel_fits_at_either_width(target):
     b, scheme = Sketch(), find_target(target).scheme
     weight = b.constant(b.random.normal(size=(3, 16)) * np.array([[1], [1e-12], [0]]))
     start, samples = calibrated(b.graph(b(ops.Linear(), b.x(1, 8, 16), weight, b.constant([0.0, 5, -5]))))
-    rounded = round_weights(start, at("a16w8"), scheme, samples, None)
+    rounded = round_weights(start, Uniform("a16w8"), scheme, dataset(samples), None)
     for precision in "a16w8", "a8w8":
-        plan = rounded.plan(at(precision), scheme)
+        plan = rounded.plan(Uniform(precision), scheme)
         assert unseen(start.graph, scheme).score_graph(materialize(plan)).sqnr > 30
         assert not plan.notes
 
@@ -131,14 +143,16 @@ def test_balance_gains_adds_nothing_and_replays(effort):
     x = b(ops.Linear(), b.x(1, 8, 16), b.constant(b.random.normal(size=(32, 16)) * gains[:, None]), b.constant(gains))
     weight = b.constant(b.random.normal(size=(8, 32)) / gains)
     start, samples = calibrated(b.graph(b(ops.Linear(), b(ops.Clamp(0), x), weight, b.normal(8))))
-    of, judge = at("a8w8"), unseen(start.graph)
-    balanced = balance(start, of, TOSA, samples, Judge(start.graph, samples[24:], TOSA), effort=effort)
-    assert_same(start.graph, balanced.graph)
-    assert kinds(balanced.graph) == kinds(start.graph)
-    assert judge.sqnr(balanced, of) > judge.sqnr(start, of) + 2
-    replayed = balance(start, of, TOSA, samples, None, only=[*balanced.applied, "gptq"])
-    assert replayed.applied == balanced.applied
-    assert np.array_equal(judge.score(replayed, of).noise, judge.score(balanced, of).noise)
+    of, evaluator = Uniform("a8w8"), unseen(start.graph)
+    equalized = equalize_ranges(
+        start, of, TOSA, dataset(samples), Evaluator(start.graph, samples[24:], TOSA), effort=effort
+    )
+    assert_same(start.graph, equalized.graph)
+    assert kinds(equalized.graph) == kinds(start.graph)
+    assert evaluator.score(equalized, of).sqnr > evaluator.score(start, of).sqnr + 2
+    replayed = equalize_ranges(start, of, TOSA, dataset(samples), None, only=[*equalized.applied, "gptq"])
+    assert replayed.applied == equalized.applied
+    assert np.array_equal(evaluator.score(replayed, of).noise, evaluator.score(equalized, of).noise)
 
 
 def test_channel_that_hardly_fired_is_not_blown_up():
@@ -155,42 +169,41 @@ def test_a_smoothed_copy_is_made_only_from_a_wider_tensor():
     y = b(ops.ChannelAffine(2), norm, b.constant(np.ones(16)), b.constant([60.0] + [0] * 15))
     weight = b.constant(b.random.normal(size=(8, 16)) * (np.arange(16) > 0))
     start, samples = calibrated(b.graph(b(ops.Linear(), y, weight, b.normal(8)), b(ops.Add(), y, y)))
-    judge = unseen(start.graph)
-
-    def mixed(graph):
-        return at("a16w8")(graph) | dict.fromkeys(layers(graph), Precision(8, 8))
-
-    assert kinds(balance(start, at("a8w8"), TOSA, samples, judge).graph) == kinds(start.graph)
-    smoothed = balance(start, mixed, TOSA, samples, judge)
+    evaluator = unseen(start.graph)
+    mixed = Uniform("a16w8", "a8w8")
+    assert kinds(equalize_ranges(start, Uniform("a8w8"), TOSA, dataset(samples), evaluator).graph) == kinds(start.graph)
+    smoothed = equalize_ranges(start, mixed, TOSA, dataset(samples), evaluator)
     assert "smooth" in smoothed.applied
-    assert judge.sqnr(smoothed, mixed) > judge.sqnr(start, mixed) + 6
+    assert evaluator.score(smoothed, mixed).sqnr > evaluator.score(start, mixed).sqnr + 6
 
 
 def test_unknown_technique_is_named():
     start, samples = calibrated(perceptron())
     with pytest.raises(Error, match="'magic'"):
-        balance(start, at("a8w8"), TOSA, samples, None, only=["magic"])
+        equalize_ranges(start, Uniform("a8w8"), TOSA, dataset(samples), None, only=["magic"])
 
 
-def test_judge_feeds_state_back_and_resets_it():
+def test_evaluator_feeds_state_back_and_resets_it():
     def running_sum(gain):
         b = Sketch()
         total = b(ops.Add(), b.x(1), b(ops.Scale(gain), b.x(1, name="h")))
         return replace(b.graph(b(ops.Scale(2), total), total), state=(State("h", "y1", np.zeros(1, np.float32)),))
 
     one = {"x": torch.ones(1)}
-    score = Judge(running_sum(1), [one, one, RESET, one, one], TOSA, most=3).score_graph(running_sum(0.5))
+    score = Evaluator(running_sum(1), [one, one, RESET, one, one], TOSA, most=3).score_graph(running_sum(0.5))
     assert score.signal.tolist() == [[4], [16], [4]]
     assert score.noise.tolist() == [[0], [1], [0]]
 
 
-def test_judge_scores_the_worst_part():
+def test_evaluator_scores_the_worst_part():
     def joined(gain):
         b = Sketch()
         x = b.x(2)
         return b.graph(b(ops.Join(0), b(ops.Scale(1000), x), b(ops.Scale(gain), x)))
 
-    assert Judge(joined(2), [{"x": torch.ones(2)}], TOSA).score_graph(joined(2.2)).sqnr == pytest.approx(20, abs=1e-3)
+    assert Evaluator(joined(2), [{"x": torch.ones(2)}], TOSA).score_graph(joined(2.2)).sqnr == pytest.approx(
+        20, abs=1e-3
+    )
 
 
 def test_a_gain_on_one_sample_is_within_its_error():
@@ -203,19 +216,17 @@ def test_a_gain_on_one_sample_is_within_its_error():
     assert 0 < gain < 1.5 * error
 
 
-def test_subset_spans_the_samples():
-    assert list(Subset.of(range(100), 4, perceptron())) == [0, 25, 50, 75]
-    assert list(Subset.of(range(3), 4, perceptron())) == [0, 1, 2]
-
-
 @pytest.mark.parametrize("seed", range(24))
 def test_techniques_keep_the_meaning_of_random_graphs(seed):
     graph, scheme = simplify(random_graph(seed)), find_target(("tosa", "cpu", "htp-sm8650")[seed % 3]).scheme
     samples = [random_feed(graph, index) for index in range(8)]
-    start = Candidate(graph, calibrate(BySample(graph, samples), channel_axes(graph)))
-    balanced = balance(start, at("a8w4"), scheme, samples, None, only=["equalize", "smooth"])
-    assert_same(graph, balanced.graph)
-    rounded, judge = round_weights(balanced, at("a8w8"), scheme, samples, None), Judge(graph, samples, scheme)
+    start = Calibrated(graph, calibrate(BySample(graph, samples), channel_axes(graph)))
+    equalized = equalize_ranges(start, Uniform("a8w4"), scheme, dataset(samples), None, only=["equalize", "smooth"])
+    assert_same(graph, equalized.graph)
+    rounded, evaluator = (
+        round_weights(equalized, Uniform("a8w8"), scheme, dataset(samples), None),
+        Evaluator(graph, samples, scheme),
+    )
     verify(rounded.graph)
-    assert not rounded.plan(at("a8w8"), scheme).uncalibrated
-    assert judge.score_graph(rounded.graph).sqnr > 25
+    assert not rounded.plan(Uniform("a8w8"), scheme).uncalibrated
+    assert evaluator.score_graph(rounded.graph).sqnr > 25

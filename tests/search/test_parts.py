@@ -7,33 +7,21 @@ import pytest
 from torch import nn
 
 from requant.frontends.torch import capture
-from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline.front import front
 from requant.precision import Precision
-from requant.recover.improve import Candidate, Judge, Score
-from requant.reset import RESET
+from requant.recover.evaluator import Evaluator, Score
 from requant.search import names
-from requant.search.budget import margin
-from requant.search.holdout import hold_out
 from requant.search.layers import NARROW, WIDE, Layers
 from requant.search.sensitivity import sensitivity
 from requant.targets.registry import find_target
+from tests.support.compiling import calibrated
 from tests.support.small_models import cnn, draws, seeded
-
-
-def test_every_fourth_sample_or_sequence_is_held_out():
-    fitting, held = hold_out(list(range(9)), stateful=False)
-    assert (list(fitting), list(held)) == ([0, 1, 2, 4, 5, 6, 8], [3, 7])
-    fitting, held = hold_out([RESET, 0, 1, RESET, 2, RESET, RESET, 3, RESET, 4, 5, RESET, 6], stateful=True)
-    assert list(held) == [4, 5, RESET] and list(fitting)[-3:] == [3, RESET, 6]
-    assert hold_out([0, 1, 2], stateful=False) is None and hold_out(list(range(9)), stateful=True) is None
 
 
 def test_the_margin_grows_with_the_spread_and_shrinks_with_the_count():
     def of(spread, count):
         noise = np.exp(spread * np.resize([-1.0, 1.0], (count, 1)))
-        return margin(Score(np.ones_like(noise), noise))
+        return Score(np.ones_like(noise), noise).margin
 
     assert of(0, 8) == 0 < of(0.2, 64) < of(0.2, 8) < 0.5 < of(1, 8)
 
@@ -46,15 +34,11 @@ def test_one_backward_pass_predicts_the_emulated_noise(make, precision):
     samples, target = draws(16, 1, 3, 8, 8), find_target("tosa")
     graph = capture(make(), (samples[0],), {}).graph
     feeds = [dict.fromkeys(graph.inputs, x) for x in samples]
-    calibrated = front(graph, feeds, target, Options(target="tosa"), Trace())
-    candidate = Candidate(calibrated.graph, calibrated.statistics)
-
-    def uniform(graph):
-        return dict.fromkeys(graph.nodes, Precision.parse(precision))
-
+    options = Options(target="tosa", precision=precision)
+    candidate, uniform = calibrated(graph, feeds, options), Layers(target, options)
     found = sensitivity(candidate.graph, candidate.plan(uniform, target.scheme), feeds, probes=2)
     predicted = -10 * math.log10(sum(found.operands.values()) + sum(found.weights.values()))
-    assert predicted == pytest.approx(Judge(graph, feeds, target.scheme).sqnr(candidate, uniform), abs=2)
+    assert predicted == pytest.approx(Evaluator(graph, feeds, target.scheme).score(candidate, uniform).sqnr, abs=2)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -64,7 +48,7 @@ def test_a_recipe_names_repeated_blocks_once_and_reads_back(seed):
 
     model = nn.Sequential(OrderedDict(blocks=nn.Sequential(*(block() for _ in range(8)))))
     graph, target = capture(model.eval(), (draws(1, 2, 4)[0],), {}).graph, find_target("tosa")
-    layers = Layers(target, lambda graph: dict.fromkeys(graph.nodes, NARROW), Options(target="tosa"))
+    layers = Layers(target, Options(target="tosa"))
     nodes = layers.open(graph)
 
     regular = {x: WIDE if x.source.module.endswith("down") and "3" not in x.source.module else NARROW for x in nodes}
@@ -72,7 +56,7 @@ def test_a_recipe_names_repeated_blocks_once_and_reads_back(seed):
     chooser = random.Random(seed)
     mixed = {node: chooser.choice([NARROW, WIDE, Precision(8, 5)]) for node in nodes}
     for precisions in (regular, mixed):
-        assert names.read(layers, names.written(nodes, precisions))(graph).items() >= precisions.items()
+        assert names.NamedPrecisions(layers, names.written(nodes, precisions)).of(graph).items() >= precisions.items()
 
 
 def test_a_star_may_stand_for_the_first_number_alone():

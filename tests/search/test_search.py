@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import requant
-from requant.pipeline import tune
-from requant.search import search
+from requant import pipeline
+from requant.search import decision, search
 from requant.targets.registry import find_target
 from tests.support.small_models import draws, module, seeded, sqnr
 
@@ -82,8 +82,9 @@ def test_edges_that_must_be_integers_stay_so():
 
 
 def test_a_model_that_is_good_at_8_bits_is_built_once(monkeypatch):
-    builds, back = [], tune.back
-    monkeypatch.setattr(tune, "back", lambda *given, **named: builds.append(given) or back(*given, **named))
+    builds, build = [], pipeline.build
+    for caller in (pipeline, search):
+        monkeypatch.setattr(caller, "build", lambda *given, **named: builds.append(given) or build(*given, **named))
     assert recipe_of(requant.compile(bulky(), SAMPLES, U55))["precisions"] == {"*": "a8w8"}
     assert len(builds) == 1
 
@@ -202,13 +203,13 @@ def test_the_search_is_deterministic_and_works_without_gradients(tmp_path):
 @pytest.mark.parametrize("options", [{"min_sqnr": 30}, {"precision": "a16w8"}])
 def test_a_recipe_gives_the_same_program_with_no_search(options, tmp_path, monkeypatch):
     first = saved(requant.compile(fragile(), SAMPLES, "tosa", **options), tmp_path / "a")
-    monkeypatch.delattr(tune, "Search")
-    monkeypatch.delattr(tune, "Judge")
+    monkeypatch.delattr(pipeline, "cheapest")
+    monkeypatch.delattr(decision, "Evaluator")
     again = saved(requant.compile(fragile(), SAMPLES, recipe=tmp_path / "a" / "recipe.json"), tmp_path / "b")
     assert (again["model.tosa"], again["recipe.json"]) == (first["model.tosa"], first["recipe.json"])
 
 
-def test_a_recipe_balances_channels_as_the_search_did(tmp_path):
+def test_a_recipe_equalizes_channels_as_the_search_did(tmp_path):
     model = seeded(lambda: nn.Sequential(nn.Linear(16, 16), nn.TransformerEncoderLayer(16, 2, 32), nn.Linear(16, 4)))
     model[1].norm1.weight.data[3] = 40
     model[1].linear1.weight.data[:, 3] /= 40
@@ -282,12 +283,12 @@ def test_a_layer_that_is_called_again_keeps_one_copy_of_its_weights():
     assert len({layer.weight_bits for layer in report.layers if layer.module == "again"} - {None}) == 1
 
 
-def test_a_budget_is_sought_without_balancing_before_it_is_refused(monkeypatch):
+def test_a_budget_is_sought_without_equalization_before_it_is_refused(monkeypatch):
     def harmful(candidate, *_, **__):
         statistics = {name: replace(x, highs=tuple(y / 4 for y in x.highs)) for name, x in candidate.statistics.items()}
         return replace(candidate, statistics=statistics, applied=("equalize",))
 
-    monkeypatch.setattr(search, "balance", harmful)
+    monkeypatch.setattr(search, "equalize_ranges", harmful)
     report = requant.compile(bulky(), SAMPLES, "tosa", min_sqnr=40).report
     assert report.sqnr >= 40 and "equalize" not in report.techniques
 

@@ -6,26 +6,43 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import requant
+from requant import pipeline
+from requant.codegen.build import build
+from requant.codegen.checks import check_model, check_supported
+from requant.data.dataset import Dataset
 from requant.frontends.torch import capture
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.pipeline.tune import Data, Tuner
-from requant.search.budget import Budget, Figures
+from requant.search.layers import Layers
 from requant.targets.registry import find_target
 from tests.support.small_models import sqnr
 
 
-def build(graph, feeds, options):
-    """What `requant.compile` builds, with no measurement of it."""
-    tuner = Tuner(find_target(options.target), options, Trace(), lambda outcome: (None, Figures()))
-    return tuner.tune(graph, Data(feeds, feeds, "calibration", graph), Budget(), None).outcome
+def calibrated(graph, feeds, options):
+    target, samples, trace = find_target(options.target), Dataset(lambda: iter(feeds)), Trace()
+    graph, masks = pipeline.simplified(graph, samples, target, options, trace)
+    graph = trace.run(target.legalize, graph)
+    check_supported(graph, target, options)
+    return pipeline.calibrated(graph, samples, masks, target, torch.device("cpu"), trace)
+
+
+def plan_of(graph, feeds, options):
+    """What `requant.compile` plans at effort="fast"."""
+    check_model(graph, options)
+    target = find_target(options.target)
+    return calibrated(graph, feeds, options).plan(Layers(target, options), target.scheme)
+
+
+def artifact_of(plan, options):
+    return build(plan, find_target(options.target), options, Trace(), None)
 
 
 def outcome_of(model, draw, target="tosa", precision="a8w8", **options):
     samples = [draw() for _ in range(16)]
     graph = capture(model.eval(), samples[0], {}).graph
     feeds = [dict(zip(graph.inputs, sample, strict=False)) for sample in samples]
-    return build(graph, feeds, Options(target=target, precision=precision, effort="fast", **options))
+    options = Options(target=target, precision=precision, effort="fast", **options)
+    return artifact_of(plan_of(graph, feeds, options), options)
 
 
 def kinds(graph):

@@ -17,7 +17,7 @@ from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
 from requant.errors import Error
 from requant.runtime.folder import MANIFEST, check_destination, listed_files
-from requant.search.recipe import read_recipe
+from requant.search.recipe import Recipe, read_recipe
 from requant.targets.ethos_u.deploy import check_name, format_of
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.registry import find_target
@@ -29,7 +29,7 @@ def compile_and_save(
     chosen = list(dict.fromkeys(format for names in formats for format in names)) if formats else None
     if flags["target"] is None and flags["recipe"] is None:
         raise Error("No target was given. Give --target, such as ethos-u55-128; `requant targets` lists them.")
-    stored = read_recipe(flags["recipe"]).options if flags["recipe"] and not llm else {}
+    stored = read_recipe(flags["recipe"], Recipe).options if flags["recipe"] and not llm else {}
     check_destination(output)
     if (
         flags["debug"]

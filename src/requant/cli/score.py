@@ -21,8 +21,7 @@ from requant.errors import DataError
 from requant.manifest import Fixed, Manifest
 from requant.numerics.encoding import Array
 from requant.progress import bar
-from requant.recover.breakdown import Breakdown
-from requant.report.accuracy import Tally
+from requant.recover.tally import Tallies
 
 
 def score_program(
@@ -46,8 +45,8 @@ def score_program(
         raise DataError("--weights is for the float model. Give --model too.")
 
     entries = [entry for entry in manifest.outputs if not isinstance(entry, Fixed)]
-    tallies: dict[tuple[str, int | None], Tally] = {}
     carried = {name for state in manifest.state for name in (state.input, state.output)}
+    tallies = Tallies(carried, None)
     scores: dict[str, list[Array]] = defaultdict(list)
     labels: list[Any] = []
     dataset = program.dataset(data, preprocessor, flags, hub_model)
@@ -72,12 +71,7 @@ def score_program(
                 )
             edges, axis = part_edges(entry)
             parts = zip(*(np.split(x, edges, axis) if edges else [x] for x in (expected, actual)), strict=True)
-            for index, (truth, part) in enumerate(parts):
-                if (place := (entry.label, index if edges else None)) not in tallies:
-                    # A folder does not keep the float graph, which would tell probabilities for certain.
-                    breakdown = Breakdown(probabilities=bool(((truth >= 0) & (truth <= 1)).all()))
-                    tallies[place] = Tally(breakdown=None if entry.label in carried else breakdown)
-                tallies[place].add(truth, part, not edges and entry.label not in carried, signals)
+            tallies.add(entry.label, list(parts), signals)
 
     saturation, saturated = program.saturation()
     facts: dict[str, Any] = {"samples": len(labels), "engine": program.engine, **saturation}
@@ -91,8 +85,7 @@ def score_program(
         if order and not classes:
             facts["classes"] = list(order)
             rows.append(("Classes, taken in sorted order", ", ".join(order[:10]) + ", ..." * (len(order) > 10)))
-    if tallies:
-        outputs_ = [tally.result(*key) for key, tally in tallies.items()]
+    if outputs_ := tallies.results():
         facts["sqnr"] = min((output.sqnr for output in outputs_ if output.sqnr is not None), default=None)
         facts["outputs"] = [output.model_dump() for output in outputs_]
         for output in outputs_:

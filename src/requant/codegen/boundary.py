@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from requant.ir import Builder, Convert, Graph, Input, Node, Role
+from requant.ir.evaluate import Feed
 from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.ops import Compare, Join, Permute, Scale, Sensor
@@ -31,11 +34,16 @@ class Boundary:
     joins: Mapping[str, Joined] = field(default_factory=dict)  # By the model's output.
     taps: Mapping[str, str] = field(default_factory=dict)  # Each extra output's module.
 
-    def with_cuts(self, whole: Graph, parts: Sequence[Graph], *, nhwc: bool = False) -> Boundary:
-        """With the parts' outputs that `whole` does not return: cuts and taps. They are integers wherever encoded."""
-        cuts = {name: node for part in parts for name, node in part.outputs.items() if name not in whole.outputs}
+    def with_cuts(self, whole: Graph, parts: Sequence[Graph], *, nhwc: bool) -> Boundary:
+        """With the tensors that the model does not return: cuts and taps. They are integers wherever encoded."""
+        returned = whole.outputs.keys() - self.taps.keys()
+        cuts = {name: node for part in parts for name, node in part.outputs.items() if name not in returned}
         integers = self.integers | {name for name, node in cuts.items() if node.type.encoding}
         return replace(self, integers=integers, channels_last=self.channels_last.union(cuts if nhwc else ()))
+
+    def sensed(self, feed: Feed) -> dict[str, Tensor]:
+        """The model's inputs as the files' graphs take them."""
+        return {**feed, **{name: sensor.evaluate(feed[name].float()) for name, sensor in self.sensors.items()}}
 
     def applied_to(self, part: Part) -> Part:
         tensors = {**part.graph.inputs, **part.graph.outputs}
@@ -99,8 +107,7 @@ def _take_sensors(graph: Graph) -> tuple[Graph, dict[str, Sensor]]:
             return builder.input(node.op.name, node.type.encoded(sensors[node.op.name].encoding))
         return operands[0] if isinstance(node.op, Sensor) else builder.copy(node, operands)
 
-    made = builder.replay(graph, visit)
-    return builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state), sensors
+    return builder.transform(graph, visit), sensors
 
 
 def _masks(graph: Graph) -> set[str]:
@@ -118,20 +125,20 @@ def _masks(graph: Graph) -> set[str]:
     return {name for name, node in graph.inputs.items() if node in tested} - {state.input for state in graph.state}
 
 
-def build_in_order(part: Part, target: Target, options: Options, trace: Trace) -> Built:
-    """Build a part with its `channels_last` tensors NHWC. A target that assigns no layout itself gets transposes."""
-    if not (turned := part.channels_last) or "channels_last" in target.own_options:
-        return target.build([part], options, trace)[0]
-    graph = trace("layout", _with_channels_last(part.graph, turned))
-    (built,) = target.build([replace(part, graph=graph, channels_last=frozenset())], options, trace)
+def build_in_order(parts: Sequence[Part], target: Target, options: Options, trace: Trace) -> list[Built]:
+    """Build parts with their `channels_last` tensors NHWC. A target that assigns no layout itself gets transposes."""
+    turned = frozenset[str]().union(*(part.channels_last for part in parts))
+    if not turned or target.lays_out_tensors:
+        return target.build(parts, options, trace)
+    parts = [replace(x, graph=trace.run(transpose_edges, x.graph, turned), channels_last=frozenset()) for x in parts]
 
     def ports(given: Mapping[str, Port]) -> dict[str, Port]:
         return {name: replace(x, permutation=CHANNELS_LAST) if name in turned else x for name, x in given.items()}
 
-    return replace(built, inputs=ports(built.inputs), outputs=ports(built.outputs))
+    return [replace(x, inputs=ports(x.inputs), outputs=ports(x.outputs)) for x in target.build(parts, options, trace)]
 
 
-def _with_channels_last(graph: Graph, names: frozenset[str]) -> Graph:
+def transpose_edges(graph: Graph, names: frozenset[str]) -> Graph:
     builder, turn = Builder(graph.stage), Permute(CHANNELS_LAST)
 
     def visit(node: Node, operands: list[Node]) -> Node:

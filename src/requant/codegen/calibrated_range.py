@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 from torch import Tensor
 
 from requant import ops
 from requant.ir import Graph, Node
+from requant.ir.evaluate import Feed
 from requant.manifest import Calibrated
+from requant.quantize.plan import Plan
 from requant.quantize.statistics import Statistics, passes_through
 
 _DIGITS = 3
 _UNREAD_MARGIN = 4
 
 
-def calibrated(graph: Graph, statistics: Mapping[str, Statistics], name: str, example: Tensor) -> Calibrated | None:
-    """None for integers, and where there was no calibration."""
-    node = graph.inputs.get(name)
-    if node is None or not node.is_real or (seen := statistics.get(node.name)) is None:
-        return None
+def calibrated_ranges(plan: Plan, example: Feed) -> dict[str, Calibrated]:
+    """For each real input that was calibrated."""
+    inputs = {name: node for name, node in plan.graph.inputs.items() if name in example and node.is_real}
+    return {
+        name: _calibrated(plan.graph, node, plan.statistics[node], example[name])
+        for name, node in inputs.items()
+        if node in plan.statistics
+    }
+
+
+def _calibrated(graph: Graph, node: Node, seen: Statistics, example: Tensor) -> Calibrated:
     low, high = min(seen.low, 0.0), max(seen.high, 0.0)
     floor, ceiling = _clamps(graph, node)
     kept = example.double().clamp(floor, ceiling).nan_to_num(0, 0, 0)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from torch import Tensor
 
-from requant.codegen.host import HOST, why_not_on_host
+from requant.codegen.host import falls_back, why_not_on_host
+from requant.codegen.taps import check_taps
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph, Node
-from requant.ir.evaluate import Feed
 from requant.ops import Add, CumSum, Join, Mul, Opaque, Pin, Sensor, Sub, Sum
 from requant.options import TARGET_SPECIFIC, Options
 from requant.precision import FLOAT, Precision
-from requant.quantize.precisions import assign_precisions
+from requant.quantize.precisions import assign_precisions, check_overrides
 from requant.quantize.sensors import sensor_precisions
-from requant.reset import RESET, Reset
 from requant.targets.base import Target
 
 _PLACES_SHOWN = 10
@@ -33,7 +32,19 @@ def check_options(target: Target, options: Options) -> None:
     target.check(options)
 
 
-def check_names(graph: Graph, options: Options) -> None:
+def check_model(graph: Graph, options: Options) -> None:
+    """Give this the captured graph: later, a module may have been folded into its neighbour."""
+    if options.min_sqnr is not None and not any(node.is_real for node in graph.outputs.values()):
+        raise Error("min_sqnr needs an output of real numbers, and this model has none. Use metric and max_drop.")
+    _check_names(graph, options)
+    for name, node in graph.outputs.items():
+        if 0 in node.shape:
+            raise Error(f"The output {name} has the shape {list(node.shape)}, with no elements. Do not return it.")
+    check_overrides(graph, options.overrides)
+    check_taps(graph, options.tap)
+
+
+def _check_names(graph: Graph, options: Options) -> None:
     tensors = {**graph.inputs, **graph.outputs}
     fitting = {
         "channels_last": ("rank-4", [name for name, node in tensors.items() if node.rank == 4]),
@@ -55,12 +66,6 @@ def check_names(graph: Graph, options: Options) -> None:
             raise Error(f"inputs names {name!r}, which is not a float input. {choices}")
 
 
-def check_outputs(graph: Graph) -> None:
-    for name, node in graph.outputs.items():
-        if 0 in node.shape:
-            raise Error(f"The output {name} has the shape {list(node.shape)}, with no elements. Do not return it.")
-
-
 def asked_precisions(graph: Graph, options: Options) -> dict[Node, Precision]:
     """The starting precisions before anything moves to the host."""
     default = Precision.parse("a8w8" if options.precision == "auto" else options.precision)
@@ -80,6 +85,18 @@ def unsupported(graph: Graph, precisions: Mapping[Node, Precision], target: Targ
     return found
 
 
+def check_supported(graph: Graph, target: Target, options: Options) -> None:
+    """Refuse, all at once, the operators of a legalized graph that have nowhere to run."""
+    lacking = unsupported(graph, asked_precisions(graph, options), target)
+    if falls_back(target, options):
+        lacking = {
+            node: why if also == why else f"{why}; on the host, {also}"
+            for node, why in lacking.items()
+            if (also := why_not_on_host(node))
+        }
+    refuse(lacking, target)
+
+
 def refuse(unsupported: Mapping[Node, str], target: Target) -> None:
     places: dict[tuple[str, str], dict[str, None]] = {}
     for node, reason in unsupported.items():
@@ -89,19 +106,19 @@ def refuse(unsupported: Mapping[Node, str], target: Target) -> None:
         lines += [f"  {kind}: {reason}", *(f"    in {source}" for source in list(sources)[:_PLACES_SHOWN])]
         lines += [f"    and in {len(sources) - _PLACES_SHOWN} more places"] * (len(sources) > _PLACES_SHOWN)
     if lines:
-        hosted = 0 if target.name == HOST else sum(not why_not_on_host(node) for node in unsupported)
+        hosted = 0 if target.is_host else sum(not why_not_on_host(node) for node in unsupported)
         way_out = f'fallback="host" runs {"them" if hosted == len(unsupported) else "some of them"} on the host. '
         raise UnsupportedError(
             "\n".join([f"The target {target.name} cannot run these operators:", *lines])
             + f"\n{way_out if hosted else ''}"
-            "Move them out of the model, spell them with other operators, or choose another target or precision."
+            "Move them out of the model, write them with other operators, or choose another target or precision."
             " A function of one tensor can be added with requant.register_pointwise."
         )
 
 
 def refuse_overflow(target: Target, node: Node, value: Tensor) -> None:
     """An NPU works on int64 tensors in 32 bits."""
-    if target.name == HOST or not isinstance(node.op, Add | Sub | Mul | Sum | CumSum):
+    if target.integer_bits >= 64 or not isinstance(node.op, Add | Sub | Mul | Sum | CumSum):
         return
     if (lost := value != value.int()).any():
         raise UnsupportedError(
@@ -117,20 +134,3 @@ def refuse_uncalibrated(nodes: Sequence[Node]) -> None:
         raise DataError(
             f"{len(nodes)} tensors have no encoding yet, such as {'; '.join(islice(places, 3))}. Pass calibration data."
         )
-
-
-def finite(samples: Iterable[Feed | Reset], masks: Iterable[str] = ()) -> Iterator[Feed | Reset]:
-    """The samples, each checked as it passes. An additive mask may hold minus infinity."""
-    index, masks = 0, set(masks)
-    for sample in samples:
-        if sample is not RESET:
-            for name, tensor in sample.items():
-                if tensor.is_floating_point():
-                    checked = tensor.clamp(min=0) if name in masks else tensor.float()
-                    if not checked.isfinite().all():
-                        found = "NaN" if checked.isnan().any() else "infinity"
-                        raise DataError(f"Calibration sample {index} holds {found} in {name}. Remove or mend it.")
-            index += 1
-        yield sample
-    if not index:
-        raise DataError("The calibration data is empty. Give a few dozen samples like those that the model will see.")

@@ -1,11 +1,11 @@
 """What the chip lacks, on the host: which operators go there, and the ONNX files that the `cpu` target makes of them.
 
-A saved folder runs no code, so the host takes only what ONNX can spell.
+A saved folder runs no code, so the host takes only what ONNX can express.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from requant import ops
@@ -16,20 +16,19 @@ from requant.ir.trace import Trace
 from requant.options import Options
 from requant.precision import DYNAMIC, FLOAT, Precision
 from requant.targets.base import Built, Target
-from requant.targets.registry import find_target
+from requant.targets.registry import host_target
 
-HOST = "cpu"
 _PLACES_SHOWN = 3
 
 
 def falls_back(target: Target, options: Options) -> bool:
-    return options.fallback == "host" and target.name != HOST
+    return options.fallback == "host" and not target.is_host
 
 
 def why_not_on_host(node: Node) -> str | None:
     """Why the host cannot run an operation in float, if it cannot."""
     steps = node.op.body.operations if isinstance(node.op, ops.Table) else (node,)
-    return next(filter(None, (find_target(HOST).why_unsupported(step, DYNAMIC) for step in steps)), None)
+    return next(filter(None, (host_target().why_unsupported(step, DYNAMIC) for step in steps)), None)
 
 
 def host_precisions(graph: Graph, lacking: Iterable[Node]) -> dict[Node, Precision]:
@@ -45,15 +44,17 @@ def host_precisions(graph: Graph, lacking: Iterable[Node]) -> dict[Node, Precisi
     return dict.fromkeys(floats, FLOAT)
 
 
-def build_on_host(part: Part, target: Target, options: Options, trace: Trace) -> Built:
-    """Its tensors have the order of axes, and are integers, wherever the target's own would."""
-    tensors = {**part.graph.inputs, **part.graph.outputs}
-    if "quantized_io" not in target.own_options:
-        part = replace(part, integers=frozenset(name for name, x in tensors.items() if x.type.encoding))
-    host = find_target(HOST)
-    graph = trace("host", host.legalize(rewrite(part.graph, _inline_table)))
-    built = build_in_order(replace(part, graph=graph), host, options, trace)
-    return replace(built, tools={"host": {name: value for name, value in built.tools.items() if name != "kernels"}})
+def build_on_host(parts: Sequence[Part], target: Target, options: Options, trace: Trace) -> list[Built]:
+    """Their tensors have the order of axes, and are integers, wherever the target's own would."""
+    host, legal = host_target(), []
+    for part in parts:
+        encoded = frozenset(name for name, x in {**part.graph.inputs, **part.graph.outputs}.items() if x.type.encoding)
+        graph = trace.run(host.legalize, trace("inline_tables", rewrite(part.graph, _inline_table)))
+        legal.append(replace(part, graph=graph, integers=part.integers if target.float_boundary else encoded))
+    return [
+        replace(built, tools={"host": {name: value for name, value in built.tools.items() if name != "kernels"}})
+        for built in build_in_order(legal, host, options, trace)
+    ]
 
 
 def host_notes(parts: Iterable[Part], causes: Mapping[str, str]) -> Iterator[str]:

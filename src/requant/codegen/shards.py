@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from requant.codegen.placement import Stages
+from requant.codegen.placement import Partitions
 from requant.errors import Error
 from requant.ir import Convert, Graph, Node, Role
 
@@ -13,11 +13,11 @@ from requant.ir import Convert, Graph, Node, Role
 _SLACK = 0.15
 
 
-def assign_shards(graph: Graph, stages: Stages, shards: int) -> Stages:
-    """Cut the chip's stages until there are `shards` of them. The host's are not counted."""
+def assign_shards(graph: Graph, partitions: Partitions, shards: int) -> Partitions:
+    """Cut the chip's partitions until there are `shards` of them. The host's are not counted."""
     if shards == 1:
-        return stages
-    layers = {index: len(_starts(nodes)) + 1 for index, (device, nodes) in enumerate(stages) if device == "npu"}
+        return partitions
+    layers = {index: len(_starts(nodes)) + 1 for index, (device, nodes) in enumerate(partitions) if device == "npu"}
     if shards > sum(layers.values()):
         raise Error(f"shards={shards} is more than the {sum(layers.values())} layers on the chip. Ask for fewer.")
     if shards < len(layers):
@@ -25,13 +25,13 @@ def assign_shards(graph: Graph, stages: Stages, shards: int) -> Stages:
             f"shards={shards} is fewer than the {len(layers)} graphs that the host parts leave on the chip. "
             "Ask for that many or more, or leave shards out."
         )
-    weights = {index: sum(map(_weight_bytes, stages[index][1])) for index in layers}
+    weights = {index: sum(map(_weight_bytes, partitions[index][1])) for index in layers}
     counts = dict.fromkeys(layers, 1)
     for _ in range(shards - len(layers)):
         counts[max((i for i in layers if counts[i] < layers[i]), key=lambda i: weights[i] / counts[i])] += 1
     return [
         (device, piece)
-        for index, (device, nodes) in enumerate(stages)
+        for index, (device, nodes) in enumerate(partitions)
         for piece in _pieces(graph, nodes, counts.get(index, 1))
     ]
 

@@ -15,7 +15,6 @@ from requant.ir.graph import lineage
 
 
 def check_taps(graph: Graph, globs: Iterable[str]) -> None:
-    """Give this the captured graph: later, a module may have been folded into its neighbour."""
     for glob in globs:
         modules = sorted({path for node in graph.operations for path in lineage(node.source.module)})
         if not any(fnmatchcase(path, glob) for path in modules):

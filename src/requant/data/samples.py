@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,14 +14,14 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from requant.data.arguments import batched, check_fixed, converted, misfit, rows_of
+from requant.data.dataset import Dataset, Sample, Spool
 from requant.data.example import Example
 from requant.data.nesting import Nesting
-from requant.data.spool import Spool
 from requant.errors import DataError
 from requant.ir import Graph
 from requant.ir.evaluate import Feed
 from requant.ir.program import Signature
-from requant.reset import RESET, Reset
+from requant.reset import RESET
 
 
 class Source:
@@ -69,9 +71,10 @@ class Feeder:
         kept = len(shape) > 1 and any(output.shape[:1] == (size,) for output in graph.outputs.values())
         self.batch = size if isinstance(size, int) and (size == 1 or kept) else None
 
-    def repeatable(self, source: Source) -> Iterable[Feed | Reset]:
+    def dataset(self, source: Source) -> Dataset:
         """Feeds that come in the same order on every pass, even from a generator or a shuffling loader."""
-        return _Replay(self, source) if source.repeatable else Spool(self.feeds(source))
+        read = partial(self.feeds, source)
+        return Dataset(read if source.repeatable else Spool(read()).read, self._stateful)
 
     def check(self, source: Source) -> None:
         """Refuse a bad sample now, where it costs no more than a look."""
@@ -79,7 +82,7 @@ class Feeder:
             for _ in self.feeds(source):
                 pass
 
-    def feeds(self, source: Source) -> Iterator[Feed | Reset]:
+    def feeds(self, source: Source) -> Iterator[Sample]:
         """One pass over the source. Rows that do not fill a batch wait for the next sample's."""
         waiting: Feed | None = None
         for index, sample in enumerate(source.samples):
@@ -173,9 +176,11 @@ class Feeder:
             yield self._pick(waiting, torch.arange(self.batch) % self._rows(waiting))
 
 
-class _Replay:
-    def __init__(self, feeder: Feeder, source: Source) -> None:
-        self._feeder, self._source = feeder, source
+@dataclass(frozen=True)
+class Model:
+    """What a front end makes of the user's model."""
 
-    def __iter__(self) -> Iterator[Feed | Reset]:
-        return self._feeder.feeds(self._source)
+    graph: Graph
+    feeder: Feeder
+    reference: Callable[[], Callable[..., Any]]  # Gives the float model, with its buffers as they start.
+    notes: tuple[str, ...] = ()

@@ -11,6 +11,8 @@ from torch.utils._pytree import TreeSpec
 from requant.ir.graph import Graph
 from requant.numerics.encoding import Array
 
+MAIN = "main"  # The entry of a program that has only one.
+
 
 @dataclass(frozen=True)
 class Leaf:
@@ -42,7 +44,7 @@ class Part:
     name: str  # The stem of its files.
     graph: Graph
     device: Literal["npu", "host"] = "npu"
-    entry: str = "main"  # Parts of one entry run in order; a language model has two entries.
+    entry: str = MAIN  # Parts of one entry run in order; a language model has two entries.
     channels_last: frozenset[str] = frozenset()  # The inputs and outputs that the file holds as NHWC.
     integers: frozenset[str] = frozenset()  # Those that it holds as their codes, where a target has the choice.
     state_bytes: int = 0  # The whole program's buffers, which keep their memory while this part runs.

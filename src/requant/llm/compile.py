@@ -12,11 +12,10 @@ import torch
 from torch import nn
 
 from requant import memory
-from requant.codegen.describe import recipe
 from requant.errors import AccuracyWarning, Error
 from requant.ir.program import Part
 from requant.llm import source
-from requant.llm.build import build, describe
+from requant.llm.build import build, manifest_of
 from requant.llm.export import eager_logits
 from requant.llm.layout import DECODE, LAYOUT, PREFILL
 from requant.llm.model import LanguageModel
@@ -108,11 +107,14 @@ def compile_llm(
     ends = source.stop_tokens(decoder, tokenizer)
     layout = quantized.layout.model_copy(update={"stop_tokens": ends, "tokenizer": tuple(files)})
     with step("Building"):
-        parts = build(quantized.graph, layout, settings.target, settings.options, fitting[0])
-    program = {file: data for _, built in parts for file, data in built.files.items()}
+        artifact = build(quantized.graph, layout, settings.target, settings.options, fitting[0])
+    parts, program = list(zip(artifact.parts, artifact.built, strict=True)), artifact.files
     asked = {"context": context, "cache_bits": settings.cache_bits, "calibration_tokens": settings.calibration_tokens}
-    files |= {LAYOUT: json_bytes(layout.model_dump()), RECIPE: json_bytes(recipe(settings.options) | {"llm": asked})}
-    llm = LanguageModel(Runner(describe(quantized.graph, parts, settings.target), files | program), layout)
+    files |= {
+        LAYOUT: json_bytes(layout.model_dump()),
+        RECIPE: json_bytes({"format_version": 1, "options": settings.options.saved(), "llm": asked}),
+    }
+    llm = LanguageModel(Runner(manifest_of(artifact), files | program), layout)
 
     accuracy = Accuracy.of(
         (torch.tensor(passage), torch.from_numpy(eager_logits(decoder, passage)), llm.logits([passage])[0])

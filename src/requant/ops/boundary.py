@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from requant.ir import AxisMap, Dim, DType, Op, Stage, Type
+from requant.ir import AxisMap, Dim, DType, Node, Op, Stage, Type
 from requant.ir.evaluate import round_to
 from requant.ir.types import with_size
 from requant.numerics.encoding import Encoding
@@ -75,6 +75,11 @@ class Join(Op):
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         return torch.cat(operands, self.axis)
+
+
+def parts_of(output: Node) -> tuple[Node, ...]:
+    """The tensors in which an output crosses the boundary."""
+    return output.inputs if isinstance(output.op, Join) else (output,)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Apply a plan in one walk: wherever a tensor is not as its reader wants it, convert it."""
+"""Apply a plan in one pass: wherever a tensor is not as its reader wants it, convert it."""
 
 from __future__ import annotations
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,20 +17,14 @@ _MEAN_SQUARE_PER_MEDIAN_SQUARE = 2.2  # Of a normal distribution.
 _SAMPLED_WEIGHTS, _FEWEST_WEIGHTS = 64, 3  # Of each output channel.
 
 
-@dataclass(frozen=True)
-class LayerNoise:
-    node: str
-    sqnr: float
+def own_sqnrs(plan: Plan, quantized: Graph, exact: Graph) -> dict[str, float]:
+    """SQNRs by node name. Noise is set against a typical element, so that an outlier cannot hide what it drowns.
 
-
-def layer_noise(plan: Plan, quantized: Graph, exact: Graph | None = None) -> tuple[LayerNoise, ...]:
-    """Worst first. Noise is set against a typical element, so that an outlier cannot hide what it drowns.
-
-    `exact` is the plan's graph before its weights were rounded, if they have been.
+    `exact` is the plan's graph before its weights were rounded.
     """
-    unrounded = {node.name: node for node in (exact or plan.graph).nodes}
+    unrounded = {node.name: node for node in exact.nodes}
     originals = {node.name: node for node in plan.graph.nodes}
-    errors = []
+    errors = {}
     for node in quantized.nodes:
         original = originals.get(node.name)
         if original is None or node.is_constant or node.op.role is Role.SELECTS:
@@ -40,8 +33,8 @@ def layer_noise(plan: Plan, quantized: Graph, exact: Graph | None = None) -> tup
         if node.type.encoding is not None and original in plan.statistics:
             noise += _rounding_noise(plan.statistics[original], node)
         if noise:
-            errors.append(LayerNoise(node.name, min(-10 * math.log10(noise), _BEST_DB)))
-    return tuple(sorted(errors, key=lambda error: error.sqnr))
+            errors[node.name] = min(-10 * math.log10(noise), _BEST_DB)
+    return errors
 
 
 def _rounding_noise(statistics: Statistics, node: Node) -> float:

@@ -26,6 +26,7 @@ from requant.ops import (
     Table,
     TopK,
 )
+from requant.ops.boundary import parts_of
 from requant.precision import Precision
 from requant.quantize.groups import Group, form_groups
 from requant.quantize.ranges import Range, RangePolicy
@@ -90,7 +91,7 @@ def make_plan(
             plan.domains[node] = policy.choose(plan.statistics[node.inputs[0]], 16, snug=True)
 
     for output in graph.outputs.values():
-        for node in output.inputs if isinstance(output.op, Join) else [output]:
+        for node in parts_of(output):
             bits = precisions[node].activations
             if node.is_real and node.is_constant:
                 plan.returned[node] = _for_returned_constant(plan, node, bits)

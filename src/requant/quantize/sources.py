@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from requant.ir import Graph, Node, Role
+from requant.ops.boundary import parts_of
 from requant.quantize.widths import activations
 
 
@@ -20,3 +21,8 @@ def sources_of(graph: Graph) -> dict[Node, tuple[Node, ...]]:
         else:
             sources[node] = () if node.is_constant else (node,)
     return sources
+
+
+def returned(graph: Graph) -> list[Node]:
+    """The real outputs, and the parts of those that are joined."""
+    return list(dict.fromkeys(x for node in graph.outputs.values() for x in parts_of(node) if x.is_real))

@@ -38,9 +38,7 @@ def assign_widths(
         return node.op.role is Role.SELECTS and own(node) != FLOAT_BITS
 
     def demand(node: Node, index: int) -> int:
-        if own(node) == FLOAT_BITS or isinstance(node.op, Pin):
-            return own(node)
-        return scheme.operand_bits(node, index, own(node)) or FLOAT_BITS
+        return own(node) if isinstance(node.op, Pin) else read_bits(scheme, node, index, own(node))
 
     wanted = dict.fromkeys(graph.nodes, 0)
     returned = set(graph.results)  # These reach the caller, who takes whatever width they have.
@@ -57,7 +55,7 @@ def assign_widths(
     of_operand: dict[tuple[Node, int], int] = {}
     for node in graph.nodes:
         if node.is_real and not node.is_constant and not isinstance(node.op, Join):
-            wish = max(wanted[node], own(node)) if node in returned or not wanted[node] else wanted[node]
+            wish = wished_bits(own(node), wanted[node], node in returned)
             given = [of_result[operand] for _, operand in activations(node) if not operand.is_constant]
             if isinstance(node.op, Pin) or (node.inputs and own(node) == FLOAT_BITS):
                 of_result[node] = own(node)
@@ -68,12 +66,25 @@ def assign_widths(
             elif follows(node) or not node.inputs:
                 of_result[node] = wish
             else:
-                of_result[node] = (
-                    scheme.result_bits(node, own(node), None if wish == FLOAT_BITS else wish) or FLOAT_BITS
-                )
+                of_result[node] = made_bits(scheme, node, own(node), wish)
         for index, _ in activations(node):
             of_operand[node, index] = of_result[node] if follows(node) else demand(node, index)
     return Widths(of_result, of_operand)
+
+
+def read_bits(scheme: Scheme, node: Node, index: int, own: int) -> int:
+    """The width at which a layer that works at `own` bits reads an operand."""
+    return own if own == FLOAT_BITS else scheme.operand_bits(node, index, own) or FLOAT_BITS
+
+
+def wished_bits(own: int, wanted: int, returned: bool) -> int:
+    """The width that suits a result, if its widest reader takes `wanted` bits. That is 0 with no reader."""
+    return max(wanted, own) if returned or not wanted else wanted
+
+
+def made_bits(scheme: Scheme, node: Node, own: int, wish: int) -> int:
+    """The width at which an integer layer writes its result."""
+    return scheme.result_bits(node, own, None if wish == FLOAT_BITS else wish) or FLOAT_BITS
 
 
 def activations(node: Node) -> list[tuple[int, Node]]:

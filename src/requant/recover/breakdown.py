@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant.numerics.encoding import Array
-from requant.quantize.statistics import SATURATED
+from requant.quantize.sqnr import truth_and_error
 from requant.recover.quiet import SILENT_DB, levels, quiet_level, row_powers
 from requant.recover.scores import ScoreEvidence
 
@@ -86,9 +86,7 @@ class Breakdown:
         """`only_quiet` is for a sample that was picked for being quiet, and would bias the other figures."""
         if not expected.size:
             return
-        usable = np.abs(expected) < np.float32(SATURATED)
-        truth = np.atleast_1d(np.where(usable, expected, 0)).astype(np.float64)
-        error = np.nan_to_num(truth - np.where(usable, actual, 0), nan=SATURATED, posinf=SATURATED, neginf=SATURATED)
+        truth, error = truth_and_error(expected, actual)
         signal, noise = np.square(truth), np.square(error, out=error)
         rows = len(truth) if truth.ndim > 1 and len(truth) <= _MOST_ROWS else 1
         sums = (x.reshape(rows, -1).sum(1) for x in (signal, noise))

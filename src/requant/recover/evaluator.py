@@ -1,4 +1,4 @@
-"""Measure a candidate against the float graph, by emulation, on a few samples."""
+"""Measure a calibrated graph's plan against the float graph, by emulation, on a few samples."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from requant.data.dataset import Sample
 from requant.ir import Builder, Graph, Node, Role, rewrite
-from requant.ir.evaluate import Feed, Interpreter
+from requant.ir.evaluate import Interpreter
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Array
 from requant.ops import Join
+from requant.quantize.calibrated import Calibrated, Precisions
 from requant.quantize.materialize import materialize
 from requant.quantize.scheme import Scheme
-from requant.quantize.statistics import SATURATED
 from requant.quantize.weights import WeightCache
-from requant.recover.breakdown import Breakdown, Weakest
-from requant.recover.candidate import Candidate, PrecisionOf
+from requant.recover.breakdown import Weakest
 from requant.recover.quiet import signals
 from requant.recover.scores import probabilities
-from requant.reset import RESET, Reset
+from requant.recover.tally import Tallies
+from requant.reset import RESET
 
-_BEST_DB = 120.0
+_BEST_DB, _MOST_MARGIN_DB = 120.0, 5.0
+_DB_PER_NEPER = 10 / math.log(10)
 _HELD_BYTES = 256 << 20
-
-Part = tuple[str, int]  # An output's name, and the index of a piece of it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,23 @@ class Score:
         return -10 * math.log10(max(float(self._shares.sum()), 10 ** (-_BEST_DB / 10)))
 
     @property
+    def margin(self) -> float:
+        """By how many dB other data is likely to be worse.
+
+        A few samples can hold most of the noise, and a small set tends to miss them. So each sample's noise is taken to
+        be log-normal, and the margin reaches to one standard error above that distribution's mean.
+        """
+        if not (noise := self._shares).any():
+            return 0.0
+        if (count := len(noise)) == 1:
+            return _MOST_MARGIN_DB
+        # Samples with next to no noise say nothing of the other tail.
+        logs = np.log(np.maximum(noise / noise.mean(), 0.01))
+        variance = logs.var(ddof=1)
+        error = math.sqrt(variance / count + variance**2 / (2 * count - 2))
+        return float(min(_DB_PER_NEPER * (max(logs.mean() + variance / 2, 0.0) + error), _MOST_MARGIN_DB))
+
+    @property
     def _shares(self) -> Array:
         """Each sample's share of the worst part's ratio of noise to signal."""
         signal = self.signal.sum(0)
@@ -60,31 +77,26 @@ class Score:
         ours, theirs = (shares / max(shares.sum(), 1e-300) for shares in (self._shares, other._shares))
         count = len(ours)
         spread = math.sqrt(np.square(ours - theirs).sum() * count / (count - 1)) if count > 1 else 0.25
-        return self.sqnr - other.sqnr, 10 / math.log(10) * spread
+        return self.sqnr - other.sqnr, _DB_PER_NEPER * spread
 
 
-class Judge:
+class Evaluator:
     """Holds the first `most` samples and their float outputs, or fewer where those are large.
 
     The `quiet` samples count only towards the SQNR of quiet samples.
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        samples: Iterable[Feed | Reset],
-        scheme: Scheme,
-        most: int = 32,
-        quiet: Sequence[Feed | Reset] = (),
+        self, graph: Graph, samples: Iterable[Sample], scheme: Scheme, most: int = 32, quiet: Sequence[Sample] = ()
     ) -> None:
         self.scheme = scheme
         self.cache: WeightCache = {}
-        self.samples: list[Feed | Reset] = []
-        self._expected: list[dict[Part, Tensor]] = []
+        self.samples: list[Sample] = []
+        self._expected: list[dict[str, list[Array]]] = []
         self._graph, self._quiet, self._probabilities = graph, quiet, probabilities(graph)
         held = 0
 
-        def kept() -> Iterator[Feed | Reset]:
+        def kept() -> Iterator[Sample]:
             nonlocal held
             for sample in samples:
                 self.samples.append(sample)
@@ -94,22 +106,19 @@ class Judge:
         with torch.no_grad():
             for outputs in Interpreter(graph).stream(kept()):
                 self._expected.append(self._parts(outputs))
-                held += sum(part.nbytes for part in self._expected[-1].values())
+                held += sum(part.nbytes for parts in self._expected[-1].values() for part in parts)
                 if len(self._expected) >= most or held > _HELD_BYTES:
                     break
             self._pooled = len(self._expected)
             self._expected += map(self._parts, Interpreter(graph).stream(quiet)) if quiet else ()
 
-    def score(self, candidate: Candidate, precision_of: PrecisionOf, weight_error: float = 1.0) -> Score:
+    def score(self, candidate: Calibrated, precisions: Precisions, weight_error: float = 1.0) -> Score:
         """`weight_error` below 1 keeps only that much of each weight's rounding error, to foresee a better rounding."""
         weights = set(candidate.graph.nodes)
         for key in [key for key in self.cache if key[0] not in weights]:
             del self.cache[key]
-        quantized = materialize(candidate.plan(precision_of, self.scheme), self.cache)
+        quantized = materialize(candidate.plan(precisions, self.scheme), self.cache)
         return self.score_graph(quantized if weight_error == 1 else _softened(quantized, candidate.graph, weight_error))
-
-    def sqnr(self, candidate: Candidate, precision_of: PrecisionOf) -> float:
-        return self.score(candidate, precision_of).sqnr
 
     def score_graph(self, graph: Graph) -> Score:
         """Of any graph with the same inputs and outputs."""
@@ -118,33 +127,32 @@ class Judge:
             (x for x in samples if x is not RESET), self._expected, Interpreter(graph).stream(samples), strict=True
         )
         sums: list[list[tuple[float, float]]] = []
-        breakdowns: dict[Part, Breakdown] = {}
+        tallies = Tallies((), self._probabilities)
         with torch.no_grad():
             for feed, expected, outputs in runs:
                 actual, inputs = self._parts(outputs), signals(feed, self._graph)
-                only_quiet = len(sums) == self._pooled
-                for part, truth in expected.items():
-                    if truth.is_floating_point():
-                        breakdown = breakdowns.setdefault(part, Breakdown(probabilities=part in self._probabilities))
-                        breakdown.add(truth.numpy(), actual[part].numpy(), inputs, only_quiet=only_quiet)
-                if not only_quiet:
-                    sums.append([_energies(truth, actual[part]) for part, truth in expected.items()])
+                pieces = {name: list(zip(parts, actual[name], strict=True)) for name, parts in expected.items()}
+                if len(sums) < self._pooled:
+                    sums.append([pair for name in pieces for pair in tallies.add(name, pieces[name], inputs)])
+                else:
+                    for name in pieces:
+                        tallies.add_quiet(name, pieces[name], inputs)
         table = np.array(sums).reshape(len(sums), len(sums[0]) if sums else 0, 2)
-        weakest = np.min([Weakest().figures, *(x.result().figures for x in breakdowns.values())], 0)
+        breakdowns = (tally.breakdown.result() for tally in tallies.parts.values() if tally.breakdown)
+        weakest = np.min([x.figures for x in (Weakest(), *breakdowns)], 0)
         return Score(table[..., 0], table[..., 1], tuple(weakest.tolist()))
 
-    def _parts(self, outputs: Mapping[str, Tensor]) -> dict[Part, Tensor]:
+    def _parts(self, outputs: Mapping[str, Tensor]) -> dict[str, list[Array]]:
         """State that is only fed back shows in the outputs that follow, and integers count only if nothing is real."""
         carried = {state.output for state in self._graph.state}
         seen = {name: node for name, node in self._graph.outputs.items() if name not in carried}
         real = {name: node for name, node in seen.items() if node.is_real}
-        parts: dict[Part, Tensor] = {}
+        parts = {}
         for name, node in (real or seen or self._graph.outputs).items():
+            pieces: Sequence[Tensor] = [outputs[name]]
             if isinstance(node.op, Join) and node.type.static:
                 pieces = torch.split(outputs[name], [part.shape[node.op.axis] for part in node.inputs], node.op.axis)
-                parts |= {(name, index): piece for index, piece in enumerate(pieces)}
-            else:
-                parts[name, 0] = outputs[name]
+            parts[name] = [piece.numpy() for piece in pieces]
         return parts
 
 
@@ -161,11 +169,3 @@ def _softened(quantized: Graph, exact: Graph, share: float) -> Graph:
         return builder.add(node.op, x, builder.constant(blends[weight, rounded]), bias, encoding=node.type.encoding)
 
     return rewrite(quantized, soften)
-
-
-def _energies(expected: Tensor, actual: Tensor) -> tuple[float, float]:
-    if not expected.is_floating_point():
-        return expected.numel(), int((expected != actual).sum())
-    finite = expected.abs() < SATURATED
-    error = (actual.double() - expected).where(finite, 0.0).nan_to_num(SATURATED, SATURATED, SATURATED)
-    return float(expected.double().where(finite, 0.0).square().sum()), float(error.square().sum())

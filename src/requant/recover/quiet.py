@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
+from requant.data.dataset import Dataset, Sample
 from requant.ir import Graph
 from requant.ir.evaluate import Feed
 from requant.numerics.encoding import Array
 from requant.quantize.statistics import SATURATED
-from requant.reset import RESET, Reset
+from requant.reset import RESET
 
 # In dB against the mean power. Below silence, 16 bits would not hold a signal either.
 QUIET_INPUT_DB, SILENT_DB = -15.0, -60.0
@@ -42,9 +41,9 @@ def quiet_level(inputs: Array) -> Array:
     return level
 
 
-def quiet_samples(samples: Iterable[Feed | Reset], graph: Graph) -> list[Feed | Reset]:
+def quiet_samples(samples: Dataset, graph: Graph) -> list[Sample]:
     """A few, spread over the quiet levels. With state they are short runs, each of which starts a sequence."""
-    powers = np.array([[row_powers(x, 1)[0] for x in signals(feed, graph)] for feed in samples if feed is not RESET])
+    powers = np.array([[row_powers(x, 1)[0] for x in signals(feed, graph)] for feed in samples.feeds()])
     if not powers.size:
         return []
     level = quiet_level(levels(powers, powers.mean(0)))
@@ -54,7 +53,7 @@ def quiet_samples(samples: Iterable[Feed | Reset], graph: Graph) -> list[Feed | 
     run, count = (_RUN, _MOST_SAMPLES // 4) if graph.state else (1, _MOST_SAMPLES)
     starts = quiet[np.linspace(0, len(quiet) - 1, count).astype(int)]
     chosen = set(np.intersect1d(starts[:, None] + np.arange(run), quiet).tolist())
-    kept: list[Feed | Reset] = []
+    kept: list[Sample] = []
     index, follows = 0, False
     for sample in samples:
         if sample is not RESET and index in chosen:

@@ -16,7 +16,7 @@ from requant.ir import Graph, Node, Op
 from requant.ops import AvgPool, Conv, Mean, Sum
 from requant.quantize.executors import Executor
 from requant.recover.moments import Moments, panels
-from requant.recover.work import count
+from requant.reset import RESET
 
 _ROWS_PER_INPUT, _MOST_ROWS = 3, 16384
 _WORK = 1 << 30  # Products for one layer's moments, unless it needs more rows.
@@ -34,7 +34,7 @@ def extent(layer: Node) -> tuple[int, int]:
 
 def gather(executor: Executor, families: Sequence[Family], *, every_row: bool) -> Iterator[tuple[Family, Moments]]:
     """Each family's moments, on the executor's device, as soon as they are complete."""
-    total, pooled = max(count(executor.samples), 1), _pooled(executor.graph)
+    total, pooled = max(sum(sample is not RESET for sample in executor.samples), 1), _pooled(executor.graph)
     generators = {family: torch.Generator().manual_seed(0) for family in families}
 
     def add(family: Family, node: Node, value: Tensor, so_far: Moments | None) -> Moments:

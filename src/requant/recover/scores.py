@@ -9,7 +9,8 @@ import torch
 
 from requant.ir import Graph, Node
 from requant.numerics.encoding import Array
-from requant.ops import Join, Pointwise, Softmax, Table
+from requant.ops import Pointwise, Softmax, Table
+from requant.ops.boundary import parts_of
 from requant.quantize.sources import sources_of
 
 _FEW_CLASSES = 24  # Up to this many, scores need no peak to be taken for scores.
@@ -24,7 +25,7 @@ def probabilities(graph: Graph) -> set[tuple[str, int]]:
     return {
         (name, index)
         for name, node in graph.outputs.items()
-        for index, part in enumerate(node.inputs if isinstance(node.op, Join) else [node])
+        for index, part in enumerate(parts_of(node))
         if sources[part] and all(map(_gives_probabilities, sources[part]))
     }
 

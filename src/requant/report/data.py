@@ -2,67 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from typing import Literal
 
 from pydantic import BaseModel
 
+from requant.quantize.sqnr import EXACT_DB
+from requant.recover.tally import OutputAccuracy
+from requant.runtime.emulator import EmulatorResult
+from requant.runtime.metric import MetricResult
 from requant.targets.base import StreamCheck
-
-# JSON has no infinity, so an exact result is given this figure. float32 itself holds about 150 dB.
-EXACT_DB = 200.0
-
-
-def decibels(signal: float, noise: float) -> float:
-    """The ratio of two sums of squares."""
-    if noise == 0:
-        return EXACT_DB
-    ratio = signal / noise
-    return bounded(10 * math.log10(ratio)) if ratio > 0 else -EXACT_DB
-
-
-def bounded(sqnr: float) -> float:
-    return -EXACT_DB if math.isnan(sqnr) else round(min(max(sqnr, -EXACT_DB), EXACT_DB), 2)
 
 
 def short(number: float) -> float:
     """Four digits are enough to plot."""
     return float(f"{number:.4g}")
-
-
-class OutputAccuracy(BaseModel, frozen=True):
-    """One output, or one part of it, against the float model."""
-
-    name: str
-    part: int | None = None
-    sqnr: float | None = None  # Of real numbers.
-    agreement: float | None = None  # The share of rows of scores whose largest is at the same index.
-    exact: float | None = None  # The share of integers or booleans that are equal.
-
-    # What the pooled SQNR hides: see recover/breakdown.py.
-    quiet_sqnr: float | None = None
-    channel_sqnr: float | None = None
-    channel: tuple[int, int] | None = None  # An axis and an index.
-    varying_sqnr: float | None = None
-    worst_sample: int | None = None  # Its index among those that were scored.
-    worst_sample_sqnr: float | None = None
-
-    @property
-    def weakest(self) -> dict[str, float]:
-        """The SQNRs that have a floor of their own, each with words for what it measures."""
-        axis, index = self.channel or (0, 0)
-        figures = {
-            "its quiet samples": self.quiet_sqnr,
-            f"its worst sample (number {self.worst_sample} of those scored)": self.worst_sample_sqnr,
-            f"its quiet channels (the worst is index {index} of axis {axis})": self.channel_sqnr,
-            "what varies between samples": self.varying_sqnr,
-        }
-        return {words: sqnr for words, sqnr in figures.items() if sqnr is not None}
-
-    @property
-    def title(self) -> str:
-        return self.name if self.part is None else f"{self.name}, part {self.part}"
 
 
 class Histogram(BaseModel, frozen=True):
@@ -110,22 +64,6 @@ class SearchPoint(BaseModel, frozen=True):
     cost: float
     sqnr: float
     label: str = ""
-
-
-class MetricResult(BaseModel, frozen=True):
-    """The user's own metric."""
-
-    float_model: float
-    program: float
-    max_drop: float
-
-
-class EmulatorResult(BaseModel, frozen=True):
-    """The worst output on the vendor's emulator, and on the default engine for the same few samples."""
-
-    samples: int
-    sqnr: float
-    default_sqnr: float
 
 
 class GraphCost(BaseModel, frozen=True):

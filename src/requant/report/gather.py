@@ -1,60 +1,56 @@
-"""Put a compile's findings together, and judge them."""
+"""Put a compile's findings together, with a warning and advice where they call for it."""
 
 from __future__ import annotations
 
 import glob
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from requant.codegen.build import Outcome
+from requant.budget import floor, least_sqnr
+from requant.data.samples import Model
 from requant.ir import Convert, Graph, Role
-from requant.ir.evaluate import Feed
 from requant.manifest import Manifest
 from requant.options import Options
-from requant.pipeline.tune import Decisions
-from requant.report.accuracy import Accuracy
-from requant.report.data import EXACT_DB, Facts, Layer, MetricResult, bounded, worst_of
-from requant.report.emulator import EmulatorCheck
+from requant.quantize.sqnr import EXACT_DB, bounded
+from requant.recover.splits import Splits
+from requant.report.data import Facts, Layer, TablePlot, worst_of
 from requant.report.layers import layers_of
 from requant.report.outliers import outliers
 from requant.report.report import Report
-from requant.report.tables import tables_of
 from requant.report.text import basis
-from requant.search.budget import AUTO_DB, floor
-from requant.targets.base import StreamCheck, Target, peak_sram
+from requant.runtime.emulator import EmulatorCheck
+from requant.search.result import Result
+from requant.targets.base import Cost, StreamCheck, Target, peak_sram
 
-POOR_DB = 20.0
 POOR_EXACT = 0.8
 
 
-def gather(
-    outcome: Outcome,
-    manifest: Manifest,
-    target: Target,
-    options: Options,
-    accuracy: Accuracy,
-    *,
-    captured: Graph,
-    measured_on: str,
-    too_few: bool,
-    traced: Sequence[Feed],
-    notes: Sequence[str],
-    decisions: Decisions,
-    metric: MetricResult | None,
-    emulator: EmulatorCheck,
-    faults: Sequence[str],
-) -> Report:
-    """`faults` are warnings that were found elsewhere."""
-    huge = outliers(captured)
-    layers = layers_of(outcome, traced, huge)
+@dataclass(frozen=True)
+class Diagnosis:
+    """What is run once, on the final program, for the report alone."""
+
+    emulator: EmulatorCheck
+    sqnrs_so_far: Mapping[str, float]
+    tables: Sequence[TablePlot]
+    warnings: Sequence[str]  # Of the calibration data.
+
+
+def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, options: Options) -> Report:
+    artifact, target, emulator = result.artifact, result.artifact.target, diagnosis.emulator
+    manifest, accuracy = result.measurement.runner.manifest, result.measurement.accuracy
+    huge = outliers(model.graph)
+    layers = layers_of(result, diagnosis.sqnrs_so_far, huge)
     notes = (
-        *notes,
+        *model.notes,
+        *result.decision.notes,
         *(f"One channel of {module} has a parameter {ratio:,.0f} times any other's." for module, ratio in huge.items()),
         *emulator.notes,
+        *artifact.notes,
+        *accuracy.notes,
     )
     engine, description = next(iter(target.engines.items()))
-    all_notes = (*notes, *outcome.notes, *(note for built in outcome.built for note in built.notes), *accuracy.notes)
     report = Report.model_validate(
         {
             "target": target.name,
@@ -64,45 +60,44 @@ def gather(
             "arguments": [
                 f"{entry.label}: {entry.model_dtype}[{', '.join(map(str, entry.shape))}]" for entry in manifest.tensors
             ],
-            "measured_on": measured_on,
+            "measured_on": "example" if splits.validation is None else splits.kind,
             "samples": accuracy.samples,
             "sqnr": accuracy.sqnr,
             "outputs": accuracy.outputs,
             "min_sqnr": options.min_sqnr,
-            "metric": metric,
+            "metric": result.measurement.metric,
             "emulator": emulator.result,
-            "stream_check": StreamCheck.of(outcome.built),
-            "techniques": decisions.techniques,
-            "search": [{**vars(point), "sqnr": bounded(point.sqnr)} for point in decisions.curve],
-            "notes": list(dict.fromkeys(all_notes)),
+            "stream_check": StreamCheck.of(artifact.built),
+            "techniques": result.decision.recipe.techniques,
+            "search": [{**vars(point), "sqnr": bounded(point.sqnr)} for point in result.curve],
+            "notes": list(dict.fromkeys(notes)),
             "worst_layers": worst_of(layers),
             "layers": layers,
-            "tables": tables_of(outcome.quantized) if any(x.file.endswith(".tosa") for x in manifest.graphs) else (),
+            "tables": diagnosis.tables,
             "graphs": [
                 {"file": built.file, "device": part.device, **vars(built.cost)}
-                for part, built in zip(outcome.parts, outcome.built, strict=True)
+                for part, built in zip(artifact.parts, artifact.built, strict=True)
             ],
-            **_cost(outcome),
+            **_cost(artifact.costs),
         }
     )
     shortfall = _shortfall(report, options)
-    remedies = list(_remedies(report, outcome.quantized, target)) if shortfall else []
+    remedies = list(_remedies(report, artifact.quantized, target)) if shortfall else []
     worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in report.worst_layers[:3])
     warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
     advice = (*remedies, *_other_advice(report, manifest, target))
     doubt = None
-    if too_few:
+    if splits.validation is not None and splits.confidence == "little":
         doubt = f"Accuracy on {basis(report)} says little about other inputs. Give a few dozen samples."
         advice = (doubt, *advice)
     # A budget that so few samples meet is not known to be met.
     unproven = doubt if options.min_sqnr is not None else None
-    warnings = *faults, emulator.warning, warning if shortfall else unproven
+    warnings = *diagnosis.warnings, emulator.warning, warning if shortfall else unproven
     return report.model_copy(update={"warning": " ".join(filter(None, warnings)) or None, "advice": advice})
 
 
-def _cost(outcome: Outcome) -> dict[str, Any]:
+def _cost(costs: Sequence[Cost]) -> dict[str, Any]:
     """Graphs run one after another: time and weights add up, and working memory is used again."""
-    costs = [built.cost for built in outcome.built]
     sums, peaks = ("cycles", "milliseconds", "flash_bytes"), ("dram_bytes",)
     total: dict[str, Any] = {"sram_bytes": peak_sram(costs)}
     for name in sums + peaks:
@@ -112,16 +107,9 @@ def _cost(outcome: Outcome) -> dict[str, Any]:
     return total | {"figures": {name: sum(cost.figures.get(name, 0) for cost in costs) for name in names}}
 
 
-def least_sqnr(options: Options) -> float:
-    """Under this, a compile warns or is refused."""
-    if options.min_sqnr is not None or options.max_drop is not None:  # The user has said what is good enough.
-        return -EXACT_DB if options.min_sqnr is None else options.min_sqnr
-    return AUTO_DB if options.precision == "auto" else POOR_DB
-
-
 def _shortfall(facts: Facts, options: Options) -> str | None:
-    least = least_sqnr(options)
-    weakest = -EXACT_DB if least == -EXACT_DB else floor(options.min_sqnr)
+    asked = least_sqnr(options)
+    least, weakest = (-EXACT_DB, -EXACT_DB) if asked is None else (asked, floor(options.min_sqnr))
     faults = [
         *(
             f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {least:g}"
@@ -183,7 +171,7 @@ def _other_advice(facts: Facts, manifest: Manifest, target: Target) -> Iterator[
         yield "Pass evaluation= to measure accuracy on samples that calibration did not see."
     images = [entry for entry in manifest.tensors if len(entry.shape) == 4 and entry.shape[1] != 1 and entry.name]
     convolves = any(layer.kind == "Conv" for layer in facts.layers)
-    if facts.cycles and convolves and "channels_last" in target.own_options and any(not x.permutation for x in images):
+    if facts.cycles and convolves and target.lays_out_tensors and any(not x.permutation for x in images):
         yield "If your data is NHWC, channels_last=True saves the cycles of transposing it."
     slowest = max(facts.layers, key=lambda layer: layer.cycles or 0, default=None)
     if facts.cycles and slowest and slowest.cycles and slowest.mac_use is not None:

@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from requant.codegen.build import Outcome
-from requant.ir import Graph, Node, Role
-from requant.ir.evaluate import Feed, Interpreter, round_to
+from requant.ir import Role
 from requant.ir.graph import owner
 from requant.numerics.encoding import Encoding
-from requant.ops import Clamp
-from requant.quantize.statistics import SATURATED, Statistics
-from requant.report.data import Histogram, Layer, bounded, decibels, short
+from requant.quantize.noise import own_sqnrs
+from requant.quantize.sqnr import bounded, fused_clamps
+from requant.quantize.statistics import Statistics
+from requant.report.data import Histogram, Layer, short
+from requant.search.result import Result
 
 _BINS = 32
-_KEPT_ELEMENTS = 8191  # Of each tensor, to compare.
-_LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one sample.
 
 
-def layers_of(outcome: Outcome, feeds: Sequence[Feed], outliers: Mapping[str, float]) -> tuple[Layer, ...]:
-    """One for each node that rounds or takes cycles. `feeds` are the few samples on which errors are traced."""
-    graph = outcome.quantized
-    own = {layer.node: bounded(layer.sqnr) for layer in outcome.layers}
-    if sum(node.data.size for node in graph.nodes if node.is_constant) > _LARGE_MODEL:
-        feeds = feeds[:1]
-    expected, actual = _excerpts(outcome.float_graph, feeds), _excerpts(graph, feeds)
-    fused = _fused_clamps(outcome.float_graph)
+def layers_of(result: Result, so_far: Mapping[str, float], outliers: Mapping[str, float]) -> tuple[Layer, ...]:
+    """One for each node that rounds or takes cycles."""
+    graph, exact = result.artifact.quantized, result.decision.exact.graph
+    own = {name: bounded(sqnr) for name, sqnr in own_sqnrs(result.plan, graph, exact).items()}
+    fused, seen = fused_clamps(exact), {node.name: x for node, x in result.plan.statistics.items()}
     cycles, macs, capacity = Counter[str](), Counter[str](), Counter[str]()
     known = {node.name for node in graph.nodes}
-    for built in outcome.built:
+    for built in result.artifact.built:
         for cost in built.cost.layers:
             name = owner(cost.node, known)
             cycles[name] += cost.cycles
@@ -45,8 +38,7 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed], outliers: Mapping[str, fl
         name = node.name
         if name not in own and name not in cycles and (node.is_constant or node.op.role is Role.SELECTS):
             continue
-        result = fused.get(name, name)
-        encoding, statistics = node.type.encoding, outcome.statistics.get(result)
+        encoding, statistics = node.type.encoding, seen.get(fused.get(name, name))
         histogram, clipped = _spread(statistics, encoding) if statistics and encoding else (None, None)
         weight = node.inputs[1].type.encoding if node.op.role is Role.WEIGHTED else None
         layers.append(
@@ -58,7 +50,7 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed], outliers: Mapping[str, fl
                 activation_bits=encoding.bits if encoding else None,
                 weight_bits=(weight.codes.high - weight.codes.low).bit_length() if weight else None,
                 own_sqnr=own.get(name),
-                sqnr_so_far=_sqnr(expected.get(result), actual.get(result, actual.get(name))),
+                sqnr_so_far=so_far.get(name),
                 clipped=clipped,
                 cycles=cycles.get(name),
                 macs=macs.get(name),
@@ -68,40 +60,6 @@ def layers_of(outcome: Outcome, feeds: Sequence[Feed], outliers: Mapping[str, fl
             )
         )
     return tuple(layers)
-
-
-def _fused_clamps(graph: Graph) -> dict[str, str]:
-    """The clamp that each node is judged after: all that is kept of a convolution is what its ReLU lets through."""
-    return {
-        node.inputs[0].name: node.name
-        for node in graph.operations
-        if isinstance(node.op, Clamp) and graph.uses(node.inputs[0]) == 1
-    }
-
-
-def _sqnr(expected: Tensor | None, actual: Tensor | None) -> float | None:
-    if expected is None or actual is None or expected.shape != actual.shape:
-        return None
-    usable = expected.abs() < SATURATED
-    expected, actual = expected[usable].double(), actual[usable].double()
-    return decibels(float(expected.square().sum()), float((expected - actual).square().sum()))
-
-
-def _excerpts(graph: Graph, feeds: Sequence[Feed]) -> dict[str, Tensor]:
-    """Elements from all over each real value, as its readers see them."""
-    kept: dict[str, list[Tensor]] = defaultdict(list)
-
-    def observe(node: Node, value: Tensor) -> None:
-        if node.is_real:
-            size = value.numel()
-            # A prime stride visits every channel and position alike.
-            excerpt = value.take(torch.arange(min(size, _KEPT_ELEMENTS)) * 2_147_483_647 % size)
-            kept[node.name].append(round_to(excerpt, node.encoding) if node.type.encoding else excerpt)
-
-    with torch.no_grad():
-        for _ in Interpreter(graph).stream(feeds, observe):
-            pass
-    return {name: torch.cat(excerpts) for name, excerpts in kept.items()}
 
 
 def _spread(statistics: Statistics, encoding: Encoding) -> tuple[Histogram, float]:

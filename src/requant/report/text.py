@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from requant.report.data import EXACT_DB, Facts, Layer, OutputAccuracy
+from requant.quantize.sqnr import EXACT_DB
+from requant.recover.tally import OutputAccuracy
+from requant.report.data import Facts, Layer
 
 _EDGES = ("Convert", "Pin", "Sensor")  # These only change how a tensor is encoded.
 _NOTABLE_DB = 6.0

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from requant.codegen.example import drawn, from_bytes, to_bytes, tried
 from requant.errors import Error
+from requant.runtime.example import drawn, from_bytes, to_bytes, tried
 from requant.runtime.folder import EXAMPLE, listed_files
 from requant.runtime.runner import Runner
 from requant.targets.ethos_u.deploy import DEFAULT_NAME, c_name, export, format_of, refusal

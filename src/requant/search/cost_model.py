@@ -1,49 +1,30 @@
 """What each layer costs at each precision.
 
-On Ethos-U the figures are Vela's, from whole builds at one precision each. Elsewhere they are a proxy: the bytes that
-a layer reads and writes, plus one for every 64 multiplications of 8 bits. Those of 16 bits count twice, and floats
-four times.
+Where a target estimates cycles, the figures are those, from whole builds at one precision each. Elsewhere they are a
+proxy: the bytes that a layer reads and writes, plus one for every 64 multiplications of 8 bits. Those of 16 bits count
+twice, and floats four times.
 """
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from requant.ir import Dim, Graph, Node, Role
+from requant.ir import Graph, Node
 from requant.ops import MatMul
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
 from requant.quantize.sources import follows
 from requant.quantize.widths import FLOAT_BITS
+from requant.recover.work import elements, multiplications, weight_count
 from requant.search.layers import NARROW
 from requant.targets.base import Cost
 
 _MACS_PER_BYTE = 64
-_FREE_AXIS = 32  # The size that is assumed for one.
 
 
-def elements(node: Node) -> int:
-    return math.prod(map(_assumed, node.shape))
-
-
-def _assumed(size: Dim) -> int:
-    return size if isinstance(size, int) else _FREE_AXIS
-
-
-def multiplications(node: Node) -> int:
-    if isinstance(node.op, MatMul):
-        return elements(node) * _assumed(node.inputs[0].shape[-1])
-    return elements(node) * node.inputs[1].data[0].size if node.op.role is Role.WEIGHTED else 0
-
-
-def weight_count(node: Node) -> int:
-    return node.inputs[1].data.size if node.op.role is Role.WEIGHTED else 0
-
-
-class Prices:
+class CostModel:
     """The proxy."""
 
     def __init__(self, scheme: Scheme) -> None:
@@ -72,14 +53,14 @@ class Prices:
 
 
 @dataclass(frozen=True)
-class Column:
+class Profile:
     """One build."""
 
     cycles: Mapping[str, int]
     flash: int
 
     @classmethod
-    def of(cls, costs: Iterable[Cost]) -> Column:
+    def of(cls, costs: Iterable[Cost]) -> Profile:
         cycles: Counter[str] = Counter()
         flash = 0
         for cost in costs:
@@ -88,10 +69,10 @@ class Column:
         return cls(cycles, flash)
 
 
-class VelaPrices(Prices):
+class CycleModel(CostModel):
     """From builds at a8w8 and at a16w8, and at `thin_bits`-wide weights. Without the second, 16 bits cost double."""
 
-    def __init__(self, graph: Graph, narrow: Column, wide: Column | None, thin: Column, thin_bits: int) -> None:
+    def __init__(self, graph: Graph, narrow: Profile, wide: Profile | None, thin: Profile, thin_bits: int) -> None:
         self._narrow, self._thin, self._thin_bits = narrow, thin, thin_bits
         wide_cycles = wide.cycles if wide else {name: 2 * cycles for name, cycles in narrow.cycles.items()}
         extra = {node: max(wide_cycles.get(node.name, 0) - narrow.cycles.get(node.name, 0), 0) for node in graph.nodes}

@@ -1,4 +1,4 @@
-"""The precisions at which "auto" balances channels, before it knows the final ones.
+"""The precisions at which "auto" equalizes channels, before it knows the final ones.
 
 Scale migration helps only a narrow layer that reads a wide norm. A rough choice widens the very layers that it would
 help most, so those are kept narrow here. Where there are floats, a scale for each token does the same for every linear
@@ -7,13 +7,12 @@ layer. The rest is told by one short list, which a recipe keeps.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from requant.ir import Graph, Node
 from requant.ops import ChannelAffine, Conv, Linear, Normalize
 from requant.precision import Precision
 from requant.quantize.sources import follows
-from requant.recover.candidate import PrecisionOf
 from requant.search.greedy import widenable
 from requant.search.layers import NARROW, Choice, Layers
 
@@ -25,17 +24,19 @@ def wide_modules(graph: Graph, layers: Layers, rough: Choice) -> tuple[str, ...]
     return tuple(dict.fromkeys(node.source.module for node in kept)) if wide else None
 
 
-def while_balancing(layers: Layers, modules: Sequence[str] | None) -> PrecisionOf:
-    def precision_of(graph: Graph) -> dict[Node, Precision]:
-        wide = {} if modules is None else widenable(graph, layers)
-        return layers.base(graph) | {
+@dataclass(frozen=True)
+class EqualizingPrecisions:
+    layers: Layers
+    modules: tuple[str, ...] | None  # As `wide_modules` gives them.
+
+    def of(self, graph: Graph) -> dict[Node, Precision]:
+        wide = {} if self.modules is None else widenable(graph, self.layers)
+        return self.layers.base(graph) | {
             node: precision
             for node, precision in wide.items()
             if not isinstance(node.op, Conv | Linear)
-            or (node.source.module in (modules or ()) and _may_stay_wide(node))
+            or (node.source.module in (self.modules or ()) and _may_stay_wide(node))
         }
-
-    return precision_of
 
 
 def _may_stay_wide(node: Node) -> bool:

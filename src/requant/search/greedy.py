@@ -2,7 +2,7 @@
 
 A step widens a layer, a tensor with its readers, or one layer's weights. What it gains and costs depends on its
 neighbours, through the width at which a tensor is made and the conversions that this needs. So the order is greedy,
-and a step is priced again when a neighbour changes. Noises are taken to add up.
+and a step is costed again when a neighbour changes. Noises are taken to add up.
 """
 
 from __future__ import annotations
@@ -17,27 +17,28 @@ from functools import partial
 from requant.ir import Graph, Node
 from requant.ops import Conv, Join, Linear
 from requant.precision import Precision
-from requant.quantize.sources import follows, sources_of
-from requant.quantize.widths import FLOAT_BITS, activations
-from requant.search.cost_model import Prices, elements, weight_count
-from requant.search.layers import Choice, Layers, returned
+from requant.quantize.sources import follows, returned, sources_of
+from requant.quantize.widths import FLOAT_BITS, activations, made_bits, read_bits, wished_bits
+from requant.recover.work import elements, weight_count
+from requant.search.cost_model import CostModel
+from requant.search.layers import Choice, Layers
 from requant.search.sensitivity import RETURNED, Sensitivity
 
-_MOST_REPRICED = 16  # Beyond this many readers, a tensor's steps are priced again only when their turn comes.
+_MOST_RECOSTED = 16  # Beyond this many readers, a tensor's steps are costed again only when their turn comes.
 
 State = dict[Node, Precision]
-Step = Callable[[State], State]  # Gives the precisions that it would change.
+Change = Callable[[State], State]  # Gives the precisions that it would change.
 
 
 @dataclass(frozen=True)
-class Rung:
+class Step:
     changes: Choice
-    price: float  # Of the whole program: its cost, and what its flash is worth.
+    total: float  # Of the whole program: its cost, and what its flash is worth.
 
 
 @dataclass(frozen=True)
 class Limits:
-    price: float = math.inf
+    total: float = math.inf
     flash: float = math.inf  # In bytes beyond those of 8-bit weights.
     elements: float = math.inf  # Of the tensors that a wide layer reads and writes.
 
@@ -46,8 +47,8 @@ def footprint(node: Node) -> int:
     return elements(node) + sum(elements(operand) for operand in node.inputs if not operand.is_constant)
 
 
-class Ladder:
-    """`widths` are those that weights may have, ascending. A byte of flash costs `flash_price`."""
+class GreedyOrder:
+    """`widths` are those that weights may have, ascending. A byte of flash costs `flash_cost`."""
 
     def __init__(
         self,
@@ -55,11 +56,11 @@ class Ladder:
         layers: Layers,
         noise: Sensitivity,
         widths: Sequence[int],
-        prices: Prices,
-        flash_price: float,
+        cost_model: CostModel,
+        flash_cost: float,
     ) -> None:
-        self._layers, self._prices, self._noise = layers, prices, noise
-        self._widths, self._flash_price, self._scheme = widths, flash_price, layers.target.scheme
+        self._layers, self._cost_model, self._noise = layers, cost_model, noise
+        self._widths, self._flash_cost, self._scheme = widths, flash_cost, layers.target.scheme
         self._start = dict(self._scheme.adjust(graph, layers.base(graph)))
         self._open = layers.open(graph)
         self._nodes = [node for node in graph.nodes if not (node.is_constant or follows(node))]
@@ -81,46 +82,46 @@ class Ladder:
             for source in sources[node]:
                 self._returned[source] += noise.operands.get((node.name, RETURNED), 0.0) / len(sources[node])
 
-    def climb(self, choice: Choice, limits: Limits) -> list[Rung]:
-        """The first rung is `choice` itself."""
+    def steps_from(self, choice: Choice, limits: Limits) -> list[Step]:
+        """The first step is `choice` itself."""
         state = self._state(choice)
         cost, flash, _ = self._totals(state, self._nodes)
-        rungs = [Rung(choice, cost + self._flash_price * flash)]
-        steps = list(self._steps(limits))
+        steps = [Step(choice, cost + self._flash_cost * flash)]
+        options = list(self._changes(limits))
         near: dict[Node, list[int]] = defaultdict(list)
-        for index, (members, _) in enumerate(steps):
+        for index, (members, _) in enumerate(options):
             for node in self._touched(members):
                 near[node].append(index)
 
         def appraise(index: int) -> tuple[tuple[float, float], State, float, float]:
-            changes = steps[index][1](state)
+            changes = options[index][1](state)
             touched = self._touched(changes)
             kept = {node: state[node] for node in changes}
             before = self._totals(state, touched)
             state.update(changes)
-            dearer, larger, noisier = (a - b for a, b in zip(self._totals(state, touched), before, strict=True))
+            costlier, larger, noisier = (a - b for a, b in zip(self._totals(state, touched), before, strict=True))
             state.update(kept)
-            dearer += self._flash_price * larger
-            return (min(noisier, 0.0) / max(dearer, 1e-9), dearer), changes, dearer, larger
+            costlier += self._flash_cost * larger
+            return (min(noisier, 0.0) / max(costlier, 1e-9), costlier), changes, costlier, larger
 
-        queue = [(appraise(index)[0], index) for index in range(len(steps))]
+        queue = [(appraise(index)[0], index) for index in range(len(options))]
         heapq.heapify(queue)
         while queue:
             queued, index = heapq.heappop(queue)
-            rank, changes, dearer, larger = appraise(index)
-            price = rungs[-1].price + dearer
-            if not changes or price > limits.price or (larger > 0 and flash + larger > limits.flash):
+            rank, changes, costlier, larger = appraise(index)
+            total = steps[-1].total + costlier
+            if not changes or total > limits.total or (larger > 0 and flash + larger > limits.flash):
                 continue
             if rank > queued:
                 heapq.heappush(queue, (rank, index))
                 continue
             state.update(changes)
             flash += larger
-            rungs.append(Rung({node.name: precision for node, precision in changes.items()}, price))
-            quiet = (node for node in self._touched(changes) if len(self._reads[node]) <= _MOST_REPRICED)
+            steps.append(Step({node.name: precision for node, precision in changes.items()}, total))
+            quiet = (node for node in self._touched(changes) if len(self._reads[node]) <= _MOST_RECOSTED)
             for other in {index, *(other for node in quiet for other in near[node])}:
                 heapq.heappush(queue, (appraise(other)[0], other))
-        return rungs
+        return steps
 
     def cost(self, choice: Choice) -> float:
         return self._totals(self._state(choice), self._nodes)[0]
@@ -135,11 +136,11 @@ class Ladder:
     def _touched(self, nodes: Iterable[Node]) -> list[Node]:
         return list(dict.fromkeys(x for node in nodes for x in (node, *self._feeds[node])))
 
-    def _steps(self, limits: Limits) -> Iterator[tuple[Sequence[Node], Step]]:
+    def _changes(self, limits: Limits) -> Iterator[tuple[Sequence[Node], Change]]:
         groups: list[list[Node]] = [[node] for node in self._open]
         for source in self._nodes:
             readers = list(dict.fromkeys(reader for reader, _, _ in self._reads[source]))
-            groups += [readers, [source, *readers], *([source, reader] for reader in readers[:_MOST_REPRICED])]
+            groups += [readers, [source, *readers], *([source, reader] for reader in readers[:_MOST_RECOSTED])]
         # Layers that share a weight move together. At two precisions, it would be stored twice.
         families = defaultdict(list)
         for node in self._open:
@@ -171,8 +172,8 @@ class Ladder:
         for node in nodes:
             precision = state[node]
             if node.inputs:
-                cost += self._prices.layer(node, precision)
-                flash += self._prices.flash(node, precision.weights) - self._prices.flash(
+                cost += self._cost_model.layer(node, precision)
+                flash += self._cost_model.flash(node, precision.weights) - self._cost_model.flash(
                     node, self._start[node].weights
                 )
             if precision.weights:
@@ -180,26 +181,23 @@ class Ladder:
             if precision.activations == 8:
                 noise += self._constant_noise[node]
             if node.is_real and not isinstance(node.op, Join):
-                reads = [(self._read_at(state, x, index), share) for x, index, share in self._reads[node]]
+                reads = [
+                    (read_bits(self._scheme, x, index, state[x].activations or FLOAT_BITS), share)
+                    for x, index, share in self._reads[node]
+                ]
                 wanted = {bits for bits, _ in reads}
                 made = self._made_at(node, precision, wanted)
-                cost += self._prices.tensor(node, made)
-                cost += sum(self._prices.conversion(node, made, bits) for bits in wanted - {made})
+                cost += self._cost_model.tensor(node, made)
+                cost += sum(self._cost_model.conversion(node, made, bits) for bits in wanted - {made})
                 noise += sum(share for bits, share in reads if min(bits, made) == 8)
                 noise += self._returned.get(node, 0.0) if made == 8 else 0.0
         return cost, flash, noise
 
-    def _read_at(self, state: State, node: Node, index: int) -> int:
-        bits = state[node].activations
-        return (bits and self._scheme.operand_bits(node, index, bits)) or FLOAT_BITS
-
     def _made_at(self, node: Node, precision: Precision, wanted: set[int]) -> int:
-        """As quantize/widths.py will have it."""
-        own = precision.activations or FLOAT_BITS
-        wish = max(wanted | {own}) if node in self._returned or not wanted else max(wanted)
-        if own == FLOAT_BITS or not activations(node) or all(x.is_constant for _, x in activations(node)):
-            return own if own == FLOAT_BITS else wish
-        return self._scheme.result_bits(node, own, None if wish == FLOAT_BITS else wish) or FLOAT_BITS
+        if (own := precision.activations) is None:
+            return FLOAT_BITS
+        wish = wished_bits(own, max(wanted, default=0), node in self._returned)
+        return wish if all(x.is_constant for _, x in activations(node)) else made_bits(self._scheme, node, own, wish)
 
 
 def _weight(node: Node) -> Node:

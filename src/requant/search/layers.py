@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from requant.codegen.checks import asked_precisions, unsupported
+from requant.codegen.host import falls_back, host_precisions
 from requant.ir import Graph, Node
 from requant.ops import Join, Pin
+from requant.ops.boundary import parts_of
 from requant.options import Options, chosen
 from requant.precision import DYNAMIC, FLOAT, Precision
 from requant.quantize.precisions import assign_precisions, overridden
-from requant.quantize.sources import follows, sources_of
+from requant.quantize.sources import follows, returned, sources_of
 from requant.quantize.widths import activations
-from requant.recover.candidate import PrecisionOf
 from requant.targets.base import Target
 
 NARROW, WIDE = Precision(8, 8), Precision(16, 8)
@@ -23,9 +25,17 @@ Choice = Mapping[str, Precision]
 
 @dataclass(frozen=True)
 class Layers:
+    """As `Precisions`, it is what the options ask for."""
+
     target: Target
-    start: PrecisionOf  # What the options ask for.
     options: Options
+
+    def of(self, graph: Graph) -> dict[Node, Precision]:
+        """With "auto" as a8w8. A search changes no node that is FLOAT here, or overridden."""
+        asked = asked_precisions(graph, self.options)
+        if falls_back(self.target, self.options):
+            asked |= host_precisions(graph, unsupported(graph, asked, self.target))
+        return asked
 
     @property
     def has_floats(self) -> bool:
@@ -33,7 +43,7 @@ class Layers:
 
     def open(self, graph: Graph) -> list[Node]:
         """Those that round, and that no override, pinned encoding or rule of the target has settled."""
-        start = self.target.scheme.adjust(graph, self.start(graph))
+        start = self.target.scheme.adjust(graph, self.of(graph))
         narrow, wide = (assign_precisions(graph, default, self.options.overrides) for default in (NARROW, WIDE))
         # An input has its readers' width, unless it is returned as it is.
         sources, integer_edges = sources_of(graph), self._integer_edges(graph)
@@ -55,13 +65,13 @@ class Layers:
         return None if node.inputs and self.target.why_unsupported(node, wide) else wide
 
     def accepted(self, node: Node, precision: Precision) -> Precision:
-        """With 8-bit weights, if the target objects to the others in this layer."""
-        objects = precision.weights not in (8, None) and node.inputs and self.target.why_unsupported(node, precision)
-        return replace(precision, weights=8) if objects else precision
+        """With 8-bit weights, if the target lacks the others in this layer."""
+        lacking = precision.weights not in (8, None) and node.inputs and self.target.why_unsupported(node, precision)
+        return replace(precision, weights=8) if lacking else precision
 
     def base(self, graph: Graph) -> dict[Node, Precision]:
         """Before any choice. Where there are floats, rounding an edge that no integer kernel touches gains nothing."""
-        precisions = dict(self.start(graph))
+        precisions = self.of(graph)
         if self.has_floats:
             kept = {*self.open(graph), *self._integer_edges(graph)}
             for node in (*graph.inputs.values(), *returned(graph)):
@@ -74,24 +84,21 @@ class Layers:
         """Those that must not become floats."""
         edges = {**graph.inputs, **graph.outputs} if self.has_floats else {}
         named = [node for name, node in edges.items() if chosen(self.options.quantized_io, name)]
-        return {x for node in named for x in (node.inputs if isinstance(node.op, Join) else [node])}
-
-    def under(self, choice: Choice) -> PrecisionOf:
-        """A layer that a technique adds later is wide if the one that feeds it is."""
-
-        def precision_of(graph: Graph) -> dict[Node, Precision]:
-            precisions = self.base(graph)
-            for node in self.open(graph):
-                if node.name in choice:
-                    precisions[node] = self.accepted(node, choice[node.name])
-                elif any(precisions[operand].activations == 16 for operand in node.inputs):
-                    precisions[node] = self.widened(node) or NARROW
-            return precisions
-
-        return precision_of
+        return {x for node in named for x in parts_of(node)}
 
 
-def returned(graph: Graph) -> list[Node]:
-    """The real outputs, and the parts of those that are joined."""
-    parts = (x for node in graph.outputs.values() for x in (node.inputs if isinstance(node.op, Join) else [node]))
-    return list(dict.fromkeys(node for node in parts if node.is_real))
+@dataclass(frozen=True)
+class ChosenPrecisions:
+    """A search's choice. A layer that a technique adds later is wide if the one that feeds it is."""
+
+    layers: Layers
+    choice: Choice
+
+    def of(self, graph: Graph) -> dict[Node, Precision]:
+        precisions = self.layers.base(graph)
+        for node in self.layers.open(graph):
+            if node.name in self.choice:
+                precisions[node] = self.layers.accepted(node, self.choice[node.name])
+            elif any(precisions[operand].activations == 16 for operand in node.inputs):
+                precisions[node] = self.layers.widened(node) or NARROW
+        return precisions

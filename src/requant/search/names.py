@@ -9,11 +9,11 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from requant.ir import Graph, Node
 from requant.ir.graph import lineage
 from requant.precision import Precision
-from requant.recover.candidate import PrecisionOf
 from requant.search.layers import Layers
 
 EVERYTHING = "*"
@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 def written(layers: Iterable[Node], precisions: Mapping[Node, Precision]) -> dict[str, str]:
-    """Few entries from which `read` gives the same precisions."""
+    """Few entries that give the same precisions."""
     chains = _chains(layers)
     members: dict[str, list[Node]] = defaultdict(list)
     for node, chain in chains.items():
@@ -45,14 +45,17 @@ def written(layers: Iterable[Node], precisions: Mapping[Node, Precision]) -> dic
     return {name: str(entries[name]) for name in members if name in entries}
 
 
-def read(layers: Layers, entries: Mapping[str, str]) -> PrecisionOf:
-    parsed = {name: Precision.parse(precision) for name, precision in entries.items()}
+@dataclass(frozen=True)
+class NamedPrecisions:
+    """What a recipe's entries give."""
 
-    def precision_of(graph: Graph) -> dict[Node, Precision]:
-        named = {node: _narrowest(chain, parsed) for node, chain in _chains(layers.open(graph)).items()}
-        return layers.base(graph) | {node: precision for node, precision in named.items() if precision}
+    layers: Layers
+    entries: Mapping[str, str]
 
-    return precision_of
+    def of(self, graph: Graph) -> dict[Node, Precision]:
+        parsed = {name: Precision.parse(precision) for name, precision in self.entries.items()}
+        named = {node: _narrowest(chain, parsed) for node, chain in _chains(self.layers.open(graph)).items()}
+        return self.layers.base(graph) | {node: precision for node, precision in named.items() if precision}
 
 
 def idle(layers: Iterable[Node], entries: Iterable[str]) -> list[str]:
@@ -63,10 +66,10 @@ def idle(layers: Iterable[Node], entries: Iterable[str]) -> list[str]:
 
 def names_of(module: str) -> list[str]:
     """Those of a module and of its parents."""
-    return [name for path in lineage(module) for name in _spellings(path)]
+    return [name for path in lineage(module) for name in _patterns(path)]
 
 
-def _spellings(path: str, suffix: str = "") -> list[str]:
+def _patterns(path: str, suffix: str = "") -> list[str]:
     """With "*" for every number, for the first, and for none. One that starts the path stays: "*" is every layer."""
     return [_NUMBER.sub("*", path, count) + suffix for count in (0, 1)] + [path + suffix]
 
@@ -77,7 +80,7 @@ def _chains(layers: Iterable[Node]) -> dict[Node, list[str]]:
     for node in layers:
         module, kind = node.source.module, node.op.kind
         seen[module, kind] += 1
-        own = [*_spellings(module, f":{kind}"), *_spellings(module, f":{kind}#{seen[module, kind]}")]
+        own = [*_patterns(module, f":{kind}"), *_patterns(module, f":{kind}#{seen[module, kind]}")]
         chains[node] = [EVERYTHING, *names_of(module), *own]
     return chains
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -22,7 +22,9 @@ from requant.recover.improve import known_techniques
 from requant.search.names import EVERYTHING, names_of
 from requant.targets.base import Target
 
-_WAY_OUT = "Mend it, or compile without recipe= to get a new one."
+Kind = TypeVar("Kind", bound=BaseModel)
+
+_WAY_OUT = "Correct it, or compile without recipe= to get a new one."
 
 
 class Recipe(BaseModel, frozen=True, extra="forbid"):
@@ -30,7 +32,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     options: dict[str, Any]
     techniques: tuple[str, ...] = ()
     precisions: dict[str, str] = {}  # What "auto" chose.
-    balanced_wide: tuple[str, ...] | None = None  # See balancing.py.
+    balanced_wide: tuple[str, ...] | None = None  # See equalization.py.
     free_axes: bool = False  # Whether there were dynamic_shapes, which JSON cannot hold.
     architecture: str | None = None
 
@@ -39,6 +41,12 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
         unsearched = options.precision == "auto" and self.options.get("precision", "auto") != "auto"
         untried = options.effort != "fast" and self.options.get("effort") == "fast" and not self.techniques
         return bool(self.precisions) or not (unsearched or untried)
+
+    def saved(self, captured: Graph) -> dict[str, Any]:
+        """As the file holds it, with what tells its model from another."""
+        free_axes = not all(node.type.static for node in captured.inputs.values())
+        whole = self.model_copy(update={"free_axes": free_axes, "architecture": architecture(captured)})
+        return {"format_version": self.format_version} | whole.model_dump(exclude_defaults=True)
 
     def check(self, graph: Graph, target: Target) -> None:
         """Give this the captured graph."""
@@ -83,7 +91,7 @@ def architecture(graph: Graph) -> str:
     return f"{len(layers)} layers, {hashlib.sha256(repr(layers).encode()).hexdigest()[:12]}"
 
 
-def read_recipe(source: str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
+def read_recipe(source: str | os.PathLike[str] | Mapping[str, Any], kind: type[Kind]) -> Kind:
     """From a file, a saved folder or the file's parsed contents."""
     if not isinstance(source, str | os.PathLike | Mapping):
         raise Error(f"recipe is a {type(source).__name__}. Pass the path of a recipe.json.")
@@ -92,12 +100,14 @@ def read_recipe(source: str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
         if not isinstance(source, Mapping):
             path = Path(source, "recipe.json") if Path(source).is_dir() else Path(source)
             where = f"The recipe {path}"
-            return Recipe.model_validate(json.loads(path.read_bytes()))
-        return Recipe.model_validate(source)
+            return kind.model_validate(json.loads(path.read_bytes()))
+        return kind.model_validate(source)
     except OSError as error:
         raise DataError(f"{where} cannot be read: {error.strerror}. Pass the recipe.json of a saved folder.") from None
     except ValidationError as error:
         problem = error.errors()[0]
+        if problem["loc"] == ("llm",) and problem["type"] == "extra_forbidden":
+            raise DataError("This recipe is a language model's. Pass it to compile_llm.") from None
         place = "".join(f"{step}: " for step in problem["loc"])
         raise DataError(f"{where} is not one that requant reads: {place}{problem['msg']}. {_WAY_OUT}") from None
     except (ValueError, RecursionError) as error:

@@ -5,58 +5,56 @@ That is sound because each layer is fitted to its float inputs, whatever the oth
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
+from requant.data.dataset import Dataset
 from requant.ir import Builder, Graph, Node, Role, rewrite
-from requant.ir.evaluate import Feed
 from requant.precision import Precision
-from requant.recover.candidate import Effort, PrecisionOf
-from requant.recover.improve import Candidate, Judge, round_weights
-from requant.reset import Reset
-from requant.search.layers import Layers
+from requant.quantize.calibrated import Calibrated, Precisions
+from requant.recover.evaluator import Evaluator
+from requant.recover.improve import round_weights
+from requant.search.layers import NARROW, ChosenPrecisions, Layers
 
 
 class Roundings:
-    """With no `techniques`, the judge chooses them at the first width that is asked for."""
+    """With no `techniques`, the evaluator chooses them at the first width that is asked for."""
 
     def __init__(
         self,
-        exact: Candidate,
+        exact: Calibrated,
         layers: Layers,
-        fitting: Iterable[Feed | Reset],
-        effort: Effort,
+        calibration: Dataset,
         *,
-        judge: Judge | None = None,
+        evaluator: Evaluator | None = None,
         techniques: Sequence[str] | None = None,
     ) -> None:
         self.exact, self.techniques = exact, techniques
-        self._layers, self._fitting, self._effort, self._judge = layers, fitting, effort, judge
+        self._layers, self._calibration, self._evaluator = layers, calibration, evaluator
         self._open = layers.open(exact.graph)
         self._by_width: dict[int, dict[str, Node]] = {}
 
     def at(self, bits: int) -> dict[str, Node]:
         """The nodes, by name, of the graph in which every open layer has weights of this width."""
         if bits not in self._by_width:
-            # Beside 16-bit activations a bias has the least room, and the judge sees the weights' error alone.
-            wide = {node: self._layers.widened(node) for node in self._open}
-            choice = {node.name: Precision((wide[node] and wide[node].activations) or 8, bits) for node in wide}  # type: ignore[union-attr]
+            # Beside 16-bit activations a bias has the least room, and the evaluator sees the weights' error alone.
+            choice = {x.name: Precision((self._layers.widened(x) or NARROW).activations or 8, bits) for x in self._open}
             rounded = round_weights(
                 self.exact,
-                self._layers.under(choice),
+                ChosenPrecisions(self._layers, choice),
                 self._layers.target.scheme,
-                self._fitting,
-                self._judge,
+                self._calibration,
+                self._evaluator,
                 only=self.techniques,
-                effort=self._effort,
+                effort=self._layers.options.effort,
             )
             self.techniques = rounded.applied
             self._by_width[bits] = {node.name: node for node in rounded.graph.operations}
         return self._by_width[bits]
 
-    def under(self, precision_of: PrecisionOf) -> Candidate:
-        precisions = precision_of(self.exact.graph)
-        widths = {node.name: precisions[node].weights for node in self.exact.graph.operations}
+    def under(self, precisions: Precisions) -> Calibrated:
+        given = precisions.of(self.exact.graph)
+        widths = {node.name: given[node].weights for node in self.exact.graph.operations}
         settled = widths.keys() - {node.name for node in self._open}
 
         def take_rounded(builder: Builder, node: Node) -> Node | None:

@@ -14,18 +14,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from requant.data.dataset import Sample
 from requant.ir import Graph, Node, Op, Role
-from requant.ir.evaluate import Feed, Interpreter, round_to
+from requant.ir.evaluate import Interpreter, round_to
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Encoding
 from requant.ops import ChannelAffine, Conv, Gather, Opaque, Pin
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan
-from requant.quantize.sources import follows
+from requant.quantize.sources import follows, returned
 from requant.quantize.statistics import SATURATED
 from requant.quantize.widths import activations
-from requant.reset import Reset
-from requant.search.layers import returned
 
 RETURNED = -1  # In place of an operand's position: the node's own result, as the caller gets it.
 
@@ -46,7 +45,7 @@ class _Tap(Op):
         return self.call(*operands)
 
 
-def sensitivity(exact: Graph, plan: Plan, samples: Iterable[Feed | Reset], probes: int = 1) -> Sensitivity:
+def sensitivity(exact: Graph, plan: Plan, samples: Iterable[Sample], probes: int = 1) -> Sensitivity:
     """For the encodings in `plan`. Its graph is `exact`, with weights that may have been rounded since."""
     found = Sensitivity()
     roots = _roots(exact)

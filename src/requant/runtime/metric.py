@@ -7,10 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 
 from requant.errors import Error
 
 Metric = Callable[[Callable[..., Any]], float]
+
+
+class MetricResult(BaseModel, frozen=True):
+    """The user's own metric."""
+
+    float_model: float
+    program: float
+    max_drop: float
 
 
 def check_metric(metric: Metric | None, max_drop: float | None) -> None:
@@ -36,5 +45,7 @@ def scored_by(metric: Metric, model: Callable[..., Any], which: str) -> float:
     except (TypeError, ValueError, RuntimeError):
         raise Error(f"The metric returned a {type(result).__name__} for {which}. It must return one number.") from None
     if not math.isfinite(value):
-        raise Error(f"The metric returned {'NaN' if math.isnan(value) else 'infinity'} for {which}. Mend the metric.")
+        raise Error(
+            f"The metric returned {'NaN' if math.isnan(value) else 'infinity'} for {which}. Correct the metric."
+        )
     return value

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 
+from requant.data.dataset import Dataset
 from requant.ir.evaluate import Feed
 from requant.quantize.plan import Plan, make_plan
 from requant.quantize.ranges import RangePolicy
-from requant.reset import RESET, Reset
 from requant.simplify import mask_input_candidates
 
 _WAY_OUT = "Ranges from it will clip real inputs. Calibrate on a few dozen samples like those that the model will see."
 
 
-def calibration_warnings(samples: Iterable[Feed | Reset] | None, plan: Plan) -> list[str]:
+def calibration_warnings(samples: Dataset | None, plan: Plan) -> list[str]:
     graph = plan.graph
     carried = {state.input for state in graph.state}
     read = [name for name, node in graph.inputs.items() if name not in carried and graph.uses(node)]
@@ -23,13 +21,12 @@ def calibration_warnings(samples: Iterable[Feed | Reset] | None, plan: Plan) -> 
     zeros = {name for name in read if graph.inputs[name].is_real} - set(mask_input_candidates(graph))
     first: Feed = {}
     count, repeated = 0, bool(read)
-    for sample in samples or ():
-        if sample is not RESET:
-            first, count = first or sample, count + 1
-            zeros = {name for name in zeros if not sample[name].any()}
-            repeated = repeated and all(torch.equal(sample[name], first[name]) for name in read)
-            if not (zeros or repeated):
-                return []
+    for feed in samples.feeds() if samples else ():
+        first, count = first or feed, count + 1
+        zeros = {name for name in zeros if not feed[name].any()}
+        repeated = repeated and all(torch.equal(feed[name], first[name]) for name in read)
+        if not (zeros or repeated):
+            return []
     if not count or not make_plan(graph, plan.precisions, {}, plan.scheme, RangePolicy()).uncalibrated:
         return []  # No range comes from the data.
     if count == 1:  # One batch may hold the copies.

@@ -1,21 +1,17 @@
-"""What a program must reach, what it did reach, and how far a few samples can be trusted."""
+"""What a program must reach, and what it did reach."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from requant.recover.evaluator import Score
+from requant.options import Options
 
 AUTO_DB = 25.0  # What "auto" aims for when the user gave no budget.
+POOR_DB = 20.0  # Under this, a precision that the user chose gets a warning.
 
 # For what a pooled SQNR hides (recover/breakdown.py). Under this it warns, and a search aims a little higher.
 _FLOOR_DB, _FLOOR_ROOM_DB = 15.0, 3.0
-
-_MOST_MARGIN_DB = 5.0
-_DB_PER_NEPER = 10 / math.log(10)
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,10 @@ class Budget:
     min_sqnr: float | None = None
     max_drop: float | None = None
     max_flash: int | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> Budget:
+        return cls(options.min_sqnr, options.max_drop, options.max_flash)
 
     @property
     def binds_accuracy(self) -> bool:
@@ -72,21 +72,8 @@ class Budget:
         return max((figures.flash or 0) - self.max_flash, 0) if self.max_flash else 0
 
 
-def margin(score: Score) -> float:
-    """By how many dB other data is likely to be worse.
-
-    A few samples can hold most of the noise, and a small set tends to miss them. So each sample's noise is taken to
-    be log-normal, and the margin reaches to one standard error above that distribution's mean.
-    """
-    signal = score.signal.sum(0)
-    if not (signal > 0).any() or not score.noise[:, signal > 0].any():
-        return 0.0
-    shares = score.noise[:, signal > 0] / signal[signal > 0]
-    noise = shares[:, shares.sum(0).argmax()]
-    if (count := len(noise)) == 1:
-        return _MOST_MARGIN_DB
-    # Samples with next to no noise say nothing of the other tail.
-    logs = np.log(np.maximum(noise / noise.mean(), 0.01))
-    variance = logs.var(ddof=1)
-    error = math.sqrt(variance / count + variance**2 / (2 * count - 2))
-    return float(min(_DB_PER_NEPER * (max(logs.mean() + variance / 2, 0.0) + error), _MOST_MARGIN_DB))
+def least_sqnr(options: Options) -> float | None:
+    """Under this, a compile warns or is refused."""
+    if Budget.of(options).binds_accuracy:  # The user has said what is good enough.
+        return options.min_sqnr
+    return AUTO_DB if options.precision == "auto" else POOR_DB

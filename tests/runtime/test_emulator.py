@@ -1,7 +1,7 @@
 import pytest
 
 import requant
-from requant.report import emulator
+from requant.runtime import emulator
 from requant.targets.htp import qnn
 from tests.support.small_models import draws, linear
 

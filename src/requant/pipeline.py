@@ -1,0 +1,144 @@
+"""The stages of a compile, in their order."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection
+from functools import partial
+
+import torch
+
+from requant.codegen.build import build
+from requant.codegen.calibrated_range import calibrated_ranges
+from requant.codegen.checks import check_model, check_supported, refuse_overflow
+from requant.codegen.describe import describe
+from requant.compiled import Compiled
+from requant.data.dataset import Dataset
+from requant.errors import AccuracyWarning, DataError
+from requant.ir import Graph
+from requant.ir.trace import Trace
+from requant.options import Options
+from requant.quantize.calibrated import Calibrated
+from requant.quantize.calibration_data import calibration_warnings
+from requant.quantize.executors import BySample
+from requant.quantize.sensors import attach_sensors, fold_into_padded
+from requant.quantize.sqnr import sqnrs_so_far
+from requant.quantize.statistics import calibrate, mask_ranges
+from requant.recover.equalize import channel_axes, equalize
+from requant.recover.parts import sliced_axes, split_gains, split_outputs, split_uneven
+from requant.recover.splits import Splits
+from requant.report.gather import Diagnosis, gather
+from requant.report.tables import tables_of
+from requant.request import Request
+from requant.runtime.convert import file_inputs
+from requant.runtime.example import drawn, to_bytes
+from requant.runtime.folder import EXAMPLE, RECIPE, json_bytes
+from requant.runtime.validator import Validator
+from requant.search.decision import Decision, decide
+from requant.search.layers import Layers
+from requant.search.result import Result, enforce_budget
+from requant.search.search import cheapest
+from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
+from requant.targets.base import Target
+
+_LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one sample.
+
+
+def compile_model(request: Request) -> Compiled:
+    target, options, trace = request.target, request.options, request.trace
+
+    # Capture the model, and refuse what can be refused before the long work.
+    model, splits = request.capture()
+    check_model(model.graph, options)
+    validator = Validator(model, splits, options, request.metric)
+    feeder, sample = model.feeder, validator.traced[0]
+
+    # Rewrite the float graph into one that the target takes, and calibrate it.
+    graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
+    graph = trace.run(target.legalize, graph)
+    check_supported(graph, target, options)
+    start = calibrated(graph, splits.calibration, masks, target, request.device, trace)
+
+    def realize(decision: Decision, final: bool = True) -> Result:
+        """The one way from a recipe to measured files: plan, build, describe, run."""
+        given, passes = (options, trace) if final else (options.model_copy(update={"effort": "fast"}), Trace())
+        exact = passes("equalize_ranges", decision.exact.graph)
+        passes("round_weights", decision.rounded.graph)
+        plan = decision.rounded.plan(decision.precisions, target.scheme)
+        artifact = build(plan, target, given, passes, sample)
+        signature, ranges = feeder.signature, calibrated_ranges(plan, feeder.example)
+        manifest = describe(artifact, signature.inputs, signature.outputs, feeder.nesting, feeder.example, ranges)
+        return Result(decision, plan, artifact, validator.measure(manifest, artifact.files, exact))
+
+    # Choose precisions and techniques: by a search, or as the options or the recipe give them.
+    layers = Layers(target, options)
+    recipe = request.recipe if request.recipe and request.recipe.decides_for(options) else None
+    if searched := options.searches and recipe is None and splits.calibration is not None:
+        result = cheapest(start, layers, splits, realize)
+    else:
+        result = realize(decide(start, layers, splits, recipe))
+    enforce_budget(result, splits, options, searched=searched)
+
+    # Report, and add the files that let a board test the program and a later compile repeat it.
+    report = gather(result, _diagnose(result, validator, splits), model, splits, options)
+    if report.warning is not None:
+        warnings.warn(report.warning, AccuracyWarning, stacklevel=3)
+    runner = result.measurement.runner
+    runner.files = {
+        **runner.files,
+        RECIPE: json_bytes(result.decision.recipe.saved(model.graph)),
+        EXAMPLE: to_bytes(drawn(runner.manifest, file_inputs(runner.manifest, [sample]))),
+    }
+    return Compiled(runner, report, feeder.signature.output_tree)
+
+
+def simplified(
+    graph: Graph, samples: Dataset | None, target: Target, options: Options, trace: Trace
+) -> tuple[Graph, Collection[str]]:
+    """With the inputs that may be additive masks."""
+    graph = trace.run(split_gains, graph)
+    if options.inputs:
+        graph = trace.run(attach_sensors, graph, options.inputs, _open_ranges(samples, options))
+        graph = trace.run(fold_into_padded, trace.run(simplify, graph))
+    graph = trace.run(prune_channels, trace.run(simplify, graph), target.channel_multiple)
+    if (masks := mask_input_candidates(graph)) and samples is not None:
+        samples.check_finite(masks)
+        graph = trace.run(bound_mask_inputs, graph, mask_ranges(samples, masks))
+    return graph, masks
+
+
+def calibrated(
+    graph: Graph, samples: Dataset | None, masks: Collection[str], target: Target, device: torch.device, trace: Trace
+) -> Calibrated:
+    """With the rewrites that run at every effort, where a tensor's channels have very different ranges."""
+    if samples is None:
+        return Calibrated(graph, {})
+    samples.check_finite(masks)
+    axes = channel_axes(graph) | sliced_axes(graph)
+    statistics = calibrate(BySample(graph, samples, device), axes, partial(refuse_overflow, target))
+    split = trace.run(split_uneven, trace.run(split_outputs, graph, statistics), statistics)
+    if (even := trace.run(equalize, split, statistics)) is not graph:
+        statistics = calibrate(BySample(even, samples, device), channel_axes(even), description="Calibrating again")
+    return Calibrated(even, statistics, device)
+
+
+def _diagnose(result: Result, validator: Validator, splits: Splits) -> Diagnosis:
+    exact, quantized, measurement = result.decision.exact.graph, result.artifact.quantized, result.measurement
+    large = sum(node.data.size for node in quantized.nodes if node.is_constant) > _LARGE_MODEL
+    return Diagnosis(
+        measurement.emulator or validator.on_emulator(measurement.runner, exact),
+        sqnrs_so_far(exact, quantized, validator.traced[:1] if large else validator.traced),
+        tables_of(quantized) if result.artifact.target.tabulates else (),
+        calibration_warnings(splits.everything if splits.kind == "held-out" else splits.calibration, result.plan),
+    )
+
+
+def _open_ranges(samples: Dataset | None, options: Options) -> dict[str, tuple[float, float]]:
+    """The range of each input that is given a dtype and nothing else."""
+    names = [name for name, given in options.inputs.items() if given.scale is None and given.mean is None]
+    if not names:
+        return {}
+    if samples is None:
+        raise DataError(f"inputs gives {names[0]} no scale. Give it one, or pass calibration data.")
+    samples.check_finite()
+    return {name: (lowest, highest) for name, (lowest, _, highest) in mask_ranges(samples, names).items()}

@@ -1,1 +1,0 @@
-"""The passes in order: from a captured graph and samples to built files."""

@@ -1,0 +1,69 @@
+"""A decision that was built and measured, and its refusal if it misses the user's budget."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from requant.budget import Budget, Figures
+from requant.codegen.build import Artifact
+from requant.errors import Error, TooLargeError
+from requant.options import Options
+from requant.quantize.plan import Plan
+from requant.recover.splits import Splits
+from requant.recover.work import weight_count
+from requant.runtime.validator import Measurement
+from requant.search.decision import Decision
+from requant.search.sensitivity import limiting, sensitivity
+
+
+@dataclass(frozen=True)
+class Point:
+    cost: float
+    sqnr: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Result:
+    decision: Decision
+    plan: Plan
+    artifact: Artifact
+    measurement: Measurement
+    curve: tuple[Point, ...] = ()  # The choices that a search tried.
+
+    @property
+    def figures(self) -> Figures:
+        costs = self.artifact.costs
+        cycles, flash = sum(x.cycles or 0 for x in costs) or None, sum(x.flash_bytes or 0 for x in costs)
+        return replace(self.measurement.figures, cycles=cycles, flash=flash)
+
+
+def enforce_budget(result: Result, splits: Splits, options: Options, *, searched: bool) -> None:
+    budget, figures, graph = Budget.of(options), result.figures, result.decision.exact.graph
+    program = "The best program found" if searched else "The program"
+    automatic = "" if searched else ' Or let a search choose: precision="auto", without effort="fast" or a recipe.'
+    if budget.excess_flash(figures):
+        largest = sorted(graph.operations, key=weight_count, reverse=True)[:3]
+        raise TooLargeError(
+            f"{program} needs {figures.flash:,} bytes of flash, and max_flash allows {budget.max_flash:,}. "
+            f"The largest layers are in {'; '.join(dict.fromkeys(str(node.source) for node in largest))}. "
+            f"Allow more, or use a smaller model.{automatic}"
+        )
+    if not budget.binds_accuracy or budget.accurate(figures):
+        return
+    scored = len(splits.validation or ())
+    misses, samples = [], f"{scored:,} {splits.kind} sample{'s' * (scored != 1)}"
+    if budget.min_sqnr is not None and figures.sqnr is not None and figures.sqnr < budget.min_sqnr:
+        misses.append(
+            f"reaches {figures.sqnr:.2f} dB on {figures.basis or samples}, and min_sqnr is {budget.min_sqnr:g}"
+        )
+    if not replace(budget, min_sqnr=None).accurate(replace(figures, sqnr=None)):
+        misses.append(f"lowers the metric by {figures.drop:.6g}, and max_drop is {budget.max_drop:g}")
+    worst = limiting(graph, sensitivity(graph, result.plan, splits.validation.head(8))) if splits.validation else []
+    layers = ", ".join(f"{place} ({share:.0%} of the noise)" for place, share in worst)
+    limits = [name for name in ("overrides", "max_sram", "max_flash") if getattr(options, name)]
+    raise Error(
+        f"The budget cannot be met. {program} {'; it '.join(misses)}. "
+        + (f"The layers that limit it are {layers}. " if layers else "")
+        + f"Loosen {' or '.join(['the budget', *limits])}, or calibrate on more samples.{automatic}"
+    )
