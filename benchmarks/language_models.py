@@ -107,9 +107,8 @@ def float_onnx(subject):
     cpu = find_target("cpu")
     graph = cpu.legalize(as_rows(graph))
     graph = materialize(make_plan(graph, dict.fromkeys(graph.nodes, FLOAT), {}, cpu.scheme, RangePolicy()))
-    parts = build.build(graph, layout, cpu, Options(target="cpu"))
-    files = {name: data for _, built in parts for name, data in built.files.items()}
-    return LanguageModel(Runner(build.describe(graph, parts, cpu), files), layout)
+    artifact = build.build(graph, layout, cpu, Options(target="cpu"), [0])
+    return LanguageModel(Runner(build.manifest_of(artifact), artifact.files), layout)
 
 
 def cpu(subject, precision, kl, speed, exports=None):

@@ -25,6 +25,8 @@ from requant.targets.base import Target
 Kind = TypeVar("Kind", bound=BaseModel)
 
 _WAY_OUT = "Correct it, or compile without recipe= to get a new one."
+_OF_LLM = "is a language model's. Pass it to requant.compile_llm (--llm)."
+_NOT_OF_LLM = "is not a language model's. Pass it to requant.compile."
 
 
 class Recipe(BaseModel, frozen=True, extra="forbid"):
@@ -48,13 +50,16 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
         whole = self.model_copy(update={"free_axes": free_axes, "architecture": architecture(captured)})
         return {"format_version": self.format_version} | whole.model_dump(exclude_defaults=True)
 
-    def check(self, graph: Graph, target: Target) -> None:
-        """Give this the captured graph."""
+    def check_architecture(self, graph: Graph) -> None:
         if self.architecture not in (None, found := architecture(graph)):
             raise Error(
                 f"The recipe is for another architecture ({self.architecture}) than this model's ({found}). "
                 'Compile without recipe=, or delete its "architecture" line to use it all the same.'
             )
+
+    def check(self, graph: Graph, target: Target) -> None:
+        """Give this the captured graph."""
+        self.check_architecture(graph)
         known_techniques(self.techniques)
         if self.precisions and self.options.get("precision", "auto") != "auto":
             raise Error(
@@ -97,17 +102,18 @@ def read_recipe(source: str | os.PathLike[str] | Mapping[str, Any], kind: type[K
         raise Error(f"recipe is a {type(source).__name__}. Pass the path of a recipe.json.")
     where = "The recipe"
     try:
+        data = source
         if not isinstance(source, Mapping):
             path = Path(source, "recipe.json") if Path(source).is_dir() else Path(source)
             where = f"The recipe {path}"
-            return kind.model_validate(json.loads(path.read_bytes()))
-        return kind.model_validate(source)
+            data = json.loads(path.read_bytes())
+        if isinstance(data, Mapping) and ("llm" in data) != ("llm" in kind.model_fields):
+            raise DataError(f"{where} {_OF_LLM if 'llm' in data else _NOT_OF_LLM}")
+        return kind.model_validate(data)
     except OSError as error:
         raise DataError(f"{where} cannot be read: {error.strerror}. Pass the recipe.json of a saved folder.") from None
     except ValidationError as error:
         problem = error.errors()[0]
-        if problem["loc"] == ("llm",) and problem["type"] == "extra_forbidden":
-            raise DataError("This recipe is a language model's. Pass it to compile_llm.") from None
         place = "".join(f"{step}: " for step in problem["loc"])
         raise DataError(f"{where} is not one that requant reads: {place}{problem['msg']}. {_WAY_OUT}") from None
     except (ValueError, RecursionError) as error:
