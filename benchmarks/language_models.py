@@ -23,6 +23,7 @@ from benchmarks import harness, oracles
 from benchmarks.chips import U85
 from benchmarks.harness import Figure
 from benchmarks.resources import memory_with_children, own_peak_mib, timed
+from requant.ir.trace import Trace
 from requant.llm import build, source
 from requant.llm.layout import DECODE
 from requant.llm.model import LanguageModel
@@ -103,11 +104,11 @@ def common(subject, target, precision, kl, perplexity=None, agreement=None, expo
 
 def float_onnx(subject):
     """The same two graphs with float weights, and none of the rewrites."""
-    graph, layout = float_graph(source.open_decoder(subject.model, False), CONTEXT, CHUNK)
+    graph, layout = float_graph(source.open_decoder(subject.model, False), CONTEXT, CHUNK, Trace())
     cpu = find_target("cpu")
     graph = cpu.legalize(as_rows(graph))
     graph = materialize(make_plan(graph, dict.fromkeys(graph.nodes, FLOAT), {}, cpu.scheme, RangePolicy()))
-    artifact = build.build(graph, layout, cpu, Options(target="cpu"), [0])
+    artifact = build.build(graph, layout, cpu, Options(target="cpu"), [0], Trace())
     return LanguageModel(Runner(build.manifest_of(artifact), artifact.files), layout)
 
 

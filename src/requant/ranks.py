@@ -19,6 +19,7 @@ from torch import distributed
 Item = TypeVar("Item")
 
 _TIMEOUT = timedelta(seconds=60)  # For the other ranks to arrive.
+_LONGEST_PASS = timedelta(days=1)  # A rank with no sequence of its own waits for the whole of another's.
 _joined: Counter[str] = Counter()  # How often each piece of work has come up, and "alone".
 
 
@@ -41,7 +42,7 @@ class Ranks:
             return cls()
         _joined[work := digest()] += 1
         world = distributed.group.WORLD
-        store = distributed.PrefixStore(
+        store = distributed.PrefixStore(  # type: ignore[attr-defined]
             f"requant/{work}/{_joined[work]}", _launcher_store() if world is None else world.get_group_store()
         )
         # The first to write the outcome decides it for all.
@@ -50,7 +51,7 @@ class Ranks:
         with suppress(distributed.DistStoreError):
             store.wait(["outcome"], _TIMEOUT)
         if store.compare_set("outcome", "", "alone") == b"together":
-            return cls(index, count, distributed.ProcessGroupGloo(store, index, count))
+            return cls(index, count, distributed.ProcessGroupGloo(store, index, count, _LONGEST_PASS))
         _joined["alone"] += 1
         warnings.warn(
             f"Rank {index} compiles alone: the others did not arrive with the same model and samples in "
@@ -95,4 +96,4 @@ def _place() -> tuple[int, int]:
 
 @cache
 def _launcher_store() -> Any:
-    return next(distributed.rendezvous("env://"))[0]
+    return next(distributed.rendezvous("env://"))[0]  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from requant import ranks
+from requant.ir.trace import Trace
 from requant.llm import quantize
 from requant.llm.settings import Settings
 from requant.llm.source import open_decoder
@@ -17,11 +18,11 @@ from tests.support.device import DEVICE, Accelerator
 def quantized(monkeypatch):
     def run(layers, device):
         model = open_decoder(decoder(num_hidden_layers=layers, hidden_size=32, head_dim=8), False)
-        exported = float_graph(model, CONTEXT, CONTEXT // 2)  # Tracing takes no other mode beside its own.
+        exported = float_graph(model, CONTEXT, CONTEXT // 2, Trace())  # Tracing takes no other mode beside its own.
         monkeypatch.setattr(quantize, "float_graph", lambda *_: exported)
         with Accelerator() as accelerator:
             settings = Settings.checked("htp-sm8650", "a16w4", CONTEXT, None, None, device)
-            return quantize.quantize(model, [tokens(), tokens()[::-1]], settings), accelerator
+            return quantize.quantize(model, [tokens(), tokens()[::-1]], settings, Trace()), accelerator
 
     float_graph = quantize.float_graph
     return run
@@ -33,7 +34,7 @@ def test_the_work_moves_to_the_device_one_block_at_a_time(quantized):
     assert not unused.kinds
     assert {"_softmax", "_softmax_backward_data", "linalg_cholesky_ex", "round_"} <= shallow.kinds
     assert 0 < deep.peak < 1.1 * shallow.peak
-    assert on_device.spared == on_host.spared
+    assert on_device.kept == on_host.kept
     for ours, theirs in zip(on_device.graph.operations, on_host.graph.operations, strict=True):
         assert ours.type == theirs.type
         if isinstance(ours.op, Linear):

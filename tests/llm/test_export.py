@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import requant
+from requant.ir.trace import Trace
 from requant.llm.export import check, eager_logits, evaluate
 from requant.llm.quantize import float_graph
 from requant.llm.resize import resized
@@ -36,8 +37,8 @@ FAMILIES = {
 def test_a_family_equals_its_eager_self_with_its_rewrites(family):
     changes, rewrites = FAMILIES[family]
     model = open_decoder(decoder(family, **{"num_hidden_layers": 1} | changes), False)
-    graph, layout = float_graph(model, CONTEXT, CONTEXT // 2)
-    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], torch.device("cpu"), integer_cache=True)
+    graph, layout = float_graph(model, CONTEXT, CONTEXT // 2, Trace())
+    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], torch.device("cpu"), Trace(), integer_cache=True)
 
     assert rewritten.applied == rewrites
     assert len(rewritten.notes) == len(ALL) - len(rewrites)
@@ -57,8 +58,8 @@ def test_the_rewrites_spread_outliers():
         model.model.layers[0].self_attn.k_proj.weight[[3, 15]] *= 10
         model.model.layers[0].self_attn.q_proj.weight[[3, 15, 27, 39]] /= 10
         model.model.layers[0].self_attn.v_proj.weight[7] *= 100
-    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2)
-    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], torch.device("cpu"), integer_cache=True).graph
+    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2, Trace())
+    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], torch.device("cpu"), Trace(), integer_cache=True).graph
     before, after = (evaluate(x, layout.first_feed(tokens(layout.chunk))) for x in (graph, rewritten))
 
     for cached in layout.cache:
@@ -69,7 +70,7 @@ def test_the_rewrites_spread_outliers():
 
 def test_a_window_that_attention_is_not_told_of_is_refused():
     model = decoder("mistral", sliding_window=5, num_hidden_layers=1)
-    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2)
+    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2, Trace())
     unbounded = layout.model_copy(update={"masks": dict.fromkeys(layout.masks, CONTEXT)})
     with pytest.raises(requant.Error, match=r"MistralForCausalLM cannot be exported.*differ from the eager"):
         check(graph, unbounded, open_decoder(model, False), tokens())

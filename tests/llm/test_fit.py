@@ -7,11 +7,12 @@ import torch
 
 import requant
 from requant.ir.evaluate import CPU, Interpreter
-from requant.llm import fit
+from requant.ir.trace import Trace
 from requant.llm.quantize import float_graph
+from requant.llm.resize import by_block
 from requant.llm.source import open_decoder
 from requant.llm.texts import as_chat, filled, passages
-from requant.llm.widths import spare
+from requant.llm.widths import kept_at_8_bits, sensitivities
 from requant.ops import Linear
 from requant.quantize.statistics import Statistics, calibrate
 from requant.targets.registry import find_target
@@ -22,8 +23,8 @@ PASSAGES = [tokens(), tokens()[::-1]]
 
 
 def blocks_of(model):
-    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2)
-    return fit.by_block(graph, layout, PASSAGES, CPU)
+    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2, Trace())
+    return by_block(graph, layout, PASSAGES, CPU)
 
 
 def test_blocks_see_what_the_whole_graph_sees():
@@ -42,12 +43,12 @@ def test_the_layer_whose_error_matters_most_keeps_8_bits():
     with torch.no_grad():
         model.model.layers[1].mlp.down_proj.weight *= 20
     blocks = blocks_of(model)
-    found = fit.sensitivities(blocks)
+    found = sensitivities(blocks)
     assert found.keys() == {node.name for node in blocks.graph.nodes if isinstance(node.op, Linear)}
-    spared = spare(blocks.graph, found, find_target("tosa"))
-    assert "model.lm_head.linear" in spared
-    assert "model.model.layers.1.mlp.down_proj.linear" in spared
-    assert "model.model.layers.1.self_attn.o_proj.linear" not in spared
+    kept = kept_at_8_bits(blocks.graph, found, find_target("tosa").decoder)
+    assert "model.lm_head.linear" in kept
+    assert "model.model.layers.1.mlp.down_proj.linear" in kept
+    assert "model.model.layers.1.self_attn.o_proj.linear" not in kept
 
 
 def test_passages_fill_the_context_and_one_is_a_chat():

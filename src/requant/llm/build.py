@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
 
 from requant.codegen.boundary import Boundary
 from requant.codegen.build import Artifact, build_entries
 from requant.codegen.describe import describe
 from requant.data.nesting import Container, Nesting
-from requant.ir import Graph, rewrite
+from requant.ir import Graph
 from requant.ir.program import Leaf
 from requant.ir.trace import Trace
-from requant.llm.in_place import read_cache_in_place
 from requant.llm.layout import DECODE, PREFILL, Layout
-from requant.llm.resize import resized
+from requant.llm.resize import decode_graph
 from requant.llm.texts import Passage
 from requant.manifest import Manifest
 from requant.options import Options
 from requant.targets.base import Target
 
 
-def build(prefill: Graph, layout: Layout, target: Target, options: Options, text: Passage) -> Artifact:
+def build(prefill: Graph, layout: Layout, target: Target, options: Options, text: Passage, trace: Trace) -> Artifact:
     """The target's own check reads the start of `text`."""
-    # The rewrite also merges the reshapes that follow each other once there is one token. A node that only decode has
-    # is on cpu, where there is one shard.
-    entries = {PREFILL: prefill, DECODE: rewrite(resized(prefill, layout, 1), read_cache_in_place)}
-    feeds = {
-        entry: {name: torch.from_numpy(x) for name, x in layout.first_feed(np.resize(text, count).tolist()).items()}
-        for entry, count in ((PREFILL, layout.chunk), (DECODE, 1))
-        if target.checks_builds
-    }
+    # A node that only decode has is in a float cache's attention, and such a program has one shard.
+    entries = {PREFILL: prefill, DECODE: trace.run(decode_graph, prefill, layout)}
+    counts = {PREFILL: layout.chunk, DECODE: 1}
+    feeds = {entry: layout.first_feed(np.resize(text, count).tolist()) for entry, count in counts.items()}
     cache = [name for x in layout.cache for name in (x.input, x.output) if prefill.inputs[x.input].type.encoding]
     # With more effort a target would try other schedules, and each try compiles all the weights again.
     options = options.model_copy(update={"effort": "fast"})
-    return build_entries(entries, Boundary(integers=frozenset(cache)), target, options, Trace(), feeds)
+    return build_entries(entries, Boundary(integers=frozenset(cache)), target, options, trace, feeds)
 
 
 def manifest_of(artifact: Artifact) -> Manifest:

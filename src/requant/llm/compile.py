@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,15 @@ import torch
 from torch import nn
 
 from requant import memory
+from requant.codegen.build import Artifact
 from requant.errors import AccuracyWarning, Error
-from requant.ir.program import Part
+from requant.ir.trace import Trace
 from requant.llm import source
 from requant.llm.build import build, manifest_of
 from requant.llm.export import eager_logits
 from requant.llm.layout import DECODE, LAYOUT, PREFILL
 from requant.llm.model import LanguageModel
-from requant.llm.quantize import Quantized, quantize
+from requant.llm.quantize import quantize
 from requant.llm.report import Accuracy, Cycles, Report
 from requant.llm.settings import Settings
 from requant.llm.texts import Passage, as_chat, filled, passages, read_tokens
@@ -27,7 +29,7 @@ from requant.ops import Linear
 from requant.progress import bar, step
 from requant.runtime.folder import RECIPE, json_bytes
 from requant.runtime.runner import Runner
-from requant.targets.base import Built, StreamCheck
+from requant.targets.base import StreamCheck
 
 _HELD_OUT, _EVALUATED = 2, 16  # Passages.
 _WORST_KL = 0.25
@@ -92,23 +94,24 @@ def compile_llm(
     def read(given: Iterable[str], most: int, role: str) -> list[Passage]:
         return [x for x in passages(read_tokens(given, tokenizer, most, vocabulary, role), tokenizer, context) if x[1:]]
 
-    fitting = read(texts, settings.calibration_tokens + _HELD_OUT * context * (evaluation is None), "calibration")
+    calibration = read(texts, settings.calibration_tokens + _HELD_OUT * context * (evaluation is None), "calibration")
     if evaluation is not None:
         scored, measured_on = read(evaluation, _EVALUATED * context, "evaluation"), "evaluation"
-    elif held := min(max(len(fitting) // 4, len(fitting) - settings.calibration_tokens // context), _HELD_OUT):
-        fitting, scored, measured_on = fitting[:-held], fitting[-held:], "held-out"
+    elif held := min(max(len(calibration) // 4, len(calibration) - settings.calibration_tokens // context), _HELD_OUT):
+        calibration, scored, measured_on = calibration[:-held], calibration[-held:], "held-out"
     else:
-        scored, measured_on = fitting, "calibration"
+        scored, measured_on = calibration, "calibration"
 
-    chat = as_chat(fitting[0], tokenizer, context)
-    quantized = quantize(decoder, filled(fitting + chat, context), settings)
+    chat = as_chat(calibration[0], tokenizer, context)
+    trace = Trace()
+    quantized = quantize(decoder, filled(calibration + chat, context), settings, trace)
     memory.release()
     files = source.tokenizer_files(tokenizer)
     ends = source.stop_tokens(decoder, tokenizer)
     layout = quantized.layout.model_copy(update={"stop_tokens": ends, "tokenizer": tuple(files)})
     with step("Building"):
-        artifact = build(quantized.graph, layout, settings.target, settings.options, fitting[0])
-    parts, program = list(zip(artifact.parts, artifact.built, strict=True)), artifact.files
+        artifact = build(quantized.graph, layout, settings.target, settings.options, calibration[0], trace)
+    program = artifact.files
     asked = {"context": context, "cache_bits": settings.cache_bits, "calibration_tokens": settings.calibration_tokens}
     files |= {
         LAYOUT: json_bytes(layout.model_dump()),
@@ -120,8 +123,8 @@ def compile_llm(
         (torch.tensor(passage), torch.from_numpy(eager_logits(decoder, passage)), llm.logits([passage])[0])
         for passage in bar(scored, "Measuring accuracy")
     )
-    notes = [*quantized.notes, *(note for _, built in parts for note in built.notes)]
-    if check := StreamCheck.of(built for _, built in parts):
+    notes = [*quantized.notes, *artifact.notes]
+    if check := StreamCheck.of(artifact.built):
         notes.append(f"Each command stream {check}.")
     if measured_on == "calibration":
         notes.append(f"No text could be held out, so other text will do worse. Give {4 * context:,} tokens or more.")
@@ -138,10 +141,10 @@ def compile_llm(
         "cache_bits": settings.cache_bits,
         "engine": next(iter(settings.target.engines.values())),
         "measured_on": measured_on,
-        "calibration_tokens": sum(map(len, fitting)),
+        "calibration_tokens": sum(map(len, calibration)),
         "rewrites": quantized.rewrites,
-        "layers_at_8_bits": quantized.spared,
-        "cycles_per_token": _cycles(quantized, parts),
+        "layers_at_8_bits": quantized.kept,
+        "cycles_per_token": _cycles(artifact, layout.chunk),
         "files": {file: len(data) for file, data in sorted(program.items())},
         "notes": tuple(dict.fromkeys(notes)),
         "warning": _warning(accuracy),
@@ -161,15 +164,15 @@ def _warning(accuracy: Accuracy) -> str | None:
     )
 
 
-def _cycles(quantized: Quantized, parts: list[tuple[Part, Built]]) -> Cycles | None:
-    cost = parts[0][1].cost
+def _cycles(artifact: Artifact, chunk: int) -> Cycles | None:
+    cost = artifact.costs[0]
     if not (cost.cycles and cost.milliseconds):
         return None
-    prefill, decode = (
-        sum(x.cost.cycles or 0 for part, x in parts if part.entry == entry) for entry in (PREFILL, DECODE)
-    )
-    weights = [node.inputs[1] for node in quantized.graph.operations if isinstance(node.op, Linear)]
+    cycles: Counter[str] = Counter()
+    for part, own in zip(artifact.parts, artifact.costs, strict=True):
+        cycles[part.entry] += own.cycles or 0
+    weights = [node.inputs[1] for node in artifact.quantized.operations if isinstance(node.op, Linear)]
     bits = sum(x.data.size * (x.encoding.codes.high - x.encoding.codes.low).bit_length() for x in weights)
     seconds = bits / 8 / cost.figures["weight_bytes_per_second"]
     floor = round(seconds * 1000 * cost.cycles / cost.milliseconds)
-    return Cycles(prefill=prefill // quantized.layout.chunk, decode=decode, floor=floor)
+    return Cycles(prefill=cycles[PREFILL] // chunk, decode=cycles[DECODE], floor=floor)

@@ -148,9 +148,9 @@ def export(decoder: Any, context: int, chunk: int) -> tuple[Graph, Layout]:
     )
 
 
-def evaluate(graph: Graph, feed: Mapping[str, Array]) -> dict[str, Array]:
+def evaluate(graph: Graph, feed: Mapping[str, Array | Tensor]) -> dict[str, Array]:
     with torch.no_grad():
-        outputs = Interpreter(graph)({name: torch.from_numpy(array) for name, array in feed.items()})
+        outputs = Interpreter(graph)({name: torch.as_tensor(array) for name, array in feed.items()})
     return {name: tensor.numpy() for name, tensor in outputs.items()}
 
 

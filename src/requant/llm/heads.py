@@ -7,7 +7,7 @@ The places are found by following channel numbers back from attention's two prod
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from requant.llm.positions import positional
 from requant.llm.rotate import UnsuitedError, product, rotation, with_weights
 from requant.numerics.encoding import Array
 from requant.ops import Add, ChannelAffine, Concat, Linear, MatMul, Mul, Permute, Reshape, Scale, Slice, Sub
+from requant.quantize.executors import ByBlock
 
 _MOVES = Concat | Permute | Reshape | Slice
 _WIDEST_GAIN = 16.0
@@ -45,6 +46,16 @@ def rotate_values(graph: Graph, layout: Layout) -> Graph:
         weight, bias = (operand.values for operand in output.inputs[1:])
         layers[output.name] = product(weight.reshape(-1, cached.width), turn.T).reshape(weight.shape), bias
     return with_weights(graph, layers)
+
+
+def key_peaks(executor: ByBlock, layout: Layout) -> dict[str, Array]:
+    def add(_: str, __: Node, value: Tensor, so_far: Array | None) -> Array:
+        peaks: Array = np.maximum(value[0].abs().amax(2).cpu().numpy(), 0 if so_far is None else so_far)
+        return peaks
+
+    merge: Callable[[Array, Array], Array] = np.maximum
+    keys = {x.output: [executor.graph.outputs[x.output].name] for x in layout.cache if x.axis == 3}
+    return dict(executor.collect(keys, add, merge, "Measuring keys"))
 
 
 def equalize_keys(graph: Graph, layout: Layout, peaks: Mapping[str, Array]) -> Graph:

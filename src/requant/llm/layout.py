@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Self
 
 import numpy as np
+import torch
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, model_validator
 
+from requant.ir.evaluate import Feed
 from requant.numerics.encoding import Array
 
 LAYOUT = "language_model.json"
@@ -59,10 +61,10 @@ class Layout(BaseModel, frozen=True):
         masks = {name: ((ages >= 0) & (ages < window))[None, None] for name, window in self.masks.items()}
         return {TOKENS: np.array([tokens], np.int32), POSITIONS: positions[None], **masks}
 
-    def first_feed(self, tokens: Sequence[int]) -> dict[str, Array]:
+    def first_feed(self, tokens: Sequence[int]) -> Feed:
         """All inputs of a float graph, for the first tokens of a text."""
-        empty = {x.input: np.zeros(x.shape(self.context - len(tokens)), np.float32) for x in self.cache}
-        return self.feed(tokens, 0) | empty
+        empty = {x.input: torch.zeros(x.shape(self.context - len(tokens))) for x in self.cache}
+        return {name: torch.from_numpy(x) for name, x in self.feed(tokens, 0).items()} | empty
 
 
 class Conversation:

@@ -71,5 +71,4 @@ def tabulate_positions(graph: Graph, layout: Layout) -> Graph:
         indices = builder.add(Reshape((chunk,)), builder.copy(positions))
         return builder.add(Reshape(node.shape), builder.add(Gather(0), builder.constant(table), indices))
 
-    made = builder.replay(graph, visit)
-    return builder.finish({name: made[node] for name, node in graph.outputs.items()})
+    return builder.transform(graph, visit)

@@ -11,15 +11,16 @@ from typing import Any
 from requant.codegen.checks import refuse_uncalibrated, unsupported
 from requant.errors import UnsupportedError
 from requant.ir import Graph
+from requant.ir.trace import Trace
 from requant.llm.export import check, export
-from requant.llm.fit import by_block, sensitivities
 from requant.llm.layout import Layout
 from requant.llm.positions import tabulate_positions
+from requant.llm.resize import by_block
 from requant.llm.rewrites import rewrite_for_accuracy
 from requant.llm.rows import as_rows
 from requant.llm.settings import Settings
 from requant.llm.texts import Passage
-from requant.llm.widths import pin_cache, precisions_for, scheme_for, spare
+from requant.llm.widths import kept_at_8_bits, pin_cache, precisions_for, sensitivities
 from requant.ops import Linear
 from requant.progress import step
 from requant.quantize.materialize import materialize
@@ -28,9 +29,8 @@ from requant.quantize.ranges import RangePolicy
 from requant.quantize.statistics import Statistics, calibrate
 from requant.recover.rounding import Limits, fit, with_rounded
 from requant.simplify import simplify
-from requant.targets.onnx.schemes import BLOCK
 
-_WEIGHED_PASSAGES = 4
+_SENSITIVITY_PASSAGES = 4
 # One pass serves every layer, since a block's Hessians are dropped before the next block's are gathered.
 _LIMITS = Limits(moment_bytes=math.inf, weights=1 << 22, every_row=True)
 
@@ -40,33 +40,35 @@ class Quantized:
     graph: Graph
     layout: Layout
     rewrites: tuple[str, ...]
-    spared: tuple[str, ...]  # The modules that keep 8 bits where the others have 4.
+    kept: tuple[str, ...]  # The modules that keep 8 bits where the others have 4.
     notes: tuple[str, ...]
 
 
-def float_graph(decoder: Any, context: int, chunk: int) -> tuple[Graph, Layout]:
+def float_graph(decoder: Any, context: int, chunk: int, trace: Trace) -> tuple[Graph, Layout]:
     graph, layout = export(decoder, context, chunk)
-    return simplify(tabulate_positions(graph, layout)), layout
+    return trace.run(simplify, trace.run(tabulate_positions, trace("export", graph), layout)), layout
 
 
-def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Quantized:
+def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trace: Trace) -> Quantized:
     target, bits = settings.target, settings.cache_bits
     with step("Exporting"):
-        graph, layout = float_graph(decoder, settings.context, settings.chunk)
-        prepared = target.legalize(graph)
-        _refuse_operators(decoder, prepared, settings)
-        check(prepared, layout, decoder, passages[0])
-    rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, integer_cache=bits is not None)
-    graph = prepared = target.legalize(as_rows(rewritten.graph))  # Both names, to free the earlier weights.
+        graph, layout = float_graph(decoder, settings.context, settings.chunk, trace)
+        legal = trace.run(target.legalize, graph)
+        _refuse_operators(decoder, legal, settings)
+        check(legal, layout, decoder, passages[0])
+    rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, trace, integer_cache=bits is not None)
+    # Both names, to free the earlier weights.
+    graph = legal = trace.run(target.legalize, trace.run(as_rows, rewritten.graph))
 
-    on, scheme = partial(by_block, graph, layout, device=settings.device), scheme_for(target, bits)
+    on, scheme = partial(by_block, graph, layout, device=settings.device), target.decoder_scheme(bits)
     narrow = settings.precision.weights == 4
-    spared = spare(graph, sensitivities(on(passages[:_WEIGHED_PASSAGES])), target) if narrow else set()
+    kept: set[str] = set()
+    if narrow:
+        kept = kept_at_8_bits(graph, sensitivities(on(passages[:_SENSITIVITY_PASSAGES])), target.decoder)
     statistics: dict[str, Statistics] = {}
 
     def plan(graph: Graph) -> Plan:
-        precisions = precisions_for(graph, target, settings.precision, spared)
-        return make_plan(graph, precisions, statistics, scheme, RangePolicy())
+        return make_plan(graph, precisions_for(graph, settings, kept), statistics, scheme, RangePolicy())
 
     if plan(graph).uncalibrated:  # A CPU seldom needs a range.
         # 16-bit activations are never clipped, so their ends matter most. The cache is seen whole.
@@ -74,25 +76,26 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings) -> Q
         statistics = calibrate(on(passages), thinned=thinned if settings.precision.activations == 16 else ())
     if bits is not None:
         graph, statistics = pin_cache(graph, layout, statistics, scheme, bits)
+        trace("pin_cache", graph)
     exact = plan(graph)
-    fitting = passages if narrow else passages[::-2]  # At 8 bits half will do. The last is the chat.
-    final = plan(with_rounded(exact, fit(exact, on(fitting), limits=_LIMITS)))
+    rounding = passages if narrow else passages[::-2]  # At 8 bits half will do. The last is the chat.
+    final = plan(trace.run(with_rounded, exact, fit(exact, on(rounding), limits=_LIMITS)))
     refuse_uncalibrated(final.uncalibrated)
-    modules = tuple(node.source.module.removeprefix("model.") for node in graph.operations if node.name in spared)
+    modules = tuple(node.source.module.removeprefix("model.") for node in graph.operations if node.name in kept)
     notes = [*rewritten.notes, *final.notes]
     if floats := [
         node for node in graph.operations if isinstance(node.op, Linear) and not exact.precisions[node].weights
     ]:
         notes.append(
-            f"{len(floats)} layers stay in float, since their widths are no multiple of {BLOCK}. "
+            f"{len(floats)} layers stay in float, since their widths are no multiple of {target.decoder.block}. "
             f"The first is in {floats[0].source}."
         )
-    return Quantized(materialize(final), layout, rewritten.applied, modules, tuple(notes))
+    return Quantized(trace.run(materialize, final), layout, rewritten.applied, modules, tuple(notes))
 
 
 def _refuse_operators(decoder: Any, graph: Graph, settings: Settings) -> None:
     target = settings.target
-    found = unsupported(graph, precisions_for(graph, target, settings.precision, set()), target)
+    found = unsupported(graph, precisions_for(graph, settings), target)
     if firsts := {node.op.kind: node for node in reversed(list(found))}:
         lines = "".join(f"  {kind} in {node.source}: {found[node]}\n" for kind, node in firsts.items())
         raise UnsupportedError(

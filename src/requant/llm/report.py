@@ -87,7 +87,7 @@ class Report(Accuracy, frozen=True):
         if cycles := self.cycles_per_token:
             lines += [
                 f"Cycles a token, by Vela's estimate: {cycles.decode:,} in decode, {cycles.prefill:,} in prefill",
-                f"The floor of reading the weights once: {cycles.floor:,} cycles",
+                f"The bandwidth bound, for reading the weights once: {cycles.floor:,} cycles",
             ]
         lines += [f"Rewrites: {', '.join(self.rewrites) or 'none'}"]
         lines += [f"Layers kept at 8 bits: {len(self.layers_at_8_bits)}"] * bool(self.layers_at_8_bits)

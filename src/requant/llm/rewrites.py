@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from requant.ir import Graph
+from requant.ir.trace import Trace
 from requant.llm.export import agree, evaluate
-from requant.llm.fit import by_block, key_peaks
-from requant.llm.heads import equalize_keys, rotate_values
+from requant.llm.heads import equalize_keys, key_peaks, rotate_values
 from requant.llm.layout import LOGITS, Layout
+from requant.llm.resize import by_block
 from requant.llm.rotate import UnsuitedError, rotate_stream
 from requant.llm.texts import Passage
 
@@ -26,15 +27,21 @@ class Rewritten:
 
 
 def rewrite_for_accuracy(
-    graph: Graph, layout: Layout, passages: Sequence[Passage], device: torch.device, *, integer_cache: bool
+    graph: Graph,
+    layout: Layout,
+    passages: Sequence[Passage],
+    device: torch.device,
+    trace: Trace,
+    *,
+    integer_cache: bool,
 ) -> Rewritten:
     rewrites: dict[str, Callable[[Graph], Graph]] = {
-        "residual rotation": rotate_stream,
-        "value rotation": lambda graph: rotate_values(graph, layout),
+        "residual rotation": lambda graph: trace.run(rotate_stream, graph),
+        "value rotation": lambda graph: trace.run(rotate_values, graph, layout),
     }
     if integer_cache:
         peaks = key_peaks(by_block(graph, layout, passages[:_KEY_PASSAGES], device), layout)
-        rewrites["key equalization"] = lambda graph: equalize_keys(graph, layout, peaks)
+        rewrites["key equalization"] = lambda graph: trace.run(equalize_keys, graph, layout, peaks)
     feed = layout.first_feed(passages[0][: layout.chunk])
     expected = evaluate(graph, feed)[LOGITS]
     applied, notes = [], []

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from requant.ir import Builder, Graph, Node
-from requant.ops import ChannelAffine, Linear, Normalize, Permute, Reshape
+from requant.ops import Linear, Move, Permute, Reshape, SingleAxis
 from requant.ops.elementwise import Elementwise
 from requant.ops.spatial import CHANNELS_LAST
 
@@ -28,12 +28,14 @@ def as_rows(graph: Graph) -> Graph:
         if not (node.rank == 3 and node.shape[0] == 1 and _takes_rows(node)):
             return builder.copy(node, list(map(restored, node.inputs, operands)))
         rows = (builder.add(Reshape(x.shape[1:]), x) if x.rank == 3 else x for x in operands)
-        return builder.add(replace(op, axis=1) if isinstance(op, Normalize | ChannelAffine) else op, *rows)
+        return builder.add(replace(op, axis=op.axis - 1) if isinstance(op, SingleAxis) else op, *rows)
 
     made = builder.replay(graph, visit)
     return builder.finish({name: restored(node, made[node]) for name, node in graph.outputs.items()})
 
 
 def _takes_rows(node: Node) -> bool:
-    op = node.op
-    return op.axis == 2 if isinstance(op, Normalize | ChannelAffine) else isinstance(op, Linear | Elementwise)
+    """Whether it computes, and only carries the batch axis along."""
+    batch = node.operand_axes(0) or {}
+    computes = isinstance(node.op, Linear | Elementwise | SingleAxis) and not isinstance(node.op, Move)
+    return computes and {node.inputs[index].rank for index in batch} == {3}

@@ -1,82 +1,83 @@
-"""The widths of a language model's tensors: its cache, its layers, and where they differ from a target's usual ones."""
+"""The widths of a language model's tensors: its cache, and which layers keep 8 bits where the others have 4."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from requant.ir import Builder, Graph, Node, Role
-from requant.llm.layout import Layout
-from requant.numerics.encoding import Array, Codes, Encoding
-from requant.ops import Linear, MatMul, Pin
+from requant.llm.layout import LOGITS, TOKENS, Layout
+from requant.llm.settings import Settings
+from requant.ops import Linear, Pin
 from requant.precision import FLOAT, Precision
+from requant.progress import bar
+from requant.quantize.executors import ByBlock
 from requant.quantize.ranges import RangePolicy
 from requant.quantize.scheme import Scheme
 from requant.quantize.statistics import Statistics
-from requant.targets.base import Target
-from requant.targets.cpu.scheme import CpuScheme
-from requant.targets.cpu.target import CpuTarget
-from requant.targets.htp.scheme import HtpScheme
-from requant.targets.htp.target import HtpTarget
-from requant.targets.onnx.schemes import BLOCK, block_scales, in_blocks
-
-# Of the weights that would have 4 bits, this share keeps 8. A CPU needs less, since its cache is float, and its speed
-# goes with the bytes that it reads.
-_SPARED, _SPARED_ON_CPU = 0.2, 0.1
-_LONG_BLOCK = 128  # 8 bits need fewer scales, and the kernel is then a quarter faster. A row's last may be short.
+from requant.reset import RESET
+from requant.targets.base import DecoderSupport
 
 
-class _CpuBlocks(CpuScheme):
-    """At 8 bits too, the kernel for blocks: it quantizes activations by the block, and so bears their outliers."""
-
-    def weight_encoding(self, node: Node, precision: Precision, smallest_scales: Array) -> Encoding:
-        codes = Codes.full(precision.weights or 8)
-        scales = block_scales(node, codes)
-        if precision.weights == 4 or node.inputs[0].shape[-1] < 4 * _LONG_BLOCK:
-            return in_blocks(codes, scales)
-        starts = np.arange(0, scales.shape[1], _LONG_BLOCK // BLOCK)
-        return replace(in_blocks(codes, np.maximum.reduceat(scales, starts, 1)), block=_LONG_BLOCK)
-
-
-class _HtpByteCache(HtpScheme):
-    """The HTP multiplies 16 bits by 8, so attention reads the cache as it is."""
-
-    def operand_bits(self, node: Node, index: int, bits: int) -> int | None:
-        return 8 if isinstance(node.op, MatMul) and index == 1 else bits
-
-
-def scheme_for(target: Target, cache_bits: int | None) -> Scheme:
-    if isinstance(target, CpuTarget):
-        return _CpuBlocks()
-    return _HtpByteCache(target.chip) if isinstance(target, HtpTarget) and cache_bits == 8 else target.scheme
-
-
-def precisions_for(graph: Graph, target: Target, asked: Precision, spared: set[str]) -> dict[Node, Precision]:
-    """Only the linear layers that are not `spared` have fewer than 8 bits. On a CPU all else is float."""
+def precisions_for(graph: Graph, settings: Settings, kept: Container[str] = ()) -> dict[Node, Precision]:
+    """Only the linear layers that are not `kept` have fewer than 8 bits."""
+    asked, block = settings.precision, settings.target.decoder.block
 
     def choose(node: Node) -> Precision:
         linear = isinstance(node.op, Linear)
-        precision = asked if linear and node.name not in spared else replace(asked, weights=8)
-        if not isinstance(target, CpuTarget):
+        precision = asked if linear and node.name not in kept else replace(asked, weights=8)
+        if block is None:
             return precision
-        return replace(precision, activations=None) if linear and node.inputs[0].shape[-1] % BLOCK == 0 else FLOAT
+        return replace(precision, activations=None) if linear and node.inputs[0].shape[-1] % block == 0 else FLOAT
 
     return {node: choose(node) for node in graph.nodes}
 
 
-def spare(graph: Graph, sensitivities: Mapping[str, float], target: Target) -> set[str]:
-    """The layers that gain most from 8 bits for each weight, and on an NPU the head."""
+def sensitivities(executor: ByBlock) -> dict[str, float]:
+    """For each linear layer, up to one factor, the KL that rounding its weights adds.
+
+    The gradient of a sampled token's loss estimates the Fisher information of each output. An output's noise goes with
+    the energy of its weights and of the input.
+    """
+    found: defaultdict[str, float] = defaultdict(float)
+
+    def observe(node: Node, operands: Sequence[Tensor], value: Tensor) -> None:
+        if isinstance(node.op, Linear) and value.requires_grad:
+            inputs, weights = (x.detach().square().mean(-1) * x.shape[-1] ** 0.5 for x in operands[:2])
+
+            def note(gradient: Tensor) -> None:
+                found[node.name] += float((gradient.square() @ weights * inputs).sum())
+
+            value.register_hook(note)  # type: ignore[no-untyped-call]
+
+    ranks = executor.join("sensitivities")
+    for feed in bar([x for x in executor.share(ranks) if x is not RESET], "Measuring sensitivity"):
+        tokens = feed[TOKENS][0]
+        chances = torch.rand(len(tokens), 1, generator=torch.Generator().manual_seed(int(tokens.sum())))
+
+        def loss(logits: Tensor, chances: Tensor = chances) -> Tensor:
+            drawn = torch.searchsorted(logits[0].detach().softmax(1).cumsum(1), chances.to(logits))
+            return torch.nn.functional.cross_entropy(logits[0], drawn[:, 0].clamp(max=logits.shape[2] - 1))
+
+        executor.backward(feed, LOGITS, loss, observe)
+    shares = list(ranks.gather(found))
+    return {name: sum(share[name] for share in shares) for name in set().union(*shares)}
+
+
+def kept_at_8_bits(graph: Graph, sensitivities: Mapping[str, float], support: DecoderSupport) -> set[str]:
+    """The layers that gain most from 8 bits for each weight."""
     *layers, head = (node for node in graph.operations if isinstance(node.op, Linear))
     sizes = {node.name: node.inputs[1].data.size for node in layers}
-    spared, share = (set(), _SPARED_ON_CPU) if isinstance(target, CpuTarget) else ({head.name}, _SPARED)
-    room = share * sum(sizes.values())
+    kept, room = {head.name} if support.keeps_head else set(), support.kept_share * sum(sizes.values())
     for name in sorted(sizes, key=lambda name: -sensitivities.get(name, 0.0) / sizes[name]):
         if sizes[name] <= room:
-            spared.add(name)
+            kept.add(name)
             room -= sizes[name]
-    return spared
+    return kept
 
 
 def pin_cache(
