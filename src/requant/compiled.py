@@ -8,8 +8,7 @@ from pathlib import Path
 
 from torch.utils import _pytree as pytree
 
-from requant.report.html import page
-from requant.report.report import Report
+from requant.report.report import Report, page
 from requant.runtime.example import from_bytes, to_bytes, tried
 from requant.runtime.folder import EXAMPLE, PAGE, REPORT, json_bytes, write_folder
 from requant.runtime.formats import with_formats

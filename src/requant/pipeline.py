@@ -9,7 +9,6 @@ from functools import partial
 import torch
 
 from requant.codegen.build import build
-from requant.codegen.calibrated_range import calibrated_ranges
 from requant.codegen.checks import check_model, check_supported, refuse_overflow
 from requant.codegen.describe import describe
 from requant.compiled import Compiled
@@ -18,15 +17,14 @@ from requant.errors import AccuracyWarning, DataError
 from requant.ir import Graph
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.quantize.calibrated import Calibrated
-from requant.quantize.calibration_data import calibration_warnings
 from requant.quantize.executors import BySample
+from requant.quantize.plan import Calibrated
 from requant.quantize.sensors import attach_sensors, fold_into_padded
 from requant.quantize.sqnr import sqnrs_so_far
 from requant.quantize.statistics import calibrate, mask_ranges
 from requant.recover.equalize import channel_axes, equalize
 from requant.recover.parts import sliced_axes, split_gains, split_outputs, split_uneven
-from requant.recover.splits import Splits
+from requant.recover.splits import Splits, calibration_warnings
 from requant.report.gather import Diagnosis, gather
 from requant.report.tables import tables_of
 from requant.request import Request
@@ -51,7 +49,7 @@ def compile_model(request: Request) -> Compiled:
     model, splits = request.capture()
     check_model(model.graph, options)
     validator = Validator(model, splits, options, request.metric)
-    feeder, sample = model.feeder, validator.traced[0]
+    feeder, signature, sample = model.feeder, model.feeder.signature, validator.traced[0]
 
     # Rewrite the float graph into one that the target takes, and calibrate it.
     graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
@@ -66,8 +64,7 @@ def compile_model(request: Request) -> Compiled:
         passes("round_weights", decision.rounded.graph)
         plan = decision.rounded.plan(decision.precisions, target.scheme)
         artifact = build(plan, target, given, passes, sample)
-        signature, ranges = feeder.signature, calibrated_ranges(plan, feeder.example)
-        manifest = describe(artifact, signature.inputs, signature.outputs, feeder.nesting, feeder.example, ranges)
+        manifest = describe(artifact, signature.inputs, signature.outputs, feeder.nesting, feeder.example, plan)
         return Result(decision, plan, artifact, validator.measure(manifest, artifact.files, exact))
 
     # Choose precisions and techniques: by a search, or as the options or the recipe give them.
@@ -89,7 +86,7 @@ def compile_model(request: Request) -> Compiled:
         RECIPE: json_bytes(result.decision.recipe.saved(model.graph)),
         EXAMPLE: to_bytes(drawn(runner.manifest, file_inputs(runner.manifest, [sample]))),
     }
-    return Compiled(runner, report, feeder.signature.output_tree)
+    return Compiled(runner, report, signature.output_tree)
 
 
 def simplified(
@@ -129,7 +126,7 @@ def _diagnose(result: Result, validator: Validator, splits: Splits) -> Diagnosis
         measurement.emulator or validator.on_emulator(measurement.runner, exact),
         sqnrs_so_far(exact, quantized, validator.traced[:1] if large else validator.traced),
         tables_of(quantized) if result.artifact.target.tabulates else (),
-        calibration_warnings(splits.everything if splits.kind == "held-out" else splits.calibration, result.plan),
+        calibration_warnings(splits, result.plan),
     )
 
 

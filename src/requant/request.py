@@ -20,7 +20,7 @@ from requant.ir.trace import Trace
 from requant.options import Options
 from requant.quantize.executors import checked_device
 from requant.recover.splits import Splits
-from requant.runtime.metric import Metric, check_metric
+from requant.runtime.validator import Metric, check_metric
 from requant.search.recipe import Recipe, read_recipe
 from requant.targets.base import Target
 from requant.targets.registry import find_target

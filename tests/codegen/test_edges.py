@@ -39,17 +39,17 @@ def test_an_onnx_file_takes_and_returns_nhwc(target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("penalty", "spelled"),
+    ("penalty", "mask_of"),
     [
         (lambda mask: mask, lambda keep: torch.zeros(keep.shape).masked_fill(~keep, -math.inf)),
         (lambda mask: (1 - mask) * -10000.0, torch.Tensor.float),
     ],
 )
-def test_quantized_io_leaves_a_float_mask_as_it_is(penalty, spelled, tmp_path):
+def test_quantized_io_leaves_a_float_mask_as_it_is(penalty, mask_of, tmp_path):
     model = module(lambda m, x, mask: (m.scores(x) + penalty(mask)[:, None]).softmax(-1), scores=nn.Linear(8, 6))
 
     def draw():
-        return torch.randn(2, 6, 8), spelled(torch.arange(6) < torch.randint(2, 7, (2, 1)))
+        return torch.randn(2, 6, 8), mask_of(torch.arange(6) < torch.randint(2, 7, (2, 1)))
 
     compiled = assert_close_when_compiled(model, draw, 30, "cpu", quantized_io=True)
     assert [x["dtype"] for x in manifest_of(compiled, tmp_path)["inputs"]] == ["uint8", "float32"]

@@ -10,9 +10,9 @@ from requant.ir import State
 from requant.ir.verify import verify
 from requant.numerics.encoding import Codes, Encoding
 from requant.precision import Precision
-from requant.quantize.calibrated import Calibrated
 from requant.quantize.executors import BySample
 from requant.quantize.materialize import materialize
+from requant.quantize.plan import Calibrated
 from requant.quantize.statistics import calibrate
 from requant.recover.equalize import channel_axes, equalize
 from requant.recover.evaluator import Evaluator, Score

@@ -10,7 +10,7 @@ from torch import nn
 
 import requant
 from requant.report.data import SearchPoint
-from requant.report.html import page
+from requant.report.report import page
 from tests.support.small_models import cnn, draws
 
 MARKUP = "<img src=x onerror=alert(1)>"

@@ -11,10 +11,7 @@ import torch
 from requant.codegen.boundary import Boundary, build_in_order, detach_boundary
 from requant.codegen.checks import asked_precisions, refuse_uncalibrated, unsupported
 from requant.codegen.host import build_on_host, falls_back, host_notes
-from requant.codegen.partition import partition
-from requant.codegen.placement import Partitions, assign_devices
-from requant.codegen.shards import assign_shards
-from requant.codegen.taps import add_taps
+from requant.codegen.partition import Partitions, assign_devices, assign_shards, partition
 from requant.errors import TooLargeError
 from requant.ir import Graph
 from requant.ir.evaluate import Feed, Interpreter
@@ -57,14 +54,13 @@ def build(
     """`feed` is a sample for the target's own check, which a `draft` goes without."""
     refuse_uncalibrated(plan.uncalibrated)
     quantized = trace.run(materialize, plan)
-    graph, boundary = detach_boundary(quantized, options)
-    graph, taps = add_taps(graph, plan.graph, options.tap)
-    graph = trace("boundary", graph)
+    graph, boundary = detach_boundary(quantized, plan.graph, options)
+    trace("detach_boundary", graph)
     if target.drops_unread_rows(options):
         graph = trace.run(drop_unread_rows, graph)
     causes = _host_causes(plan, target, options) if falls_back(target, options) else None
     feeds = {} if feed is None else {MAIN: feed}
-    artifact = build_entries({MAIN: graph}, replace(boundary, taps=taps), target, options, trace, feeds, causes, draft)
+    artifact = build_entries({MAIN: graph}, boundary, target, options, trace, feeds, causes, draft)
     if options.max_sram and (needed := peak_sram(artifact.costs) or 0) > options.max_sram:
         raise TooLargeError(
             f"With the weights of all its parts, the program needs {needed:,} bytes of SRAM, and max_sram allows "

@@ -7,8 +7,8 @@ from itertools import islice
 
 from torch import Tensor
 
+from requant.codegen.boundary import check_taps
 from requant.codegen.host import falls_back, why_not_on_host
-from requant.codegen.taps import check_taps
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph, Node
 from requant.ops import Add, CumSum, Join, Mul, Opaque, Pin, Sensor, Sub, Sum

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+import math
+from collections.abc import Container, Iterable
 from dataclasses import asdict, replace
 from importlib.metadata import version
 
 import numpy as np
+import torch
 
+from requant import ops
 from requant.codegen.build import Artifact
 from requant.data.nesting import Nesting
-from requant.ir import Node
+from requant.ir import Graph, Node
 from requant.ir import State as GraphState
 from requant.ir.evaluate import Feed
 from requant.ir.program import Leaf, Part
@@ -26,9 +29,14 @@ from requant.manifest import (
     Tap,
     Tensor,
 )
+from requant.quantize.plan import Plan
+from requant.quantize.statistics import passes_through
 from requant.runtime.convert import array_of, to_file
 from requant.targets.base import Built, StreamCheck
 from requant.targets.base import Port as BuiltPort
+
+_DIGITS = 3
+_UNREAD_MARGIN = 4
 
 
 def describe(
@@ -37,9 +45,9 @@ def describe(
     outputs: Iterable[Leaf],
     nesting: Nesting,
     example: Feed | None = None,
-    ranges: Mapping[str, Calibrated] | None = None,
+    plan: Plan | None = None,
 ) -> Manifest:
-    """The inputs and outputs are the first entry's. `example` has the state's starting values."""
+    """The leaves are the first entry's. `example` has the state's starting values, and `plan` the statistics."""
     whole, boundary = artifact.quantized, artifact.boundary
     raw = {name: sensor for name, sensor in boundary.sensors.items() if sensor.mean is not None}
     graphs = [_graph_file(*pair, raw) for pair in zip(artifact.parts, artifact.built, strict=True)]
@@ -57,7 +65,7 @@ def describe(
         port = dict(read[leaf.name]) if leaf.name in read else unread
         if sensor := raw.get(leaf.name):
             port |= {"mean": sensor.mean, "std": sensor.std, "channel_axis": sensor.axis}
-        seen = (ranges or {}).get(leaf.name)
+        seen = _calibrated(plan, leaf.name, example[leaf.name]) if plan and example else None
         return Tensor.model_validate({**port, "label": leaf.name, "model_dtype": leaf.dtype, "calibrated": seen})
 
     def result(leaf: Leaf) -> Tensor | Joined | Fixed:
@@ -121,3 +129,52 @@ def _state(pair: GraphState, port: Port, example: Feed) -> State:
         kind="argument" if pair.initial is None else "buffer",
         initial=elements[0].item() if len(np.unique(elements)) == 1 else elements.tolist(),
     )
+
+
+def _calibrated(plan: Plan, name: str, example: torch.Tensor) -> Calibrated | None:
+    """What is kept of a real input's calibration data: four rounded figures, and nothing of any one sample."""
+    graph, node = plan.graph, plan.graph.inputs[name]
+    if not node.is_real or (seen := plan.statistics.get(node)) is None:
+        return None
+    low, high = min(seen.low, 0.0), max(seen.high, 0.0)
+    floor, ceiling = _clamps(graph, node)
+    kept = example.double().clamp(floor, ceiling).nan_to_num(0, 0, 0)
+    if _partly_read(graph, node) and ((kept < low) | (kept > high)).any():
+        # The statistics are of the part that is read. Of the rest, the example gives only the order of magnitude.
+        reach = 2.0 ** math.ceil(math.log2(_UNREAD_MARGIN * float(kept.abs().max())))
+        low, high = min(low, -reach), max(high, reach)
+    values, counts = seen.histogram
+    mean = float(np.average(values, weights=counts))
+    return Calibrated(
+        low=None if floor >= seen.low else 0.0 - _rounded_up(-low),
+        high=None if ceiling <= seen.high else _rounded_up(high),
+        mean=float(f"{mean:.{_DIGITS}g}"),
+        std=_rounded_up(math.sqrt(np.average((values - mean) ** 2, weights=counts))),
+    )
+
+
+def _clamps(graph: Graph, node: Node) -> tuple[float, float]:
+    """The bounds past which the model itself clamps `node`, on every path."""
+    if node in graph.results or not all(map(passes_through, graph.readers[node])):
+        return -math.inf, math.inf
+    floor, ceiling = math.inf, -math.inf
+    for reader in graph.readers[node]:
+        low, high = _clamps(graph, reader)
+        if isinstance(reader.op, ops.Clamp):  # The statistics hold these as float32.
+            low, high = max(low, float(np.float32(reader.op.low))), min(high, float(np.float32(reader.op.high)))
+        floor, ceiling = min(floor, low), max(ceiling, high)
+    return floor, ceiling
+
+
+def _partly_read(graph: Graph, node: Node) -> bool:
+    readers = graph.readers[node]
+    return all(map(passes_through, readers)) and any(
+        not isinstance(x.op, ops.Reshape | ops.Permute | ops.Clamp) or _partly_read(graph, x) for x in readers
+    )
+
+
+def _rounded_up(value: float) -> float:
+    if value <= 0:
+        return 0.0
+    step = 10.0 ** (math.floor(math.log10(value)) + 1 - _DIGITS)
+    return float(f"{math.ceil(value / step) * step:.{_DIGITS}g}")

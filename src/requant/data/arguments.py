@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from requant.errors import DataError
+from requant.numerics.encoding import Array
 
 Shapes = Mapping[str, Sequence[int | str]]  # A free axis is its symbol.
 
@@ -80,3 +81,16 @@ def rows_of(tensors: Mapping[str, Tensor], shapes: Shapes, batch: int) -> int | 
     free = {name: ("batch size", *shape[1:]) if name in names else shape for name, shape in shapes.items()}
     given = [tensors[name] for name in names if name in tensors]
     return len(given[0]) if given and misfit(tensors, free) is None else None
+
+
+def role(parameter: str, item: Array, first: tuple[int, ...]) -> Literal["argument", "label", "unclear"]:
+    """Of a sample's last item, where `parameter` is optional. `first` is its first tensor's shape."""
+    if item.dtype.kind not in "biuf" or not item.size:
+        return "argument"
+    binary = bool(np.isin(item, (0, 1)).all())
+    one_a_row = item.shape != first and item.shape in ((), (1,), first[:1], (*first[:1], 1))
+    if "mask" in parameter.casefold() and not (((item >= 0) & (item <= 1)).all() or (item <= 0).all()):
+        return "label" if one_a_row and item.dtype.kind in "iu" else "unclear"
+    # A mask, or a second signal, has an axis of the input's besides the batch.
+    one_hot = binary and item.ndim == 2 and item.shape[1] not in first and bool((item.sum(1) == 1).all())
+    return "unclear" if one_a_row or one_hot else "argument"

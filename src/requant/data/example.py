@@ -15,8 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from requant.data.arguments import as_tensor, converted, is_array
-from requant.data.optional import role
+from requant.data.arguments import as_tensor, converted, is_array, role
 from requant.errors import DataError
 from requant.ir.limits import LimitError, check_call, check_shape
 

@@ -1,1 +1,1 @@
-"""Float graph to quantized graph: statistics, then a plan, then one walk that applies it."""
+"""Float graph to quantized graph: statistics, then a plan, then one pass that applies it."""

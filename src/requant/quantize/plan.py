@@ -6,8 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
+import torch
 
 from requant.ir import Graph, Node, Role
 from requant.numerics.encoding import Encoding
@@ -169,3 +171,23 @@ def _for_constant(constant: Node, bits: int, scheme: Scheme) -> Encoding:
     if not -SATURATED < values.min(initial=0) <= values.max(initial=0) < SATURATED:
         values = values[np.abs(values) < SATURATED]
     return scheme.activation(bits, float(values.min(initial=0)), float(values.max(initial=0)))
+
+
+class Precisions(Protocol):
+    """Rules by name, and no mapping of nodes, so that the nodes that a technique adds get a precision too."""
+
+    def of(self, graph: Graph) -> Mapping[Node, Precision]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrated:
+    """A float graph with its statistics, as each technique takes and gives it. Its nodes keep their names."""
+
+    graph: Graph
+    statistics: Mapping[str, Statistics]
+    device: torch.device = torch.device("cpu")  # noqa: RUF009  # Where it is calibrated again, and rounded.
+    policy: RangePolicy = RangePolicy()  # noqa: RUF009
+    applied: tuple[str, ...] = ()
+
+    def plan(self, precisions: Precisions, scheme: Scheme) -> Plan:
+        return make_plan(self.graph, precisions.of(self.graph), self.statistics, scheme, self.policy)

@@ -51,8 +51,7 @@ def attach_sensors(graph: Graph, inputs: Mapping[str, Pinned], ranges: Mapping[s
             encoding = Encoding.per_tensor(codes, given.scale, given.zero_point or 0)
         return builder.add(ops.Pin(encoding), builder.add(ops.Sensor(encoding), x))
 
-    made = builder.replay(graph, visit)
-    return builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+    return builder.transform(graph, visit)
 
 
 def _raw(builder: Builder, x: Node, codes: Codes, mean: Array, std: Array) -> Node:

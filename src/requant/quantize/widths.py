@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from requant.ir import Graph, Node, Role
 from requant.ops import Join, Pin
+from requant.ops.boundary import parts_of
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
 
@@ -34,41 +35,41 @@ def assign_widths(
             return scheme.adopt(node.op.encoding).bits
         return precisions[node].activations or FLOAT_BITS
 
-    def follows(node: Node) -> bool:
+    def selects(node: Node) -> bool:
         return node.op.role is Role.SELECTS and own(node) != FLOAT_BITS
 
     def demand(node: Node, index: int) -> int:
         return own(node) if isinstance(node.op, Pin) else read_bits(scheme, node, index, own(node))
 
     wanted = dict.fromkeys(graph.nodes, 0)
-    returned = set(graph.results)  # These reach the caller, who takes whatever width they have.
+    given_back = set(graph.results)  # These reach the caller, who takes whatever width they have.
     kept_float: set[Node] = set()  # These reach an operator that was asked to work in float.
     for node in reversed(graph.nodes):
-        if asked[node].activations is None or (follows(node) and node in kept_float):
+        if asked[node].activations is None or (selects(node) and node in kept_float):
             kept_float.update(node.inputs)
-        if node in returned and (follows(node) or isinstance(node.op, Join)):
-            returned.update(node.inputs)
+        if node in given_back and (selects(node) or isinstance(node.op, Join)):
+            given_back.update(node.inputs)
         for index, operand in activations(node):
-            wanted[operand] = max(wanted[operand], wanted[node] if follows(node) else demand(node, index))
+            wanted[operand] = max(wanted[operand], wanted[node] if selects(node) else demand(node, index))
 
     of_result: dict[Node, int] = {}
     of_operand: dict[tuple[Node, int], int] = {}
     for node in graph.nodes:
         if node.is_real and not node.is_constant and not isinstance(node.op, Join):
-            wish = wished_bits(own(node), wanted[node], node in returned)
+            wish = wished_bits(own(node), wanted[node], node in given_back)
             given = [of_result[operand] for _, operand in activations(node) if not operand.is_constant]
             if isinstance(node.op, Pin) or (node.inputs and own(node) == FLOAT_BITS):
                 of_result[node] = own(node)
-            elif follows(node) and given:
-                of_result[node] = max(given) if node in returned else min(wish, max(given))
+            elif selects(node) and given:
+                of_result[node] = max(given) if node in given_back else min(wish, max(given))
             elif not node.inputs and wish == FLOAT_BITS and node not in kept_float:
                 of_result[node] = asked[node].activations or FLOAT_BITS
-            elif follows(node) or not node.inputs:
+            elif selects(node) or not node.inputs:
                 of_result[node] = wish
             else:
                 of_result[node] = made_bits(scheme, node, own(node), wish)
         for index, _ in activations(node):
-            of_operand[node, index] = of_result[node] if follows(node) else demand(node, index)
+            of_operand[node, index] = of_result[node] if selects(node) else demand(node, index)
     return Widths(of_result, of_operand)
 
 
@@ -93,3 +94,24 @@ def activations(node: Node) -> list[tuple[int, Node]]:
         return []
     operands = node.inputs[:1] if node.op.role is Role.WEIGHTED else node.inputs
     return [(index, operand) for index, operand in enumerate(operands) if operand.is_real]
+
+
+def follows(node: Node) -> bool:
+    """Whether it only hands on its operands' codes, at whatever width its readers want."""
+    return node.op.role is Role.SELECTS and any(not operand.is_constant for _, operand in activations(node))
+
+
+def sources_of(graph: Graph) -> dict[Node, tuple[Node, ...]]:
+    """For each value, the layers and inputs that made its elements."""
+    sources: dict[Node, tuple[Node, ...]] = {}
+    for node in graph.nodes:
+        if follows(node):
+            sources[node] = tuple(dict.fromkeys(x for _, operand in activations(node) for x in sources[operand]))
+        else:
+            sources[node] = () if node.is_constant else (node,)
+    return sources
+
+
+def returned(graph: Graph) -> list[Node]:
+    """The real outputs, and the parts of those that are joined."""
+    return list(dict.fromkeys(x for node in graph.outputs.values() for x in parts_of(node) if x.is_real))

@@ -16,10 +16,9 @@ from requant.ir.evaluate import Interpreter
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Array
 from requant.ops import Join
-from requant.quantize.calibrated import Calibrated, Precisions
-from requant.quantize.materialize import materialize
+from requant.quantize.materialize import WeightCache, materialize
+from requant.quantize.plan import Calibrated, Precisions
 from requant.quantize.scheme import Scheme
-from requant.quantize.weights import WeightCache
 from requant.recover.breakdown import Weakest
 from requant.recover.quiet import signals
 from requant.recover.scores import probabilities

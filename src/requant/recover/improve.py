@@ -7,21 +7,45 @@ size, never from a clock.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from requant.data.dataset import Dataset
 from requant.errors import Error
+from requant.ir import Graph, Node, Role
 from requant.options import Effort
-from requant.quantize.calibrated import Calibrated, Precisions
 from requant.quantize.executors import BySample
+from requant.quantize.plan import Calibrated, Plan, Precisions
 from requant.quantize.scheme import Scheme
+from requant.quantize.statistics import calibrate
+from requant.quantize.widths import FLOAT_BITS, assign_widths
+from requant.recover.equalize import channel_axes, equalize
+from requant.recover.estimate import Steps
 from requant.recover.evaluator import Evaluator
 from requant.recover.quiet import quiet_samples
-from requant.recover.rescale import RANGE_METHODS, RESCALINGS, TOKENS, by_token, rescaled
 from requant.recover.rounding import fit, with_rounded
+from requant.recover.smooth import smooth
+from requant.recover.tokens import scale_tokens
 from requant.recover.work import passes
+
+# By name: the rewrite, and its strength, or None where each place takes its best.
+RESCALINGS = {
+    f"{name}:{strength}" if strength else name: (rewrite, strength)
+    for name, rewrite in (("equalize", equalize), ("smooth", smooth))
+    for strength in (None, 0.25, 0.5, 0.75)
+}
+TOKENS = "tokens"
+RANGE_METHODS: dict[str, Literal["minmax", "percentile"]] = {
+    "ranges:minmax": "minmax",
+    "ranges:percentile": "percentile",
+}
+
+# Predicted gains at a layer, in dB: one that is worth a change, and one that is worth a costly calibration.
+_SMALL_GAIN, _CLEAR_GAIN = 0.5, 6.0
+_FITTING_GAIN = 3.0  # Fitted weights err as if they had this many times the steps.
 
 # The names that `Calibrated.applied` can hold. "gptq" includes what "bias" does.
 _OF_RANGES = (*RESCALINGS, TOKENS, *RANGE_METHODS)
@@ -59,8 +83,15 @@ def equalize_ranges(
             policy = replace(start.policy, method=RANGE_METHODS[name], cautious=True)
             return replace(start, policy=policy, applied=(*start.applied, name))
         if name == TOKENS:
-            return by_token(start, precisions, scheme, calibration)
-        return rescaled(start, name, precisions, scheme, calibration, eager=roomy or only is not None)
+            graph = scale_tokens(start.plan(precisions, scheme))
+        else:
+            graph = _rescaled(start, name, precisions, scheme, eager=roomy or only is not None)
+        if graph is start.graph:
+            return start
+        statistics = calibrate(
+            BySample(graph, calibration, start.device), channel_axes(graph), description="Equalizing"
+        )
+        return replace(start, graph=graph, statistics=statistics, applied=(*start.applied, name))
 
     if only is not None or evaluator is None:
         for name in known_techniques(only or ()):
@@ -107,15 +138,11 @@ def round_weights(
     """
     plan = candidate.plan(precisions, scheme)
     most = min(max(passes(candidate.graph, effort), _FEWEST_SAMPLES), _MOST_SAMPLES[effort])
-    samples = calibration.spread(most)
+    executor = BySample(plan.graph, calibration.spread(most), candidate.device)
 
     def apply(name: str) -> Calibrated:
         exact_on = quiet_samples(calibration, candidate.graph) if name == "gptq:quiet" else None
-        if not (
-            fitted := fit(
-                plan, BySample(plan.graph, samples, candidate.device), feedback=name != "bias", exact_on=exact_on
-            )
-        ):
+        if not (fitted := fit(plan, executor, feedback=name != "bias", exact_on=exact_on)):
             return candidate
         return replace(candidate, graph=with_rounded(plan, fitted), applied=(*candidate.applied, name))
 
@@ -140,3 +167,34 @@ def known_techniques(names: Sequence[str]) -> Sequence[str]:
     if unknown := [name for name in names if name not in TECHNIQUES]:
         raise Error(f"The recipe names the technique {unknown[0]!r}. Use one of {', '.join(TECHNIQUES)}.")
     return names
+
+
+def _rescaled(candidate: Calibrated, name: str, precisions: Precisions, scheme: Scheme, *, eager: bool) -> Graph:
+    """Returns its graph itself if no layer is predicted to gain: clearly, or if `eager`, at all."""
+    rewrite, strength = RESCALINGS[name]
+    plan = candidate.plan(precisions, scheme)
+    steps = {node: _steps(plan, node) for node in plan.graph.operations if node.op.role is Role.WEIGHTED}
+
+    def attempt(threshold: float) -> Graph:
+        return rewrite(plan.graph, candidate.statistics, threshold=threshold, strength=strength, steps=steps)
+
+    if rewrite is smooth:
+        steps = {layer: own for layer, own in steps.items() if own[0] < 256}
+        useful = _reading_narrowed_copies(attempt(_SMALL_GAIN), precisions, scheme)
+        steps = {layer: own for layer, own in steps.items() if layer.name in useful}
+    return attempt(_SMALL_GAIN) if eager or attempt(_CLEAR_GAIN) is not plan.graph else plan.graph
+
+
+def _steps(plan: Plan, layer: Node) -> Steps:
+    x, bits = plan.operands[layer, 0], plan.precisions[layer].weights
+    # Half of a 16-bit range is headroom.
+    across = math.inf if x is None else 2.0**x.bits - 1 if x.bits <= 8 else 2.0 ** (x.bits - 1)
+    return across, math.inf if bits is None else _FITTING_GAIN * (2 ** (bits - 1) - 1)
+
+
+def _reading_narrowed_copies(graph: Graph, precisions: Precisions, scheme: Scheme) -> set[str]:
+    """The layers whose operand is made from a wider tensor. Only there does a copy keep more than the tensor had."""
+    asked = precisions.of(graph)
+    widths = assign_widths(graph, scheme.adjust(graph, asked), asked, scheme).of_operand
+    layers = (node for node in graph.operations if node.op.role is Role.WEIGHTED)
+    return {layer.name for layer in layers if widths.get((layer.inputs[0], 0), 0) > widths.get((layer, 0), FLOAT_BITS)}

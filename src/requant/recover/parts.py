@@ -27,7 +27,7 @@ Range = tuple[float, float]
 
 
 def split_gains(graph: Graph) -> Graph:
-    """Spell an output's product with a few runs of very different gains as a Concat, for `split_outputs` to find.
+    """Write an output's product with a few runs of very different gains as a Concat, for `split_outputs` to find.
 
     Give this the captured graph: later, the gains may have been folded into weights.
     """

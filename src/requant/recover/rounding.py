@@ -23,8 +23,8 @@ from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Conv, Linear
 from requant.progress import bar
 from requant.quantize.executors import Executor
+from requant.quantize.materialize import smallest_scales
 from requant.quantize.plan import Plan
-from requant.quantize.weights import smallest_scales
 from requant.recover.gptq import Rounder, clipped
 from requant.recover.moments import Moments
 from requant.recover.rows import Family, extent, gather

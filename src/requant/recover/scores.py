@@ -11,7 +11,7 @@ from requant.ir import Graph, Node
 from requant.numerics.encoding import Array
 from requant.ops import Pointwise, Softmax, Table
 from requant.ops.boundary import parts_of
-from requant.quantize.sources import sources_of
+from requant.quantize.widths import sources_of
 
 _FEW_CLASSES = 24  # Up to this many, scores need no peak to be taken for scores.
 _PEAK = 1.25  # How many times farther from the mean the largest of many scores lies than the smallest.

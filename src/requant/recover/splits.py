@@ -1,4 +1,4 @@
-"""Which samples calibrate, and which validate."""
+"""Which samples calibrate and which validate, and how far they can be relied on."""
 
 from __future__ import annotations
 
@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import torch
+
 from requant.data.dataset import Dataset, Sample
 from requant.errors import DataError
 from requant.ir import Graph
+from requant.ir.evaluate import Feed
 from requant.options import Options
+from requant.quantize.plan import Plan, make_plan
+from requant.quantize.ranges import RangePolicy
 from requant.recover.quiet import quiet_samples
 from requant.recover.work import samples_within
 from requant.simplify import mask_input_candidates, simplify
@@ -18,6 +23,7 @@ from requant.simplify import mask_input_candidates, simplify
 # Where none are held out, so many calibration samples are scored: the fewer, the more multiplications each takes.
 _FEWEST_SCORED, _MOST_SCORED, _SCORED_WORK = 4, 32, 1 << 34
 _FEW_FITTED, _FEW_UNSEEN, _ENOUGH_UNSEEN = 4, 2, 64  # Samples.
+_WAY_OUT = "Ranges from it will clip real inputs. Calibrate on a few dozen samples like those that the model will see."
 
 
 @dataclass(frozen=True)
@@ -55,3 +61,29 @@ class Splits:
         if scored < (_FEW_FITTED if self.kind == "calibration" else _FEW_UNSEEN):
             return "little"
         return "full" if self.kind == "evaluation" and scored >= _ENOUGH_UNSEEN else "some"
+
+
+def calibration_warnings(splits: Splits, plan: Plan) -> list[str]:
+    """Of calibration data that cannot set ranges. A score on such data looks fine, and says nothing."""
+    samples = splits.everything if splits.kind == "held-out" else splits.calibration
+    graph = plan.graph
+    carried = {state.input for state in graph.state}
+    read = [name for name, node in graph.inputs.items() if name not in carried and graph.uses(node)]
+    # Zeros are a mask's usual value.
+    zeros = {name for name in read if graph.inputs[name].is_real} - set(mask_input_candidates(graph))
+    first: Feed = {}
+    count, repeated = 0, bool(read)
+    for feed in samples.feeds() if samples else ():
+        first, count = first or feed, count + 1
+        zeros = {name for name in zeros if not feed[name].any()}
+        repeated = repeated and all(torch.equal(feed[name], first[name]) for name in read)
+        if not (zeros or repeated):
+            return []
+    if not count or not make_plan(graph, plan.precisions, {}, plan.scheme, RangePolicy()).uncalibrated:
+        return []  # No range comes from the data.
+    if count == 1:  # One batch may hold the copies.
+        count = min((len(first[name]) if first[name].ndim > 1 else 1 for name in read), default=1)
+        repeated = count > 1 and all((first[name] == first[name][:1]).all() for name in read)
+    if zeros:
+        return [f"The calibration data is all zeros in {', '.join(sorted(zeros))}. {_WAY_OUT}"]
+    return [f"The calibration data is one sample, repeated {count:,} times. {_WAY_OUT}"] * repeated

@@ -11,7 +11,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.quantize.plan import Plan
-from requant.quantize.sources import sources_of
+from requant.quantize.widths import sources_of
 from requant.simplify.axes import along
 from requant.simplify.channels import is_free_layer
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from requant.quantize.sqnr import EXACT_DB
 from requant.recover.tally import OutputAccuracy
 from requant.runtime.emulator import EmulatorResult
-from requant.runtime.metric import MetricResult
+from requant.runtime.validator import MetricResult
 from requant.targets.base import StreamCheck
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
+import jinja2
+
+from requant.report import plots, text
 from requant.report.data import Facts
-from requant.report.html import fragment
-from requant.report.text import text
 
 
 class Report(Facts, frozen=True):
@@ -17,9 +19,27 @@ class Report(Facts, frozen=True):
         return self.model_dump(mode="json")
 
     def __str__(self) -> str:
-        return text(self)
+        return text.text(self)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return fragment(self)
+        return _templates().get_template("summary.html").render(facts=self)
+
+
+def page(facts: Facts) -> str:
+    """One file that works offline."""
+    return _templates().get_template("page.html").render(facts=facts)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("requant.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(plots=plots, text=text)
+    return templates

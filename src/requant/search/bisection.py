@@ -12,7 +12,7 @@ from requant.budget import Budget
 from requant.data.dataset import Dataset
 from requant.precision import Precision
 from requant.progress import step
-from requant.quantize.calibrated import Calibrated, Precisions
+from requant.quantize.plan import Calibrated, Precisions
 from requant.recover.evaluator import Evaluator
 from requant.recover.splits import Splits
 from requant.search.cost_model import CostModel

@@ -15,8 +15,7 @@ from requant.ir import Graph, Node
 from requant.ops import MatMul
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
-from requant.quantize.sources import follows
-from requant.quantize.widths import FLOAT_BITS
+from requant.quantize.widths import FLOAT_BITS, follows
 from requant.recover.work import elements, multiplications, weight_count
 from requant.search.layers import NARROW
 from requant.targets.base import Cost

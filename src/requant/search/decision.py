@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from requant.codegen.checks import refuse, unsupported
 from requant.data.dataset import Dataset
-from requant.ir import Graph
-from requant.quantize.calibrated import Calibrated, Precisions
+from requant.ir import Builder, Graph, Node, Role, rewrite
+from requant.precision import Precision
+from requant.quantize.plan import Calibrated, Precisions
 from requant.recover.evaluator import Evaluator
 from requant.recover.improve import equalize_ranges, round_weights
 from requant.recover.splits import Splits
 from requant.recover.work import weight_count
-from requant.search.equalization import EqualizingPrecisions
-from requant.search.layers import Layers
+from requant.search.layers import NARROW, ChosenPrecisions, EqualizingPrecisions, Layers
 from requant.search.names import NamedPrecisions, idle, written
 from requant.search.recipe import Recipe
-from requant.search.rounded import Roundings
 
 EVALUATED = {"normal": 32, "thorough": 128}  # Samples.
 _REFITTED_WEIGHTS = 1 << 22  # Up to this many are rounded again on all the samples, once the techniques are chosen.
@@ -87,3 +87,47 @@ def _named(layers: Layers, recipe: Recipe, graph: Graph) -> Precisions:
     lacking = unsupported(graph, precisions.of(graph), layers.target)
     refuse({node: f"{why}, as the recipe asks" for node, why in lacking.items() if node in chosen}, layers.target)
     return precisions
+
+
+@dataclass
+class Roundings:
+    """Weights rounded once for each width, from which any mix of widths is put together.
+
+    That is sound because each layer is fitted to its float inputs, whatever the other layers' precisions are.
+    With no `techniques`, the evaluator chooses them at the first width that is asked for.
+    """
+
+    exact: Calibrated
+    layers: Layers
+    calibration: Dataset
+    evaluator: Evaluator | None = None
+    techniques: Sequence[str] | None = None
+    _by_width: dict[int, dict[str, Node]] = field(default_factory=dict)
+
+    def at(self, bits: int) -> dict[str, Node]:
+        """The nodes, by name, of the graph in which every open layer has weights of this width."""
+        if bits not in self._by_width:
+            layers, scheme, effort = self.layers, self.layers.target.scheme, self.layers.options.effort
+            # Beside 16-bit activations a bias has the least room, and the evaluator sees the weights' error alone.
+            wide = {node.name: layers.widened(node) or NARROW for node in layers.open(self.exact.graph)}
+            of = ChosenPrecisions(layers, {name: Precision(x.activations or 8, bits) for name, x in wide.items()})
+            rounded = round_weights(
+                self.exact, of, scheme, self.calibration, self.evaluator, only=self.techniques, effort=effort
+            )
+            self.techniques = rounded.applied
+            self._by_width[bits] = {node.name: node for node in rounded.graph.operations}
+        return self._by_width[bits]
+
+    def under(self, precisions: Precisions) -> Calibrated:
+        given = precisions.of(self.exact.graph)
+        widths = {node.name: given[node].weights for node in self.exact.graph.operations}
+        settled = widths.keys() - {node.name for node in self.layers.open(self.exact.graph)}
+
+        def take_rounded(builder: Builder, node: Node) -> Node | None:
+            if node.op.role is not Role.WEIGHTED or (bits := widths[node.name]) is None or bits > 8:
+                return None
+            source = self.at(next(iter(self._by_width), 8) if node.name in settled else bits)
+            return builder.add(node.op, node.inputs[0], *map(builder.copy, source[node.name].inputs[1:]))
+
+        graph: Graph = rewrite(self.exact.graph, take_rounded)
+        return replace(self.exact, graph=graph, applied=tuple(self.techniques or self.exact.applied))

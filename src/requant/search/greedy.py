@@ -10,18 +10,26 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from requant.ir import Graph, Node
 from requant.ops import Conv, Join, Linear
 from requant.precision import Precision
-from requant.quantize.sources import follows, returned, sources_of
-from requant.quantize.widths import FLOAT_BITS, activations, made_bits, read_bits, wished_bits
+from requant.quantize.widths import (
+    FLOAT_BITS,
+    activations,
+    follows,
+    made_bits,
+    read_bits,
+    returned,
+    sources_of,
+    wished_bits,
+)
 from requant.recover.work import elements, weight_count
 from requant.search.cost_model import CostModel
-from requant.search.layers import Choice, Layers
+from requant.search.layers import Choice, Layers, widenable
 from requant.search.sensitivity import RETURNED, Sensitivity
 
 _MOST_RECOSTED = 16  # Beyond this many readers, a tensor's steps are costed again only when their turn comes.
@@ -207,15 +215,3 @@ def _weight(node: Node) -> Node:
 
 def has_free_weights(node: Node) -> bool:
     return weight_count(node) > 0 and node.inputs[1].type.encoding is None
-
-
-def widenable(graph: Graph, layers: Layers) -> Mapping[Node, Precision]:
-    """Each open layer's wide precision. It has none if its wish would reach an operator that cannot be wide."""
-    stuck: set[Node] = set()
-    for node in filter(follows, graph.operations):
-        if node.is_real and (layers.widened(node) is None or not stuck.isdisjoint(node.inputs)):
-            stuck.add(node)
-    sources = sources_of(graph)
-    stuck.update(source for node in returned(graph) if node in stuck for source in sources[node])
-    wide = {node: layers.widened(node) for node in layers.open(graph) if node not in stuck}
-    return {node: x for node, x in wide.items() if x and not any(y in stuck and follows(y) for y in node.inputs)}

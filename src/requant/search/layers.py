@@ -1,4 +1,4 @@
-"""The layers whose precision is open."""
+"""The layers whose precision is open, and the precisions that a search gives them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from requant.codegen.checks import asked_precisions, unsupported
 from requant.codegen.host import falls_back, host_precisions
 from requant.ir import Graph, Node
-from requant.ops import Join, Pin
+from requant.ops import ChannelAffine, Conv, Join, Linear, Normalize, Pin
 from requant.ops.boundary import parts_of
 from requant.options import Options, chosen
 from requant.precision import DYNAMIC, FLOAT, Precision
 from requant.quantize.precisions import assign_precisions, overridden
-from requant.quantize.sources import follows, returned, sources_of
-from requant.quantize.widths import activations
+from requant.quantize.widths import activations, follows, returned, sources_of
 from requant.targets.base import Target
 
 NARROW, WIDE = Precision(8, 8), Precision(16, 8)
@@ -102,3 +101,53 @@ class ChosenPrecisions:
             elif any(precisions[operand].activations == 16 for operand in node.inputs):
                 precisions[node] = self.layers.widened(node) or NARROW
         return precisions
+
+
+def widenable(graph: Graph, layers: Layers) -> Mapping[Node, Precision]:
+    """Each open layer's wide precision. It has none if its wish would reach an operator that cannot be wide."""
+    stuck: set[Node] = set()
+    for node in filter(follows, graph.operations):
+        if node.is_real and (layers.widened(node) is None or not stuck.isdisjoint(node.inputs)):
+            stuck.add(node)
+    sources = sources_of(graph)
+    stuck.update(source for node in returned(graph) if node in stuck for source in sources[node])
+    wide = {node: layers.widened(node) for node in layers.open(graph) if node not in stuck}
+    return {node: x for node, x in wide.items() if x and not any(y in stuck and follows(y) for y in node.inputs)}
+
+
+def wide_modules(graph: Graph, layers: Layers, rough: Choice) -> tuple[str, ...] | None:
+    """The modules of the convolutions and linear layers to keep wide. None if nothing at all is."""
+    wide = [node for node in graph.operations if rough.get(node.name, NARROW) != NARROW]
+    kept = (x for x in wide if _may_stay_wide(x) and not (layers.has_floats and isinstance(x.op, Linear)))
+    return tuple(dict.fromkeys(node.source.module for node in kept)) if wide else None
+
+
+@dataclass(frozen=True)
+class EqualizingPrecisions:
+    """The precisions at which "auto" equalizes channels, before it knows the final ones.
+
+    Scale migration helps only a narrow layer that reads a wide norm. A rough choice widens the very layers that it
+    would help most, so those are kept narrow here. Where there are floats, a scale for each token does the same for
+    every linear layer. The rest is told by one short list, which a recipe keeps.
+    """
+
+    layers: Layers
+    modules: tuple[str, ...] | None  # As `wide_modules` gives them.
+
+    def of(self, graph: Graph) -> dict[Node, Precision]:
+        wide = {} if self.modules is None else widenable(graph, self.layers)
+        return self.layers.base(graph) | {
+            node: precision
+            for node, precision in wide.items()
+            if not isinstance(node.op, Conv | Linear)
+            or (node.source.module in (self.modules or ()) and _may_stay_wide(node))
+        }
+
+
+def _may_stay_wide(node: Node) -> bool:
+    if not isinstance(node.op, Conv | Linear):
+        return False
+    source = node.inputs[0]
+    while follows(source):
+        source = source.inputs[0]
+    return not isinstance(source.op, Normalize | ChannelAffine)

@@ -34,7 +34,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     options: dict[str, Any]
     techniques: tuple[str, ...] = ()
     precisions: dict[str, str] = {}  # What "auto" chose.
-    balanced_wide: tuple[str, ...] | None = None  # See equalization.py.
+    balanced_wide: tuple[str, ...] | None = None  # See EqualizingPrecisions.
     free_axes: bool = False  # Whether there were dynamic_shapes, which JSON cannot hold.
     architecture: str | None = None
 

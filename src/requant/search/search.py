@@ -21,19 +21,25 @@ from requant.codegen.build import build
 from requant.errors import TooLargeError, ToolError
 from requant.ir.trace import Trace
 from requant.precision import Precision
-from requant.quantize.calibrated import Calibrated
+from requant.quantize.plan import Calibrated
 from requant.recover.evaluator import Evaluator
 from requant.recover.improve import equalize_ranges
 from requant.recover.splits import Splits
 from requant.recover.work import samples_within, weight_count
 from requant.search.bisection import PACES, Emulation, Job, bisect, summary, top_of
 from requant.search.cost_model import CostModel, CycleModel, Profile
-from requant.search.decision import EVALUATED, Decision
-from requant.search.equalization import EqualizingPrecisions, wide_modules
-from requant.search.greedy import GreedyOrder, Limits, footprint, has_free_weights, widenable
-from requant.search.layers import NARROW, Choice, ChosenPrecisions, Layers
+from requant.search.decision import EVALUATED, Decision, Roundings
+from requant.search.greedy import GreedyOrder, Limits, footprint, has_free_weights
+from requant.search.layers import (
+    NARROW,
+    Choice,
+    ChosenPrecisions,
+    EqualizingPrecisions,
+    Layers,
+    wide_modules,
+    widenable,
+)
 from requant.search.result import Point, Result
-from requant.search.rounded import Roundings
 from requant.search.sensitivity import Sensitivity
 
 # Builds and measures a decision. What is not final is built quickly.

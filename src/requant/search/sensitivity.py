@@ -22,9 +22,8 @@ from requant.numerics.encoding import Encoding
 from requant.ops import ChannelAffine, Conv, Gather, Opaque, Pin
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Plan
-from requant.quantize.sources import follows, returned
 from requant.quantize.statistics import SATURATED
-from requant.quantize.widths import activations
+from requant.quantize.widths import activations, follows, returned
 
 RETURNED = -1  # In place of an operand's position: the node's own result, as the caller gets it.
 

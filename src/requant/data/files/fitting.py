@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from requant.data.arguments import role
 from requant.data.files.pictures import MODES, normalize
 from requant.data.files.reading import LABEL_NAMES, Reading, Record, show_shape
-from requant.data.optional import role
 from requant.errors import DataError
 from requant.numerics.encoding import Array
 
@@ -21,7 +21,7 @@ class Slot:
     """One input tensor. Its first axis is taken for the batch."""
 
     shape: tuple[int, ...]
-    dtype: str  # As NumPy spells it.
+    dtype: str  # As NumPy names it.
 
     @property
     def rows(self) -> int:

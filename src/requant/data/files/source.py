@@ -11,11 +11,10 @@ import numpy as np
 from PIL import Image
 
 from requant.data.files import arrays, pictures, texts
-from requant.data.files.annotations import check_no_annotations
 from requant.data.files.fitting import Inputs, Slot
 from requant.data.files.hub import Preprocessors, Tokenizer
 from requant.data.files.labels import labels_from_file
-from requant.data.files.listing import Kind, data_files
+from requant.data.files.listing import Kind, check_no_annotations, data_files
 from requant.data.files.reading import LABEL_NAMES, Reading, Record, show_shape
 from requant.errors import DataError
 from requant.numerics.encoding import Array
