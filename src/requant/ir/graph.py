@@ -252,5 +252,14 @@ class Graph:
         """Every node but the inputs and constants."""
         return tuple(node for node in self.nodes if not isinstance(node.op, Input | Constant))
 
+    @cached_property
+    def layers_by_weight(self) -> Mapping[Node, list[Node]]:
+        """The layers that read each matrix or kernel as their weight. To stay shared, it must change alike for all."""
+        layers: dict[Node, list[Node]] = {}
+        for node in self.operations:
+            if node.op.role is Role.WEIGHTED and node.inputs[1].rank > 1:
+                layers.setdefault(node.inputs[1], []).append(node)
+        return layers
+
     def uses(self, node: Node) -> int:
         return len(self.readers[node]) + (node in self.results)

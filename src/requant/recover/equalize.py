@@ -27,7 +27,6 @@ from requant.recover.estimate import (
     best_option,
     channel_ends,
     room_to_grow,
-    shares_weights,
 )
 from requant.recover.smooth import smoothable
 from requant.simplify.axes import along, channel_axis
@@ -109,12 +108,7 @@ def _trace(graph: Graph) -> ChannelTrace:
                 return all(map(commutes, body.operations))
         return isinstance(node.op, ops.Add | ops.Sub | ops.Maximum | ops.Minimum)
 
-    trace = ChannelTrace(graph, commutes)
-    for layer in trace.sources:
-        if shares_weights(graph, layer):
-            for node in (layer, layer.inputs[0]) if layer in trace.sinks else (layer,):
-                trace.fixed[trace.maps[node].channels] = True
-    return trace
+    return ChannelTrace(graph, commutes)
 
 
 def _bounding(graph: Graph, trace: ChannelTrace) -> list[Node]:

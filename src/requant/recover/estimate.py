@@ -13,8 +13,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from requant import ops
-from requant.ir import Graph, Node
+from requant.ir import Node
 from requant.numerics.encoding import Array
 from requant.quantize.statistics import Statistics
 
@@ -30,11 +29,6 @@ _HEADROOM = 1.5
 # How finely a layer rounds: the steps across its operand's range, and from zero to its largest weight.
 Steps = tuple[float, float]
 EIGHT_BITS = 255.0, 127.0
-
-
-def shares_weights(graph: Graph, layer: Node) -> bool:
-    """Rescaling such a layer would give it a copy of its own, and so cost memory."""
-    return isinstance(layer.op, ops.Conv | ops.Linear) and graph.uses(layer.inputs[1]) > 1
 
 
 def channel_ends(statistics: Mapping[str, Statistics], node: Node) -> tuple[Array, Array] | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,6 @@ from requant.recover.estimate import (
     best_option,
     channel_ends,
     room_to_grow,
-    shares_weights,
 )
 from requant.simplify.axes import is_view
 from requant.simplify.channels import is_free_layer
@@ -39,20 +39,20 @@ def smooth(
 
     This reaches what `equalize` cannot: a norm whose gain was folded away, or that also feeds a residual. Each copy
     costs a ChannelAffine, and helps only if the norm's own result is wider than the copy. With `steps`, only the
-    layers in it get one.
+    layers in it get one. Layers that share a weight get the same factors.
     """
     copies: dict[str, tuple[Array, Array]] = {}
-    for norm in smoothable(graph):
-        if (ends := channel_ends(statistics, norm)) is None:
-            continue
-        layers = [reader for reader in graph.readers[norm] if _is_linear(reader) and (steps is None or reader in steps)]
-        if not (layers := [layer for layer in layers if not shares_weights(graph, layer)]):
-            continue
-        middle, half = (ends[0] + ends[1]) / 2, (ends[1] - ends[0]) / 2
-        room = np.nan_to_num(room_to_grow(-half, half), posinf=1.0)
+    for layers in _groups(graph, steps):
         readers = [
-            Reader(layer, statistics[norm.name], *ends, (steps or {}).get(layer, EIGHT_BITS)) for layer in layers
+            Reader(layer, statistics[layer.inputs[0].name], *ends, (steps or {}).get(layer, EIGHT_BITS))
+            for layer in layers
+            if (ends := channel_ends(statistics, layer.inputs[0]))
         ]
+        if len(readers) < len(layers):
+            continue
+        low, high = np.min([x.low for x in readers], 0), np.max([x.high for x in readers], 0)
+        middle, half = (low + high) / 2, (high - low) / 2
+        room = np.nan_to_num(room_to_grow(-half, half), posinf=1.0)
         centred = [replace(reader, low=-half, high=half) for reader in readers]
         options = [[room**power] * len(layers) for power in (STRENGTHS if strength is None else (strength,))]
         if (best := best_option(centred, options, [reader.noise(1.0) for reader in readers], threshold)) is not None:
@@ -70,6 +70,17 @@ def smooth(
         return remake(builder, layer, copy, weight, builder.constant(bias.data + response(layer, middle)))
 
     return rewrite(graph, read_copy) if copies else graph
+
+
+def _groups(graph: Graph, chosen: Container[Node] | None) -> Iterator[list[Node]]:
+    """The Linear readers of the norms that feed the same weights, but for those whose weight is read elsewhere too."""
+    groups: dict[frozenset[Node], list[Node]] = defaultdict(list)
+    for norm in smoothable(graph):
+        layers = [x for x in graph.readers[norm] if _is_linear(x) and (chosen is None or x in chosen)]
+        groups[frozenset(layer.inputs[1] for layer in layers)] += layers
+    for group in groups.values():
+        if layers := [layer for layer in group if set(graph.readers[layer.inputs[1]]) <= set(group)]:
+            yield layers
 
 
 def smoothable(graph: Graph) -> list[Node]:

@@ -1,7 +1,8 @@
 """Trace each output channel of a weighted layer to the weighted layers that read it.
 
 Every channel gets a number. A value that carries channels holds their numbers along one axis. Channels that are added
-or multiplied together become one. A channel is fixed once it reaches anything that could not follow a change to it.
+or multiplied together become one, and so do those of layers that share a weight. A channel is fixed once it reaches
+anything that could not follow a change to it.
 """
 
 from __future__ import annotations
@@ -51,6 +52,9 @@ class ChannelTrace:
                     self.sinks.add(node)
                     continue
             stuck += node.inputs
+        for weight, layers in graph.layers_by_weight.items():
+            if graph.uses(weight) > 1:
+                stuck += self._tie(layers, graph.uses(weight) == len(layers))
         roots = np.array([self._root(channel) for channel in range(len(self._parents))], np.intp)
         self.maps = {node: replace(held, channels=roots[held.channels]) for node, held in self.maps.items()}
         self.untracked = {place: int(roots[channel]) for place, channel in self.untracked.items()}
@@ -96,10 +100,25 @@ class ChannelTrace:
         others = [self.maps.get(x) for x in node.inputs[1:]]
         if not all(x and x.axis == first.axis and len(x.channels) == len(first.channels) for x in others):
             return False
-        for other in filter(None, others):
-            for left, right in zip(first.channels.tolist(), other.channels.tolist(), strict=True):
-                self._parents[self._root(right)] = self._root(left)
+        self._unite([first, *filter(None, others)])
         return True
+
+    def _tie(self, layers: list[Node], only_readers: bool) -> list[Node]:
+        """Unite the results of layers that share a weight, and their operands. Gives the values that cannot be."""
+        operands = [layer.inputs[0] for layer in layers]
+        ways = {(layer in self.maps, layer in self.sources, getattr(layer.op, "groups", 1)) for layer in layers}
+        if not only_readers or len(ways) > 1 or layers[0] not in self.maps:
+            return layers + operands
+        self._unite([self.maps[layer] for layer in layers])
+        if not self.sinks.issuperset(layers):
+            return [layer.inputs[0] for layer in layers if layer in self.sinks]
+        self._unite([self.maps[x] for x in operands])
+        return []
+
+    def _unite(self, maps: list[ChannelMap]) -> None:
+        for other in maps[1:]:
+            for left, right in zip(maps[0].channels.tolist(), other.channels.tolist(), strict=True):
+                self._parents[self._root(right)] = self._root(left)
 
     def _new(self, count: int) -> Array:
         start = len(self._parents)

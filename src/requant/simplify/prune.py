@@ -68,6 +68,7 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
             spare = held.channels[~kept[held.channels]]
             kept[spare[: (len(spare) - len(held.channels)) % multiple]] = True
     originals = {node.name: node for node in trace.maps}
+    weights: dict[Node, Node] = {}  # Layers that share a weight have the same channels, and share the new one.
 
     def narrow(builder: Builder, current: Node) -> Node | None:
         if (node := originals.get(current.name)) is None:
@@ -91,9 +92,11 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
                 op = replace(op, groups=int(columns.sum()))
             picks = np.where(live, np.arange(len(live)), live.argmax())[rows]
             weight, bias = np.ascontiguousarray(weight[picks]), bias[picks]
-            if whole and _holds(node.inputs[1], weight) and _holds(node.inputs[2], bias):
+            if (same := whole and _holds(node.inputs[1], weight)) and _holds(node.inputs[2], bias):
                 return None
             inputs[1:] = builder.constant(weight), builder.constant(bias)
+            if node.inputs[1] in graph.layers_by_weight:
+                inputs[1] = weights.setdefault(node.inputs[1], current.inputs[1] if same else inputs[1])
         return builder.add(op, *inputs)
 
     return rewrite(graph, narrow)
