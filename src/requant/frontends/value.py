@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from requant import ops
-from requant.frontends.encoded import rearrange
 from requant.ir import Builder, Dim, DType, Node, Op, Shape
 from requant.ir.graph import tensor_of
 from requant.ir.types import plain, with_size
+from requant.numerics.encoding import Array, Encoding
 
 Operand: TypeAlias = "Value | float | sympy.Expr"
 
@@ -78,7 +78,7 @@ class Value:
 
     def rearranged(self, move: Callable[[Tensor], Tensor]) -> Value:
         """A constant whose elements are moved, repeated or padded with zeros. Its integers survive, if it has any."""
-        return Value(self.builder, rearrange(self.builder, self.node, move))
+        return Value(self.builder, _rearrange(self.builder, self.node, move))
 
     def lift(self, operand: Operand | Tensor, dtype: DType | None = None) -> Value:
         return lift(self.builder, operand, dtype)
@@ -303,3 +303,33 @@ def arange(builder: Builder, size: Dim) -> Value:
     return (
         lift(builder, torch.arange(size)) if isinstance(size, int) else Value(builder, builder.add(ops.Range(0, size)))
     )
+
+
+def _rearrange(builder: Builder, constant: Node, move: Callable[[Tensor], Tensor]) -> Node:
+    """`move` may copy elements and add zeros. The result is float only where no encoding describes it."""
+    moved = move(tensor_of(constant)).numpy()
+    encoding = constant.type.encoding
+    if encoding is not None and encoding.axis is not None:
+        # Follow which scale each element has, counting from 1 so that an added zero fits any.
+        numbers = np.arange(1, encoding.scales.size + 1, dtype=np.int32).reshape(encoding.scales.shape)
+        spread, _ = Encoding(encoding.codes, numbers, numbers, encoding.axis, encoding.block).spread(
+            constant.data.shape
+        )
+        owners = move(torch.from_numpy(spread).expand(constant.data.shape)).numpy()
+        encoding = next(_encodings(encoding, owners), None)
+    return builder.constant(encoding.quantize(moved), encoding) if encoding else builder.constant(moved)
+
+
+def _encodings(old: Encoding, owners: Array) -> Iterator[Encoding]:
+    """The layouts of `old`'s scales under which every element keeps its own."""
+    axes = range(owners.ndim)
+    layouts: list[tuple[Array, int, int | None]] = [
+        (owners.max(tuple(set(axes) - {axis})), axis, None) for axis in axes
+    ]
+    if old.block:
+        blocks = (np.maximum.reduceat(owners, range(0, owners.shape[axis], old.block), axis) for axis in axes)
+        layouts += [(chosen, axis, old.block) for axis, chosen in enumerate(blocks)]
+    for chosen, axis, block in layouts:
+        spread, _ = Encoding(old.codes, chosen, chosen, axis, block).spread(owners.shape)
+        if ((owners == spread) | (owners == 0)).all():
+            yield Encoding(old.codes, old.scales.take(chosen - 1), old.zero_points.take(chosen - 1), axis, block)

@@ -43,7 +43,10 @@ class NodeFactory(Protocol):
 
 @dataclass(frozen=True)
 class Op:
-    """An operator and its attributes. Axes are never negative, and elementwise operands have one rank."""
+    """An operator. One that adds attributes is a frozen dataclass too.
+
+    Axes are never negative, and elementwise operands have one rank.
+    """
 
     role: ClassVar[Role] = Role.COMPUTES
     stages: ClassVar[tuple[Stage, ...]] = (Stage.FLOAT, Stage.QUANTIZED)

@@ -13,7 +13,6 @@ from requant.ir import AxisMap, DType, Node, NodeFactory, Op, Role, Type
 from requant.ir.types import broadcast
 
 
-@dataclass(frozen=True)
 class Elementwise(Op):
     def infer(self, *operands: Type) -> Type:
         if len({operand.dtype for operand in operands}) != 1:
@@ -27,25 +26,21 @@ class Elementwise(Op):
         return self
 
 
-@dataclass(frozen=True)
 class Add(Elementwise):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return torch.add(*operands)
 
 
-@dataclass(frozen=True)
 class Sub(Elementwise):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return torch.sub(*operands)
 
 
-@dataclass(frozen=True)
 class Mul(Elementwise):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return torch.mul(*operands)
 
 
-@dataclass(frozen=True)
 class Div(Elementwise):
     """The quotient of real numbers."""
 
@@ -53,7 +48,6 @@ class Div(Elementwise):
         return torch.div(*operands)
 
 
-@dataclass(frozen=True)
 class FloorDiv(Elementwise):
     """The quotient of plain integers, rounded down."""
 
@@ -61,7 +55,6 @@ class FloorDiv(Elementwise):
         return torch.floor_divide(*operands)
 
 
-@dataclass(frozen=True)
 class Maximum(Elementwise):
     """On booleans, this is `or`."""
 
@@ -71,7 +64,6 @@ class Maximum(Elementwise):
         return torch.maximum(*operands)
 
 
-@dataclass(frozen=True)
 class Minimum(Elementwise):
     """On booleans, this is `and`."""
 
@@ -128,7 +120,6 @@ class Compare(Elementwise):
         return result
 
 
-@dataclass(frozen=True)
 class Not(Elementwise):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].logical_not()
@@ -137,7 +128,6 @@ class Not(Elementwise):
         return operands[0].inputs[0] if isinstance(operands[0].op, Not) else None
 
 
-@dataclass(frozen=True)
 class Where(Elementwise):
     """Reads (condition, where true, where false)."""
 

@@ -45,7 +45,6 @@ class Conv(Spatial):
         return super().axis_map(axis, *operands)
 
 
-@dataclass(frozen=True)
 class Linear(Op):
     """Acts on the last axis. The weight is [outputs, inputs]."""
 
@@ -72,7 +71,6 @@ class Linear(Op):
         return self if order[-1] == len(order) - 1 else None
 
 
-@dataclass(frozen=True)
 class ChannelAffine(SingleAxis):
     """weight * x + bias, with one weight and one bias for each index of `axis`."""
 
@@ -93,7 +91,6 @@ class ChannelAffine(SingleAxis):
         return {0: axis, 1: 0, 2: 0} if axis == self.axis else {0: axis}
 
 
-@dataclass(frozen=True)
 class MatMul(Op):
     """[..., m, k] times [..., k, n]. The operands have one rank, and their leading axes broadcast."""
 

@@ -14,7 +14,6 @@ from requant.ir.types import broadcast, same_axis, with_size
 from requant.ops.axes import SingleAxis
 
 
-@dataclass(frozen=True)
 class Move(Op):
     """Each element of the result is one of an operand's, or a Pad's fill."""
 
@@ -94,7 +93,6 @@ class Slice(Move, SingleAxis):
         return x if self.infer(x.type).shape == x.shape else None
 
 
-@dataclass(frozen=True)
 class Concat(Move, SingleAxis):
     def infer(self, *operands: Type) -> Type:
         if len({(with_size(x.shape, self.axis, 0), x.dtype) for x in operands}) != 1:
@@ -159,7 +157,6 @@ class Expand(Move):
         return operands[0] if operands[0].shape == self.shape else None
 
 
-@dataclass(frozen=True)
 class Flip(Move, SingleAxis):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].flip(self.axis)
@@ -168,7 +165,6 @@ class Flip(Move, SingleAxis):
         return operands[0] if operands[0].shape[self.axis] == 1 else None
 
 
-@dataclass(frozen=True)
 class Gather(Move, SingleAxis):
     """`index_select`: reads (tensor, rank-1 indices). No index is negative."""
 
@@ -188,7 +184,6 @@ class Gather(Move, SingleAxis):
         return None  # Its indices have a rank of their own.
 
 
-@dataclass(frozen=True)
 class GatherElements(Move, SingleAxis):
     """`torch.gather`: reads (tensor, indices), which agree in size on every other axis."""
 

@@ -12,12 +12,10 @@ from requant.ir.types import broadcast
 from requant.ops.axes import SingleAxis
 
 
-@dataclass(frozen=True)
 class AlongAxis(SingleAxis):
     """Each element of the result depends on its whole row along `axis`."""
 
 
-@dataclass(frozen=True)
 class Softmax(AlongAxis):
     """Reads (x) or (x, keep). Where the boolean `keep` is false the result is 0, in a fully masked row too."""
 
@@ -36,7 +34,6 @@ class Softmax(AlongAxis):
         return x.where(keep, -math.ldexp(1, 126)).softmax(self.axis) * keep
 
 
-@dataclass(frozen=True)
 class LogSoftmax(AlongAxis):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].log_softmax(self.axis)

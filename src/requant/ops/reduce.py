@@ -34,19 +34,16 @@ class Reduce(Op):
         return operands[0] if all(operands[0].shape[axis] == 1 for axis in self.axes) else None
 
 
-@dataclass(frozen=True)
 class Sum(Reduce):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].sum(self.axes, keepdim=True, dtype=operands[0].dtype)
 
 
-@dataclass(frozen=True)
 class Mean(Reduce):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].mean(self.axes, keepdim=True)
 
 
-@dataclass(frozen=True)
 class L2Norm(Reduce):
     def evaluate(self, *operands: Tensor) -> Tensor:
         norm: Tensor = torch.linalg.vector_norm(operands[0], dim=self.axes, keepdim=True)
@@ -56,7 +53,6 @@ class L2Norm(Reduce):
         return None
 
 
-@dataclass(frozen=True)
 class Amax(Reduce):
     role = Role.SELECTS
 
@@ -64,7 +60,6 @@ class Amax(Reduce):
         return operands[0].amax(self.axes, keepdim=True)
 
 
-@dataclass(frozen=True)
 class Amin(Reduce):
     role = Role.SELECTS
 
@@ -72,7 +67,6 @@ class Amin(Reduce):
         return operands[0].amin(self.axes, keepdim=True)
 
 
-@dataclass(frozen=True)
 class Argmax(SingleAxis):
     """The first index of the largest element."""
 
@@ -83,7 +77,6 @@ class Argmax(SingleAxis):
         return operands[0].argmax(self.axis, keepdim=True)
 
 
-@dataclass(frozen=True)
 class CumSum(SingleAxis):
     def evaluate(self, *operands: Tensor) -> Tensor:
         return operands[0].cumsum(self.axis, dtype=operands[0].dtype)

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from torch import Tensor, fx
+from torch._ops import OpOverload
 
 from requant.frontends.torch.sizes import Sizes
 from requant.frontends.value import Operand, Value, dtype_of, lift
@@ -61,6 +62,17 @@ class Call:
 
     def run(self, converter: Converter, *arguments: Any) -> Any:
         return converter(self, *arguments[: _arity(converter)])
+
+
+def bound_arguments(node: fx.Node) -> dict[str, Any]:
+    """An operator's arguments by name, in the schema's order and with its defaults."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        argument.name: node.args[index]
+        if index < len(node.args)
+        else node.kwargs.get(argument.name, argument.default_value)
+        for index, argument in enumerate(node.target._schema.arguments)
+    }
 
 
 @cache

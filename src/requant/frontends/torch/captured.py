@@ -19,7 +19,6 @@ from requant.errors import UnsupportedError
 from requant.frontends.torch import boundary
 from requant.frontends.torch.aliasing import has_visible_writes, stored_into
 from requant.frontends.torch.export import export, functionalized, open_model
-from requant.frontends.torch.inputs import bind_inputs
 from requant.frontends.torch.sizes import Sizes
 from requant.frontends.torch.stand_in import copied, run, with_own
 from requant.frontends.torch.training import for_inference, trains
@@ -97,7 +96,7 @@ def _translated(
     """`mutated` maps each buffer that is state to the index of its new value among the program's results."""
     builder, sizes, names = Builder(Stage.FLOAT), Sizes(), boundary.Names()
     inputs = boundary.input_leaves(example, parameters, names)
-    values = bind_inputs(builder, sizes, program, example, inputs, free)
+    values = boundary.bind_inputs(builder, sizes, program, example, inputs, free)
     arguments = {value.node.name: value.node for value in values.values() if isinstance(value, Value)}
 
     placeholders = program.graph.find_nodes(op="placeholder")

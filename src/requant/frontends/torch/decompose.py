@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from requant.frontends.torch.aliasing import has_visible_writes
-from requant.frontends.torch.training import bound_arguments
+from requant.frontends.torch.call import bound_arguments
 
 _VIEW_COPY = re.compile(
     r"(alias|as_strided|detach|diagonal|expand|narrow|permute|select|slice|split\w*|squeeze|t|transpose|unbind|unfold"

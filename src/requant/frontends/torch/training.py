@@ -4,24 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from requant.frontends.torch.call import bound_arguments
+
 _INFERENCE = {"train": False, "training": False, "use_input_stats": False, "dropout_p": 0.0}
-
-
-def bound_arguments(node: fx.Node) -> dict[str, Any]:
-    """An operator's arguments by name, in the schema's order and with its defaults."""
-    assert isinstance(node.target, OpOverload)
-    return {
-        argument.name: node.args[index]
-        if index < len(node.args)
-        else node.kwargs.get(argument.name, argument.default_value)
-        for index, argument in enumerate(node.target._schema.arguments)
-    }
 
 
 def trains(module: fx.GraphModule) -> bool:

@@ -12,7 +12,6 @@ from requant.frontends.torch.converters import (
     products,
     recurrent,
     reduction,
-    sorting,
 )
 from requant.frontends.torch.converters.arithmetic import python_arithmetic
 from requant.frontends.torch.converters.complex import Complex

@@ -13,10 +13,9 @@ from torch.nn import functional
 
 from requant import ops
 from requant.frontends.products import along, matmul
-from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, converts
+from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, bound_arguments, converts
 from requant.frontends.torch.converters.movement import padded
 from requant.frontends.torch.decompose import operator_names
-from requant.frontends.torch.training import bound_arguments
 from requant.frontends.value import NoCounterpartError, Value, concat, stack
 from requant.frontends.windows import Sweep, convolve, convolve_transposed
 

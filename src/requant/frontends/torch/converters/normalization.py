@@ -11,10 +11,9 @@ import torch
 from requant import ops
 from requant.errors import DataError
 from requant.frontends.products import affine
-from requant.frontends.torch.call import Call, converts
+from requant.frontends.torch.call import Call, bound_arguments, converts
 from requant.frontends.torch.converters.movement import repeated
 from requant.frontends.torch.source import source_of
-from requant.frontends.torch.training import bound_arguments
 from requant.frontends.value import NoCounterpartError, Value
 
 

@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from requant import ops
 from requant.errors import DataError
-from requant.frontends.torch.call import Call, converts
-from requant.frontends.torch.training import bound_arguments
+from requant.frontends.torch.call import Call, bound_arguments, converts
 from requant.frontends.torch.weights import is_packed
 from requant.frontends.value import NoCounterpartError, Value, dtype_of, lift
 from requant.ir import Builder, DType, Node, Type
