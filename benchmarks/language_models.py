@@ -25,9 +25,10 @@ from benchmarks.harness import Figure
 from benchmarks.resources import memory_with_children, own_peak_mib, timed
 from requant.ir.trace import Trace
 from requant.llm import build, source
+from requant.llm.export import export
 from requant.llm.layout import DECODE
 from requant.llm.model import LanguageModel
-from requant.llm.quantize import float_graph
+from requant.llm.quantize import simplified
 from requant.llm.report import Accuracy
 from requant.llm.rows import as_rows
 from requant.options import Options
@@ -104,9 +105,9 @@ def common(subject, target, precision, kl, perplexity=None, agreement=None, expo
 
 def float_onnx(subject):
     """The same two graphs with float weights, and none of the rewrites."""
-    graph, layout = float_graph(source.open_decoder(subject.model, False), CONTEXT, CHUNK, Trace())
+    graph, layout = export(source.open_decoder(subject.model, False), CONTEXT, CHUNK)
     cpu = find_target("cpu")
-    graph = cpu.legalize(as_rows(graph))
+    graph = cpu.legalize(as_rows(simplified(graph, layout, Trace())))
     graph = materialize(make_plan(graph, dict.fromkeys(graph.nodes, FLOAT), {}, cpu.scheme, RangePolicy()))
     artifact = build.build(graph, layout, cpu, Options(target="cpu"), [0], Trace())
     return LanguageModel(Runner(build.manifest_of(artifact), artifact.files), layout)

@@ -7,10 +7,10 @@ import torch
 from requant import ranks
 from requant.ir.trace import Trace
 from requant.llm import quantize
-from requant.llm.settings import Settings
+from requant.llm.export import export
 from requant.llm.source import open_decoder
 from requant.ops import Linear
-from tests.support.decoders import CONTEXT, decoder, tokens
+from tests.support.decoders import CONTEXT, decoder, settings, tokens
 from tests.support.device import DEVICE, Accelerator
 
 
@@ -18,13 +18,12 @@ from tests.support.device import DEVICE, Accelerator
 def quantized(monkeypatch):
     def run(layers, device):
         model = open_decoder(decoder(num_hidden_layers=layers, hidden_size=32, head_dim=8), False)
-        exported = float_graph(model, CONTEXT, CONTEXT // 2, Trace())  # Tracing takes no other mode beside its own.
-        monkeypatch.setattr(quantize, "float_graph", lambda *_: exported)
+        exported = export(model, CONTEXT, CONTEXT // 2)  # Tracing takes no other mode beside its own.
+        monkeypatch.setattr(quantize, "export", lambda *_: exported)
         with Accelerator() as accelerator:
-            settings = Settings.checked("htp-sm8650", "a16w4", CONTEXT, None, None, device)
-            return quantize.quantize(model, [tokens(), tokens()[::-1]], settings, Trace()), accelerator
+            asked = settings("htp-sm8650", precision="a16w4", device=device)
+            return quantize.quantize(model, [tokens(), tokens()[::-1]], asked, Trace()), accelerator
 
-    float_graph = quantize.float_graph
     return run
 
 

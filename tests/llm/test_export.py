@@ -7,13 +7,12 @@ import torch
 import requant
 from requant.ir.trace import Trace
 from requant.llm.export import check, eager_logits, evaluate
-from requant.llm.quantize import float_graph
 from requant.llm.resize import resized
 from requant.llm.rewrites import rewrite_for_accuracy
 from requant.llm.rows import as_rows
 from requant.llm.source import open_decoder
 from requant.ops import Pointwise, Scale, Softmax
-from tests.support.decoders import CONTEXT, compiled, decoder, tokenizer, tokens, transformers
+from tests.support.decoders import CONTEXT, compiled, decoder, float_graph, tokenizer, tokens, transformers
 
 ALL = ("residual rotation", "value rotation", "key equalization")
 SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
@@ -37,7 +36,7 @@ FAMILIES = {
 def test_a_family_equals_its_eager_self_with_its_rewrites(family):
     changes, rewrites = FAMILIES[family]
     model = open_decoder(decoder(family, **{"num_hidden_layers": 1} | changes), False)
-    graph, layout = float_graph(model, CONTEXT, CONTEXT // 2, Trace())
+    graph, layout = float_graph(model)
     rewritten = rewrite_for_accuracy(graph, layout, [tokens()], torch.device("cpu"), Trace(), integer_cache=True)
 
     assert rewritten.applied == rewrites
@@ -58,7 +57,7 @@ def test_the_rewrites_spread_outliers():
         model.model.layers[0].self_attn.k_proj.weight[[3, 15]] *= 10
         model.model.layers[0].self_attn.q_proj.weight[[3, 15, 27, 39]] /= 10
         model.model.layers[0].self_attn.v_proj.weight[7] *= 100
-    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2, Trace())
+    graph, layout = float_graph(open_decoder(model, False))
     rewritten = rewrite_for_accuracy(graph, layout, [tokens()], torch.device("cpu"), Trace(), integer_cache=True).graph
     before, after = (evaluate(x, layout.first_feed(tokens(layout.chunk))) for x in (graph, rewritten))
 
@@ -70,7 +69,7 @@ def test_the_rewrites_spread_outliers():
 
 def test_a_window_that_attention_is_not_told_of_is_refused():
     model = decoder("mistral", sliding_window=5, num_hidden_layers=1)
-    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2, Trace())
+    graph, layout = float_graph(open_decoder(model, False))
     unbounded = layout.model_copy(update={"masks": dict.fromkeys(layout.masks, CONTEXT)})
     with pytest.raises(requant.Error, match=r"MistralForCausalLM cannot be exported.*differ from the eager"):
         check(graph, unbounded, open_decoder(model, False), tokens())

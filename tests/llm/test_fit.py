@@ -7,23 +7,20 @@ import torch
 
 import requant
 from requant.ir.evaluate import CPU, Interpreter
-from requant.ir.trace import Trace
-from requant.llm.quantize import float_graph
 from requant.llm.resize import by_block
 from requant.llm.source import open_decoder
 from requant.llm.texts import as_chat, filled, passages
 from requant.llm.widths import kept_at_8_bits, sensitivities
 from requant.ops import Linear
 from requant.quantize.statistics import Statistics, calibrate
-from requant.targets.registry import find_target
-from tests.support.decoders import CONTEXT, compiled, decoder, tokenizer, tokens
+from tests.support.decoders import CONTEXT, compiled, decoder, float_graph, settings, tokenizer, tokens
 from tests.support.ranks import on_two_ranks
 
 PASSAGES = [tokens(), tokens()[::-1]]
 
 
 def blocks_of(model):
-    graph, layout = float_graph(open_decoder(model, False), CONTEXT, CONTEXT // 2, Trace())
+    graph, layout = float_graph(open_decoder(model, False))
     return by_block(graph, layout, PASSAGES, CPU)
 
 
@@ -45,7 +42,7 @@ def test_the_layer_whose_error_matters_most_keeps_8_bits():
     blocks = blocks_of(model)
     found = sensitivities(blocks)
     assert found.keys() == {node.name for node in blocks.graph.nodes if isinstance(node.op, Linear)}
-    kept = kept_at_8_bits(blocks.graph, found, find_target("tosa").decoder)
+    kept = kept_at_8_bits(blocks.graph, found, settings("tosa", precision="a16w4"))
     assert "model.lm_head.linear" in kept
     assert "model.model.layers.1.mlp.down_proj.linear" in kept
     assert "model.model.layers.1.self_attn.o_proj.linear" not in kept

@@ -12,9 +12,8 @@ import torch
 import requant
 from benchmarks.oracles import Reference
 from requant.llm.layout import DECODE
-from requant.llm.settings import Settings
 from requant.targets.htp import qnn
-from tests.support.decoders import CHAT, compiled, decoder, texts, tokenizer, tokens
+from tests.support.decoders import CHAT, compiled, decoder, settings, texts, tokenizer, tokens
 
 HTP, U85 = "htp-sm8650", "ethos-u85-256"
 program = cache(compiled)
@@ -108,7 +107,7 @@ def test_the_htp_takes_keys_with_no_rotary_embedding():
 
 
 def test_ethos_u_prefills_fewer_tokens_at_once():
-    chunks = [Settings.checked(target, None, 256, None, None, "cpu").chunk for target in (U85, "tosa", HTP, "cpu")]
+    chunks = [settings(target, context=256).chunk for target in (U85, "tosa", HTP, "cpu")]
     assert chunks == [32, 32, 64, 64]
 
 

@@ -6,6 +6,12 @@ from functools import cache
 import pytest
 import torch
 
+import requant
+from requant.ir.trace import Trace
+from requant.llm.export import export
+from requant.llm.quantize import simplified
+from requant.llm.settings import Settings
+
 transformers = pytest.importorskip("transformers")
 
 CONTEXT, VOCABULARY = 20, 260
@@ -50,7 +56,15 @@ def tokens(count=CONTEXT):
 
 
 def compiled(target, model=None, **options):
-    import requant
-
     options = {"context": CONTEXT, "tokenizer": tokenizer(), "texts": texts()} | options
     return requant.compile_llm(model or decoder(), target=target, **options)
+
+
+def float_graph(model):
+    """The simplified prefill graph of an opened decoder, and its layout."""
+    graph, layout = export(model, CONTEXT, CONTEXT // 2)
+    return simplified(graph, layout, Trace()), layout
+
+
+def settings(target, **arguments):
+    return Settings.checked({"target": target, "context": CONTEXT, "device": "cpu"} | arguments)

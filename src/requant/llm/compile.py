@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,10 @@ def compile_llm(
     target: str | None = None,
     *,
     precision: str | None = None,
-    context: int = 256,
-    shards: int = 1,
+    overrides: Mapping[str, str] | None = None,
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    context: int | None = None,
+    shards: int | None = None,
     tokenizer: Any = None,
     evaluation: Iterable[str] | None = None,
     cache_bits: int | None = None,
@@ -52,6 +54,8 @@ def compile_llm(
     system_config: str | None = None,
     memory_mode: str | None = None,
     vela_config: str | os.PathLike[str] | None = None,
+    vtcm_mb: int | None = None,
+    debug: str | os.PathLike[str] | None = None,
 ) -> LanguageModel:
     """Compile a Hugging Face decoder to prefill and decode graphs, and measure them against the float model.
 
@@ -60,7 +64,9 @@ def compile_llm(
         texts: Strings like those that the model will see.
         target: The chip or runtime, such as "htp-sm8650". `requant targets` lists them.
         precision: "a16w8" by default, or "a16w4". On cpu, "a8w8" by default, or "a8w4".
-        context: The most tokens that a prompt and its answer have together.
+        overrides: Globs of modules, such as "*.down_proj", to precisions or "float". The last match wins.
+        recipe: A language model's recipe.json, or its folder, to replay. An argument that is passed wins over it.
+        context: The most tokens that a prompt and its answer have together. The default is 256.
         shards: Cut prefill and decode into this many graphs each.
         tokenizer: A tokenizer, or its id or folder. It is needed only for a model that was not loaded by name.
         evaluation: Text on which accuracy is measured, up to 16 contexts. By default some of `texts` is held out.
@@ -71,6 +77,8 @@ def compile_llm(
         system_config: Ethos-U. Vela's system configuration.
         memory_mode: Ethos-U. Vela's memory mode.
         vela_config: Ethos-U. The path of a Vela `.ini` file that defines those two.
+        vtcm_mb: HTP. The MB of VTCM to compile for. The default is the chip's own, or a generation's smallest.
+        debug: A folder that receives the graph after every pass.
 
     Raises:
         requant.Error: For every refusal, with its cause and a way out.
@@ -78,10 +86,8 @@ def compile_llm(
     Warns:
         requant.AccuracyWarning: If the program is far from the float model.
     """
-    vela = {"system_config": system_config, "memory_mode": memory_mode, "vela_config": vela_config}
-    settings = Settings.checked(
-        target, precision, context, cache_bits, calibration_tokens, device, shards=shards, **vela
-    )
+    settings = Settings.checked(dict(locals()))
+    context, trace = settings.context, Trace(None if debug is None else Path(debug))
     decoder = source.open_decoder(model, trust_remote_code)
     name = Path(decoder.name_or_path).name or type(decoder).__name__
     if context > (longest := getattr(decoder.config, "max_position_embeddings", None) or context):
@@ -103,7 +109,6 @@ def compile_llm(
         scored, measured_on = calibration, "calibration"
 
     chat = as_chat(calibration[0], tokenizer, context)
-    trace = Trace()
     quantized = quantize(decoder, filled(calibration + chat, context), settings, trace)
     memory.release()
     files = source.tokenizer_files(tokenizer)
@@ -112,11 +117,7 @@ def compile_llm(
     with step("Building"):
         artifact = build(quantized.graph, layout, settings.target, settings.options, calibration[0], trace)
     program = artifact.files
-    asked = {"context": context, "cache_bits": settings.cache_bits, "calibration_tokens": settings.calibration_tokens}
-    files |= {
-        LAYOUT: json_bytes(layout.model_dump()),
-        RECIPE: json_bytes({"format_version": 1, "options": settings.options.saved(), "llm": asked}),
-    }
+    files |= {LAYOUT: json_bytes(layout.model_dump()), RECIPE: json_bytes(settings.recipe())}
     llm = LanguageModel(Runner(manifest_of(artifact), files | program), layout)
 
     accuracy = Accuracy.of(

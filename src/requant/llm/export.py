@@ -20,12 +20,14 @@ from requant.data.files import hub
 from requant.data.files.reading import first_line
 from requant.errors import DataError, Error, UnsupportedError
 from requant.frontends.torch import capture
-from requant.ir import Graph
+from requant.ir import Graph, Node
 from requant.ir.evaluate import Interpreter
 from requant.llm.layout import DECODE, LOGITS, PREFILL, Cached, Conversation, Layout
 from requant.llm.resize import resized
 from requant.llm.source import not_a_decoder, with_attention
 from requant.numerics.encoding import Array
+
+WRAPPER = "model"  # What `_Chunk` calls the decoder, and so the start of each module's path in the graph.
 
 _ATTENTION = "requant"
 _DECODED = 3  # Tokens of the check.
@@ -146,6 +148,11 @@ def export(decoder: Any, context: int, chunk: int) -> tuple[Graph, Layout]:
         masks=dict(zip(inputs, sorted(set(windows)), strict=False)),
         cache=tuple(Cached.model_validate({"input": past, "output": new, **form}) for past, new, form in cache),
     )
+
+
+def module_of(node: Node) -> str:
+    """As the decoder itself names it."""
+    return node.source.module.removeprefix(WRAPPER).removeprefix(".")
 
 
 def evaluate(graph: Graph, feed: Mapping[str, Array | Tensor]) -> dict[str, Array]:

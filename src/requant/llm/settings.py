@@ -1,73 +1,122 @@
-"""The arguments of `compile_llm`, checked before any long work."""
+"""The arguments of `compile_llm` and its recipe, checked before any long work."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
+from pydantic import BaseModel
 
 from requant.codegen.checks import check_options
 from requant.errors import Error
+from requant.ir import Graph
+from requant.llm.export import WRAPPER, module_of
 from requant.options import Options
 from requant.precision import Precision
 from requant.quantize.executors import checked_device
+from requant.quantize.precisions import check_overrides
+from requant.search.recipe import Recipe, read_recipe
 from requant.targets.base import Target
 from requant.targets.registry import find_target
 
-_SHORTEST_CONTEXT = 8
-_TOKENS = {8: 2048, 4: 8192}  # GPTQ has more to make up for at 4 bits, and needs better Hessians.
+_CONTEXT, _SHORTEST_CONTEXT = 256, 8
+_TOKENS, _NARROW_TOKENS = 2048, 8192  # GPTQ has more to make up for at 4 bits, and needs better Hessians.
+
+
+class Choices(BaseModel, frozen=True, extra="forbid"):
+    context: int = _CONTEXT
+    cache_bits: int | None = None
+    calibration_tokens: int | None = None
+    layers_at_8_bits: tuple[str, ...] | None = None  # Where the others have 4. If None, sensitivity is measured.
+
+
+class DecoderRecipe(BaseModel, frozen=True, extra="forbid"):
+    format_version: Literal[1] = 1
+    options: dict[str, Any]
+    llm: Choices
+    architecture: str | None = None
 
 
 @dataclass(frozen=True)
 class Settings:
     target: Target
     options: Options
-    precision: Precision
     context: int
     cache_bits: int | None  # None for a float cache.
     calibration_tokens: int
     device: torch.device
+    layers_at_8_bits: tuple[str, ...] | None
+    architecture: str | None
 
     @property
     def chunk(self) -> int:
         """The tokens that prefill takes."""
         return min(self.target.decoder.chunk, self.context // 2)
 
+    @property
+    def precision(self) -> Precision:
+        return Precision.parse(self.options.precision)
+
+    @property
+    def overrides(self) -> dict[str, str]:
+        """As they match the exported graph's modules. An empty glob is the whole model."""
+        return {f"{WRAPPER}.{x}" if x.strip("*") else f"{x}*": name for x, name in self.options.overrides.items()}
+
     @classmethod
-    def checked(
-        cls,
-        target: str | None,
-        precision: str | None,
-        context: int,
-        cache_bits: int | None,
-        calibration_tokens: int | None,
-        device: str | torch.device,
-        **more: Any,
-    ) -> Settings:
-        if target is None:
-            raise Error('No target was given. Pass one, such as target="htp-sm8650"; `requant targets` lists them.')
-        chip = find_target(target)
-        choices = chip.decoder.precisions
-        if (precision := precision or choices[0]) not in choices:
-            raise Error(f"A language model on {target} has no precision {precision!r}. Use {' or '.join(choices)}.")
-        options = Options.checked(target=target, precision=precision, **more)
-        check_options(chip, options)
-        widths = Precision.parse(precision)
-        allowed = [bits for bits in chip.decoder.cache_bits if bits <= (widths.activations or 8)]
-        if cache_bits is not None and not allowed:
-            raise Error(f"On {target} the cache is float. Leave cache_bits out.")
-        if cache_bits not in (None, *allowed):
-            raise Error(
-                f"cache_bits={cache_bits!r}: on {target} at {precision} it must be {' or '.join(map(str, allowed))}."
-            )
+    def checked(cls, arguments: Mapping[str, Any]) -> Settings:
+        """An argument that is None leaves the recipe's value, or the default."""
+        recipe = DecoderRecipe(options={}, llm=Choices())
+        if arguments.get("recipe") is not None:
+            recipe = read_recipe(arguments["recipe"], DecoderRecipe)
+        if unknown := sorted(recipe.options.keys() - arguments.keys() - {"effort"}):
+            raise Error(f"The recipe has the option {unknown[0]}, which a language model does not take. Delete it.")
+        passed = {name: value for name, value in arguments.items() if value is not None}
+        target, options = _options(recipe.options | {x: passed[x] for x in passed if x in Options.model_fields})
+
+        allowed = [x for x in target.decoder.cache_bits if x <= (Precision.parse(options.precision).activations or 8)]
+        bits = passed.get("cache_bits", recipe.llm.cache_bits if allowed else None)
+        if bits is not None and not allowed:
+            raise Error(f"On {target.name} the cache is float. Leave cache_bits out.")
+        if bits not in (None, *allowed):
+            choices = " or ".join(map(str, allowed))
+            raise Error(f"cache_bits={bits!r}: on {target.name} at {options.precision} it must be {choices}.")
+        context = passed.get("context", recipe.llm.context)
         if not isinstance(context, int) or context < _SHORTEST_CONTEXT:
             raise Error(f"context={context!r}: it must be a whole number of tokens, {_SHORTEST_CONTEXT} or more.")
-        tokens = max(_TOKENS[widths.weights or 8], context) if calibration_tokens is None else calibration_tokens
+        narrow = any(Precision.parse(x).weights == 4 for x in (options.precision, *options.overrides.values()))
+        usual = max(recipe.llm.calibration_tokens or (_NARROW_TOKENS if narrow else _TOKENS), context)
+        tokens = passed.get("calibration_tokens", usual)
         if not isinstance(tokens, int) or tokens < context:
             raise Error(
                 f"calibration_tokens={tokens!r}: it must be a whole number, and at least the context, {context}."
             )
-        return cls(
-            chip, options, widths, context, cache_bits or min(allowed, default=None), tokens, checked_device(device)
-        )
+        # Another target keeps another share of its layers at 8 bits.
+        kept = recipe.llm.layers_at_8_bits if recipe.options.get("target") == options.target else None
+        bits, device = bits or min(allowed, default=None), checked_device(arguments["device"])
+        return cls(target, options, context, bits, tokens, device, kept, recipe.architecture)
+
+    def check(self, exported: Graph) -> None:
+        Recipe(options={}, architecture=self.architecture).check_architecture(exported)
+        unwrapped = (replace(node, source=replace(node.source, module=module_of(node))) for node in exported.nodes)
+        check_overrides(replace(exported, nodes=tuple(unwrapped)), self.options.overrides)
+
+    def recipe(self) -> dict[str, Any]:
+        """What recipe.json holds."""
+        asked = {"context": self.context, "cache_bits": self.cache_bits, "calibration_tokens": self.calibration_tokens}
+        return {"format_version": 1, "options": self.options.saved(), "llm": asked}
+
+
+def _options(given: dict[str, Any]) -> tuple[Target, Options]:
+    if "target" not in given:
+        raise Error('No target was given. Pass one, such as target="htp-sm8650"; `requant targets` lists them.')
+    options = Options.checked(**given)
+    target = find_target(options.target)
+    choices = target.decoder.precisions
+    options = options if "precision" in given else options.model_copy(update={"precision": choices[0]})
+    for name in (options.precision, *(x for x in options.overrides.values() if x != "float")):
+        if name not in choices:
+            raise Error(f"A language model on {target.name} has no precision {name!r}. Use {' or '.join(choices)}.")
+    check_options(target, options)
+    return target, options

@@ -2,39 +2,64 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from requant.errors import Error
 from requant.ir import Builder, Graph, Node, Role
+from requant.llm.export import module_of
 from requant.llm.layout import LOGITS, TOKENS, Layout
 from requant.llm.settings import Settings
 from requant.ops import Linear, Pin
 from requant.precision import FLOAT, Precision
 from requant.progress import bar
 from requant.quantize.executors import ByBlock
+from requant.quantize.precisions import overridden
 from requant.quantize.ranges import RangePolicy
 from requant.quantize.scheme import Scheme
 from requant.quantize.statistics import Statistics
 from requant.reset import RESET
-from requant.targets.base import DecoderSupport
 
 
 def precisions_for(graph: Graph, settings: Settings, kept: Container[str] = ()) -> dict[Node, Precision]:
-    """Only the linear layers that are not `kept` have fewer than 8 bits."""
-    asked, block = settings.precision, settings.target.decoder.block
+    """Only linear layers have fewer than 8 bits."""
+    default, overrides, block = settings.precision, settings.overrides, settings.target.decoder.block
 
     def choose(node: Node) -> Precision:
         linear = isinstance(node.op, Linear)
-        precision = asked if linear and node.name not in kept else replace(asked, weights=8)
+        usual = replace(default, weights=8) if node.name in kept else default
+        if (precision := overridden(node, overrides) or usual) == FLOAT:
+            return FLOAT
+        precision = precision if linear else replace(precision, weights=8)
         if block is None:
             return precision
         return replace(precision, activations=None) if linear and node.inputs[0].shape[-1] % block == 0 else FLOAT
 
     return {node: choose(node) for node in graph.nodes}
+
+
+def layer_names(graph: Graph) -> dict[str, str]:
+    """By node name, each linear layer's name in recipes: its module, numbered from the module's second layer on."""
+    names, counts = {}, Counter[str]()
+    for node in graph.operations:
+        if isinstance(node.op, Linear):
+            counts[module := module_of(node)] += 1
+            names[node.name] = module if counts[module] == 1 else f"{module}#{counts[module]}"
+    return names
+
+
+def named_layers(graph: Graph, names: Sequence[str]) -> set[str]:
+    nodes = {name: node for node, name in layer_names(graph).items()}
+    if unknown := [name for name in names if name not in nodes]:
+        raise Error(
+            f"The recipe keeps {unknown[0]!r} at 8 bits, and this model has no such linear layer. "
+            'Correct it, or delete "layers_at_8_bits" to have them chosen again.'
+        )
+    return {nodes[name] for name in names}
 
 
 def sensitivities(executor: ByBlock) -> dict[str, float]:
@@ -68,11 +93,13 @@ def sensitivities(executor: ByBlock) -> dict[str, float]:
     return {name: sum(share[name] for share in shares) for name in set().union(*shares)}
 
 
-def kept_at_8_bits(graph: Graph, sensitivities: Mapping[str, float], support: DecoderSupport) -> set[str]:
-    """The layers that gain most from 8 bits for each weight."""
+def kept_at_8_bits(graph: Graph, sensitivities: Mapping[str, float], settings: Settings) -> set[str]:
+    """The layers that gain most from 8 bits for each weight, of those that no override decides."""
+    support, overrides = settings.target.decoder, settings.overrides
     *layers, head = (node for node in graph.operations if isinstance(node.op, Linear))
-    sizes = {node.name: node.inputs[1].data.size for node in layers}
-    kept, room = {head.name} if support.keeps_head else set(), support.kept_share * sum(sizes.values())
+    sizes = {node.name: node.inputs[1].data.size for node in layers if overridden(node, overrides) is None}
+    kept = {head.name} if support.keeps_head else set()
+    room = support.kept_share * sum(sizes.values())
     for name in sorted(sizes, key=lambda name: -sensitivities.get(name, 0.0) / sizes[name]):
         if sizes[name] <= room:
             kept.add(name)
