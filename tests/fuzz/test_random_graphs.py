@@ -18,9 +18,12 @@ from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.targets.ethos_u.devices import DEVICES
+from requant.targets.ethos_u.schedule import lower_scheduled
 from requant.targets.registry import find_target
+from requant.targets.tosa.layout import assign_layout
 from requant.targets.tosa.reference import run_reference
-from requant.targets.tosa.target import Tosa
+from requant.targets.tosa.serialize import serialize
+from requant.targets.tosa.target import built_file, to_tosa
 from tests.support.compiling import artifact_of, plan_of
 from tests.support.integer_graphs import assert_same
 from tests.support.random_cnns import random_cnn
@@ -79,7 +82,11 @@ def assert_each_operator_rounds_well(target, graph, feed):
     tapped = replace(graph, outputs={f"tap_{index}": node for index, node in enumerate(graph.operations)})
     if not tapped.outputs:
         return
-    built = Tosa.build_part(target, Part("model", tapped), Options(target="tosa", effort="fast"), Trace())
+    laid_out = assign_layout(tapped, {})
+    integer = (
+        lower_scheduled(laid_out, target.chip) if target.name in DEVICES else to_tosa(laid_out, target.chip, Trace())
+    )
+    built = built_file(Part("model", tapped), integer, serialize(integer))
     codes = {node: node.encoding.quantize(feed[name].numpy()) for name, node in graph.inputs.items()}
     inputs = {name: codes[node][None] for name, node in graph.inputs.items() if name not in built.unread}
     results = target.open(built.file, built.files, "simulator")(inputs)

@@ -7,7 +7,6 @@ from requant.ir import Builder, DType, Stage, Type
 from requant.numerics.encoding import Codes, Encoding
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.vela import Settings, run_vela
-from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.lower import lower
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
@@ -37,7 +36,7 @@ def any_codes(shape, bits, seed=0):
 class Lowered:
     """Each operand is (codes, encoding), a boolean array that arrives as an input, or a constant list of booleans."""
 
-    def __init__(self, op, to, *operands, limited=True):
+    def __init__(self, op, to, *operands, chip="u55"):
         builder, nodes, reals = Builder(Stage.QUANTIZED), [], []
         self.to, self.feed = to, {}
         for name, operand in zip("ab", operands, strict=False):
@@ -55,7 +54,7 @@ class Lowered:
                 reals.append(operand)
         self.real = op.evaluate(*map(torch.as_tensor, reals)).numpy()
         self.graph = unify_ranks(
-            lower(builder.finish({"y": builder.add(op, *nodes, encoding=to)}), Chip("any", limited))
+            lower(builder.finish({"y": builder.add(op, *nodes, encoding=to)}), DEVICES[f"ethos-{chip}-256"].chip)
         )
         self.codes = Simulator(self.graph, plain=True)({name: x[None] for name, x in self.feed.items()})["y"][0]
 

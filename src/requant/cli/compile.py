@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,9 @@ from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
 from requant.errors import Error
 from requant.runtime.folder import MANIFEST, check_destination, listed_files
+from requant.runtime.formats import formats_in
 from requant.search.recipe import Recipe, read_recipe
-from requant.targets.ethos_u.deploy import check_name, format_of
-from requant.targets.ethos_u.devices import DEVICES
+from requant.targets.base import Target
 from requant.targets.registry import find_target
 
 
@@ -39,7 +38,7 @@ def compile_and_save(
         raise Error(f"--debug would write into {output}, which must stay empty until it is saved. Give another folder.")
     if llm:
         return compile_language_model(model, output, {**flags, "format": formats, "name": name})
-    _check_formats(output, chosen, name, flags["target"] or stored.get("target"))
+    _check_formats(output, chosen, name, find_target(flags["target"] or stored.get("target", "")))
     if stray := [key for key in options.LANGUAGE if flags.pop(key) is not None]:
         raise Error(f"--{stray[0].replace('_', '-')} is for language models. Add --llm, or leave it out.")
 
@@ -57,19 +56,16 @@ def compile_and_save(
     return Result(compiled.report.to_dict(), str(compiled.report))
 
 
-def _check_formats(output: Path, chosen: Sequence[str] | None, name: str | None, target: object) -> None:
+def _check_formats(output: Path, chosen: Sequence[str] | None, name: str | None, target: Target) -> None:
     """`save` would refuse these too, but only after the long work."""
-    written = {format for file in listed_files(output) if (format := format_of(file))} if chosen is None else {*chosen}
-    if written and isinstance(target, str) and find_target(target).name not in DEVICES:
+    written = formats_in(listed_files(output)) if chosen is None else {*chosen}
+    if not written <= set(target.formats):
         raise Error(
-            f"--format is for Ethos-U targets. Leave it out for {target}."
+            f"--format is for Ethos-U targets. Leave it out for {target.name}."
             if chosen
             else f"{output} holds the format {min(written)}, which is for Ethos-U targets. "
             "Save in another folder, or give --format none to delete its files."
         )
-    if "pte" in written and not find_spec("executorch"):
-        raise Error('The format pte needs ExecuTorch. In requant\'s checkout, run: pip install ".[executorch]"')
-    if name is not None:
-        if "c" not in written:
-            raise Error("--name names the C files, and none are written. Add --format c, or leave it out.")
-        check_name(name)
+    if name is not None and "c" not in written:
+        raise Error("--name names the C files, and none are written. Add --format c, or leave it out.")
+    target.check_formats(written, name)

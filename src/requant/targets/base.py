@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from requant.errors import Error
 from requant.ir import Graph, Node
 from requant.ir.program import Part
 from requant.ir.trace import Trace
@@ -155,9 +156,15 @@ class Target(ABC):
         """The scheme for a language model whose cache has this width."""
         return self.scheme
 
+    def check_formats(self, formats: Iterable[str], name: str | None) -> None:  # noqa: B027
+        """Refuse, before any long work, what `export` would."""
+
     def export(self, format: str, manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
-        """The files of one of `formats`, from a saved folder of one graph. `name` is that of the C files."""
-        raise NotImplementedError
+        """The files of one of `formats`, from those of a saved folder. `name` is that of the C files."""
+        raise Error(
+            f"The format {format!r} holds an Ethos-U command stream, and this program is for {self.name}. "
+            "Compile it for an Ethos-U target, or save it with no formats."
+        )
 
     @abstractmethod
     def legalize(self, graph: Graph) -> Graph:

@@ -10,7 +10,7 @@ from requant.errors import Error
 from requant.targets.base import Target
 
 HOST = "cpu"
-_FAMILIES = "tosa", "cpu", "htp"  # Each is a package here, whose module `target` lists its TARGETS.
+_FAMILIES = "tosa", "ethos_u", "cpu", "htp"  # Each is a package here, whose module `target` lists its TARGETS.
 
 
 def _targets() -> Iterator[Target]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from requant.targets.ethos_u import autotune as trials
+from requant.targets.tosa import target as tosa_target
 from tests.support.programs import results, run_files, saved
 from tests.support.small_models import draws, module, seeded
 
@@ -23,7 +23,7 @@ def heads(*widths):
 def test_narrow_heads_become_one_faster_layer_and_keep_their_encodings(precision, tmp_path, monkeypatch):
     options = {"precision": precision, "channels_last": True}
     merged, manifest = saved(tmp_path / "merged", heads(1, 4, 2), SAMPLES, "ethos-u55-128", **options)
-    monkeypatch.setattr(trials, "merge_narrow_heads", lambda graph: graph)
+    monkeypatch.setattr(tosa_target, "merge_narrow_heads", lambda graph: graph)
     apart, before = saved(tmp_path / "apart", heads(1, 4, 2), SAMPLES, "ethos-u55-128", **options)
     assert [each["graphs"][0]["operators"]["CONV2D"] for each in (before, manifest)] == [3, 1]
     assert manifest["outputs"] == before["outputs"]

@@ -1,4 +1,4 @@
-"""Choose a graph's tactics: by rule, and with more effort by asking Vela about a few others.
+"""Choose a graph's schedule: by rule, and with more effort by asking Vela about a few others.
 
 Vela's scheduler is erratic, so no rule is always right. Each alternative changes one thing about the best so far.
 How many are tried follows from the graph's size and never from a clock, so the same inputs give the same file.
@@ -16,42 +16,26 @@ from requant import ops
 from requant.errors import TooLargeError, ToolError
 from requant.ir import Graph
 from requant.ir.graph import owner
+from requant.ir.trace import Trace
 from requant.targets.base import LayerCost
-from requant.targets.ethos_u.proxy_graph import abridge
-from requant.targets.ethos_u.staging import stage
-from requant.targets.ethos_u.tiling import cut_heads, cut_tokens
+from requant.targets.ethos_u.proxy_graph import proxy_graph
+from requant.targets.ethos_u.schedule import PLAIN, Schedule, lower_scheduled
+from requant.targets.ethos_u.tiling import tile_heads, tile_tokens
 from requant.targets.ethos_u.vela import Settings, VelaResult, run_vela
-from requant.targets.ethos_u.vela_faults import avoid_faults, isolate
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.lower import lower
 from requant.targets.tosa.lower.convolution import FEW_CHANNELS
-from requant.targets.tosa.narrow_heads import merge_narrow_heads
 from requant.targets.tosa.serialize import serialize
-from requant.targets.tosa.tactics import PLAIN, Tactics
-from requant.targets.tosa.vela_quirks import guard_outputs, unify_ranks
 
-# What the trials may take, in `_seconds`: this much, or that many compiles of the whole graph if it is more.
+# What autotuning may take, in `_seconds`: this much, or that many compiles of the whole graph if it is more.
 _BUDGETS = {"fast": (0, 0), "normal": (7, 1), "thorough": (60, 4)}
-_MORE_SRAM = 1.02  # Where no limit is set, a faster spelling may need this much of what the rules' needs.
+_MORE_SRAM = 1.02  # Where no limit is set, a faster schedule may need this much of what the rules' needs.
 _TOKENS = 0.55  # The part of the SRAM for a piece of tokens.
 _REFUSALS = ToolError, TooLargeError
 
 
-def spell(laid_out: Graph, chip: Chip, tactics: Tactics = PLAIN) -> Graph:
-    """The TOSA graph."""
-    if tactics.token_bytes:
-        laid_out = cut_tokens(laid_out, tactics.token_bytes)
-    if tactics.head_bytes:
-        laid_out = cut_heads(laid_out, tactics.head_bytes)
-    integer = unify_ranks(guard_outputs(merge_narrow_heads(lower(laid_out, chip, tactics)), chip))
-    if tactics.staging_bytes:
-        integer = stage(integer, chip, tactics.staging_bytes)
-    return avoid_faults(isolate(integer, chip, tactics.isolated), chip) if chip.vela else integer
-
-
 @dataclass(frozen=True)
-class Trial:
-    tactics: Tactics
+class Candidate:
+    schedule: Schedule
     integer: Graph
     tosa: bytes = field(repr=False)
     result: VelaResult
@@ -75,34 +59,34 @@ class Trial:
         return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles)
 
 
-def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str) -> Trial:
+def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str, trace: Trace | None = None) -> Candidate:
     rules = _rules(laid_out, settings)
     least, compiles = _BUDGETS[effort]
     budget = max(least, compiles * _seconds(laid_out))
     changes = _changes(laid_out, settings, rules) if budget else []
-    whole, best = _Bench(laid_out, chip, settings), rules
+    whole, best = _Tuner(laid_out, chip, settings, trace), rules
     if changes and len(changes) * _seconds(laid_out) <= budget:
         best = whole.search(rules, changes)
     elif changes:
-        short, repeats = abridge(laid_out)
+        short, repeats = proxy_graph(laid_out)
         shortened = len(short.operations) < len(laid_out.operations)
         if (count := int(budget / _seconds(short)) - shortened) > 0:
-            best = (_Bench(short, chip, settings, repeats) if shortened else whole).search(rules, changes[:count])
-    for tactics in (best, rules):
+            best = (_Tuner(short, chip, settings, None, repeats) if shortened else whole).search(rules, changes[:count])
+    for schedule in (best, rules):
         with suppress(*_REFUSALS):
-            return _rescheduled(whole.run(tactics)) if effort == "thorough" else whole.run(tactics)
+            return _rescheduled(whole.run(schedule)) if effort == "thorough" else whole.run(schedule)
     return whole.run(PLAIN)
 
 
-def _rules(graph: Graph, settings: Settings) -> Tactics:
+def _rules(graph: Graph, settings: Settings) -> Schedule:
     if not (settings.cached and (sram := settings.arena_cache_size)):
-        return Tactics(columns=1)
+        return Schedule(columns=1)
     # Each piece of tokens reads the weights again. Two pay at 16 bits, where the arithmetic takes twice as long.
     most = int(_TOKENS * sram)
     inputs = [node.inputs[0] for node in graph.operations if isinstance(node.op, ops.Linear)]
     large = [x for x in inputs if x.type.bytes > most]
     halved = large and all(x.encoding.bits == 16 and x.type.bytes <= 2 * most for x in large)
-    return Tactics(columns=1, token_bytes=most if halved else None, staging_bytes=sram)
+    return Schedule(columns=1, token_bytes=most if halved else None, staging_bytes=sram)
 
 
 def _seconds(graph: Graph) -> float:
@@ -111,13 +95,13 @@ def _seconds(graph: Graph) -> float:
     return float(0.5 + weights / 4e6 + len(graph.operations) / 100)
 
 
-def _changes(graph: Graph, settings: Settings, rules: Tactics) -> list[dict[str, int | None]]:
+def _changes(graph: Graph, settings: Settings, rules: Schedule) -> list[dict[str, int | None]]:
     """Those that may alter this graph, the likeliest gains first."""
     changes: list[dict[str, int | None]] = []
     if sram := settings.arena_cache_size:
-        if cut_tokens(graph, int(_TOKENS * sram)) is not graph:
+        if tile_tokens(graph, int(_TOKENS * sram)) is not graph:
             changes.append({"token_bytes": None if rules.token_bytes else int(_TOKENS * sram)})
-        if cut_heads(graph, sram // 8) is not graph:
+        if tile_heads(graph, sram // 8) is not graph:
             changes.append({"head_bytes": sram // 8})
     layers = [node for node in graph.operations if isinstance(node.op, ops.Conv | ops.Linear)]
     if layers and settings.cached and sram:
@@ -127,20 +111,22 @@ def _changes(graph: Graph, settings: Settings, rules: Tactics) -> list[dict[str,
     return changes
 
 
-class _Bench:
-    """One graph's trials. Tactics that give the same file share a run of Vela."""
+class _Tuner:
+    """One graph's candidates. Schedules that give the same file share a run of Vela."""
 
-    def __init__(self, graph: Graph, chip: Chip, settings: Settings, repeats: Mapping[str, int] | None = None) -> None:
-        self._graph, self._chip, self._settings, self._repeats = graph, chip, settings, repeats or {}
-        self._files: dict[Tactics, tuple[Graph, bytes]] = {}
+    def __init__(
+        self, graph: Graph, chip: Chip, settings: Settings, trace: Trace | None, repeats: Mapping[str, int] = {}
+    ) -> None:
+        self._graph, self._chip, self._settings, self._trace, self._repeats = graph, chip, settings, trace, repeats
+        self._files: dict[Schedule, tuple[Graph, bytes]] = {}
         self._results: dict[bytes, VelaResult | ToolError | TooLargeError] = {}
 
-    def run(self, tactics: Tactics, persist: bool = True) -> Trial:
+    def run(self, schedule: Schedule, persist: bool = True) -> Candidate:
         """Unless `persist`, a file that overflows the SRAM is dropped at once: Vela is slowest when it fails."""
-        if tactics not in self._files:
-            integer = spell(self._graph, self._chip, tactics)
-            self._files[tactics] = integer, serialize(integer)
-        integer, tosa = self._files[tactics]
+        if schedule not in self._files:
+            integer = lower_scheduled(self._graph, self._chip, schedule, self._trace)
+            self._files[schedule] = integer, serialize(integer)
+        integer, tosa = self._files[schedule]
         if tosa not in self._results:
             try:
                 self._results[tosa] = run_vela(tosa, self._settings, persist)
@@ -150,35 +136,35 @@ class _Bench:
                 self._results[tosa] = refusal
         if isinstance(result := self._results[tosa], Exception):
             raise result
-        return Trial(tactics, integer, tosa, result)
+        return Candidate(schedule, integer, tosa, result)
 
-    def search(self, start: Tactics, changes: list[dict[str, int | None]]) -> Tactics:
+    def search(self, start: Schedule, changes: list[dict[str, int | None]]) -> Schedule:
         best, (fewest, sram) = start, self._figures(start)
         allowed = self._settings.sram_limit or _MORE_SRAM * sram
         for change in changes:
-            tactics = replace(best, **change)  # type: ignore[arg-type]
-            cycles, sram = self._figures(tactics, persist=not self._settings.cached)
+            schedule = replace(best, **change)  # type: ignore[arg-type]
+            cycles, sram = self._figures(schedule, persist=not self._settings.cached)
             if cycles < fewest and sram <= allowed:
-                best, fewest = tactics, cycles
+                best, fewest = schedule, cycles
         return best
 
-    def _figures(self, tactics: Tactics, persist: bool = True) -> tuple[float, float]:
+    def _figures(self, schedule: Schedule, persist: bool = True) -> tuple[float, float]:
         """Cycles, with repeated layers counted as often as they stand in the whole, and bytes of SRAM."""
         try:
-            trial = self.run(tactics, persist)
+            candidate = self.run(schedule, persist)
         except _REFUSALS:
             return math.inf, math.inf
-        again = sum(layer.cycles * (self._repeats.get(layer.node, 1) - 1) for layer in trial.by_node(self._graph))
-        return (trial.result.cost.cycles or 0) + again, trial.result.cost.sram_bytes or 0
+        again = sum(layer.cycles * (self._repeats.get(layer.node, 1) - 1) for layer in candidate.by_node(self._graph))
+        return (candidate.result.cost.cycles or 0) + again, candidate.result.cost.sram_bytes or 0
 
 
-def _rescheduled(trial: Trial) -> Trial:
+def _rescheduled(candidate: Candidate) -> Candidate:
     """The same file under whichever of Vela's scheduling options is fastest, in no more SRAM."""
-    start = trial.result
+    start = candidate.result
     for feature in ("cascading", "buffering"):
         with suppress(*_REFUSALS):
-            result = run_vela(trial.tosa, replace(start.settings, disabled=(feature,)))
+            result = run_vela(candidate.tosa, replace(start.settings, disabled=(feature,)))
             fits = (result.cost.sram_bytes or 0) <= (start.settings.sram_limit or start.cost.sram_bytes or 0)
-            if fits and (result.cost.cycles or 0) < (trial.result.cost.cycles or 0):
-                trial = replace(trial, result=result)
-    return trial
+            if fits and (result.cost.cycles or 0) < (candidate.result.cost.cycles or 0):
+                candidate = replace(candidate, result=result)
+    return candidate

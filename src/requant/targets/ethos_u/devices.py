@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from requant.targets.tosa.chip import Chip
 
 Family = Literal["u55", "u65", "u85"]
+
+_ONLY_U85 = "gathers", "divides", "wide_matmul", "wide_extremes", "wide_reverse", "bilinear_resize", "long_strides"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,12 @@ class Device:
     def name(self) -> str:
         """The target's name, which is also Vela's."""
         return f"ethos-{self.family}-{self.macs}"
+
+    @property
+    def chip(self) -> Chip:
+        chip = Chip(f"Ethos-{self.family.upper()}", self.macs)
+        lacking: dict[str, Any] = dict.fromkeys(_ONLY_U85, False)
+        return chip if self.family == "u85" else replace(chip, u55_backend=True, **lacking)
 
 
 DEVICES: dict[str, Device] = {

@@ -1,4 +1,4 @@
-"""A deep graph with its repeated blocks left out, on which spellings are compared at a fraction of the cost.
+"""A deep graph with its repeated blocks left out, on which schedules are compared at a fraction of the cost.
 
 A block lies between two places where only one real tensor is live. One that keeps its input's shape, and has the
 operators and shapes of an earlier one, is skipped. The result computes nothing useful: only its cycles matter.
@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator
 from requant.ir import Builder, Graph, Node
 
 
-def abridge(graph: Graph) -> tuple[Graph, dict[str, int]]:
+def proxy_graph(graph: Graph) -> tuple[Graph, dict[str, int]]:
     """The shorter graph, and by name how many operators of the whole each of its own stands for."""
     alike: dict[Hashable, list[list[Node]]] = {}
     skipped: dict[Node, Node] = {}
@@ -34,9 +34,7 @@ def abridge(graph: Graph) -> tuple[Graph, dict[str, int]]:
             return made[skipped[node]]
         return builder.copy(node, operands)
 
-    made = builder.replay(graph, visit)
-    short = builder.finish({name: made[node] for name, node in graph.outputs.items()})
-    return short, {node.name: len(group) for group in alike.values() for node in group[0]}
+    return builder.transform(graph, visit), {node.name: len(group) for group in alike.values() for node in group[0]}
 
 
 def _blocks(graph: Graph) -> Iterator[list[Node]]:

@@ -43,7 +43,7 @@ class _Cut:
     copied: bool
 
 
-def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
+def stage_in_sram(graph: Graph, chip: Chip, cache: int) -> Graph:
     """`cache` is the SRAM's bytes."""
     cuts = {
         node: cut
@@ -69,8 +69,7 @@ def stage(graph: Graph, chip: Chip, cache: int) -> Graph:
             return emit.copy(node, operands)
         return emit.concat([emit.concat(band, 3) for band in grids[node]], cuts[node].axis)
 
-    made = emit.replay(graph, visit)
-    return emit.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+    return emit.transform(graph, visit)
 
 
 def _choose(graph: Graph, node: Node, cache: int, macs: int) -> _Cut | None:

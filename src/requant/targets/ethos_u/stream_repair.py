@@ -13,7 +13,8 @@ from requant.ir.graph import owner
 from requant.numerics.encoding import Array
 from requant.ops import Reshape
 from requant.targets.base import StreamCheck
-from requant.targets.ethos_u.autotune import Trial, spell
+from requant.targets.ethos_u.autotune import Candidate
+from requant.targets.ethos_u.schedule import Schedule, lower_scheduled
 from requant.targets.ethos_u.stream import StreamError, StreamProgram
 from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
 from requant.targets.ethos_u.vela import run_vela
@@ -21,48 +22,47 @@ from requant.targets.ethos_u.vela_settings import Feature, Settings
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.serialize import serialize
-from requant.targets.tosa.tactics import Tactics
 
 _FEATURES: tuple[Feature, ...] = ("chaining", "ifm-reuse", "buffering", "cascading")
 
 
 def verified(
-    trial: Trial, laid_out: Graph, chip: Chip, sample: Mapping[str, Array] | None
-) -> tuple[Trial, StreamCheck]:
-    """A build whose stream gives the simulator's integers: `trial`, if it does. `sample` is in the file's own codes."""
+    candidate: Candidate, laid_out: Graph, chip: Chip, sample: Mapping[str, Array] | None
+) -> tuple[Candidate, StreamCheck]:
+    """A build whose stream gives the simulator's integers: `candidate`, if it does. `sample` is the file's codes."""
     checker, rebuilt = _Checker(laid_out, chip, sample), []
-    fault = checker.first_fault(trial, start=0)
+    fault = checker.first_fault(candidate, start=0)
     while fault:
         node = laid_out.operations[fault.index]
-        for tactics, settings in _safer(trial, laid_out, fault.index):
+        for schedule, settings in _safer(candidate, laid_out, fault.index):
             with suppress(ToolError, TooLargeError):
-                candidate = checker.build(laid_out, tactics, settings)
-                later = checker.first_fault(candidate, start=fault.index)
+                safer = checker.build(laid_out, schedule, settings)
+                later = checker.first_fault(safer, start=fault.index)
                 if later is None or later.index > fault.index:
                     break
         else:
             raise ToolError(
-                f"Vela miscompiles {node.op.kind} in {node.source} for {trial.result.settings.device.name}, in every "
-                f"lowering that was tried. {fault.error} Nothing was saved. Write that layer with other operators or "
-                "sizes, or try another precision or memory mode, and report this."
+                f"Vela miscompiles {node.op.kind} in {node.source} for {candidate.result.settings.device.name}, in "
+                f"every lowering that was tried. {fault.error} Nothing was saved. Write that layer with other "
+                "operators or sizes, or try another precision or memory mode, and report this."
             )
-        trial, fault = candidate, later
+        candidate, fault = safer, later
         rebuilt.append(f"{node.op.kind} in {node.source}")
-    return trial, StreamCheck(checker.compared, sample is not None, tuple(dict.fromkeys(rebuilt)))
+    return candidate, StreamCheck(checker.compared, sample is not None, tuple(dict.fromkeys(rebuilt)))
 
 
-def _safer(trial: Trial, laid_out: Graph, index: int) -> Iterator[tuple[Tactics, Settings]]:
+def _safer(candidate: Candidate, laid_out: Graph, index: int) -> Iterator[tuple[Schedule, Settings]]:
     """Isolate the operator, do without one of Vela's optimizations, isolate its neighbours too, and do all of it."""
-    tactics, settings, node = trial.tactics, trial.result.settings, laid_out.operations[index]
-    yield replace(tactics, isolated=(*tactics.isolated, node.name)), settings
+    schedule, settings, node = candidate.schedule, candidate.result.settings, laid_out.operations[index]
+    yield replace(schedule, isolated=(*schedule.isolated, node.name)), settings
     for feature in _FEATURES:
         if feature not in settings.disabled:
-            yield tactics, replace(settings, disabled=(*settings.disabled, feature))
+            yield schedule, replace(settings, disabled=(*settings.disabled, feature))
     readers = list(laid_out.readers[node])
     for reader in readers:  # Vela sees through a reshape.
         readers += laid_out.readers[reader] if isinstance(reader.op, Reshape) else []
     wider = replace(
-        tactics, isolated=(*tactics.isolated, *(x.name for x in (*node.inputs, node, *readers) if x.inputs))
+        schedule, isolated=(*schedule.isolated, *(x.name for x in (*node.inputs, node, *readers) if x.inputs))
     )
     yield wider, settings
     yield wider, replace(settings, disabled=_FEATURES)
@@ -80,25 +80,25 @@ class _Checker:
         self._plain = {name for name, node in laid_out.inputs.items() if not node.is_real}
         self.compared = 0  # On how many inputs the last right stream was.
 
-    def build(self, graph: Graph, tactics: Tactics, settings: Settings) -> Trial:
-        integer = spell(graph, self._chip, tactics)
+    def build(self, graph: Graph, schedule: Schedule, settings: Settings) -> Candidate:
+        integer = lower_scheduled(graph, self._chip, schedule)
         tosa = serialize(integer)
-        return Trial(tactics, integer, tosa, run_vela(tosa, settings))
+        return Candidate(schedule, integer, tosa, run_vela(tosa, settings))
 
-    def first_fault(self, trial: Trial, start: int) -> _Fault | None:
+    def first_fault(self, candidate: Candidate, start: int) -> _Fault | None:
         """The operations before `start` are taken to be right."""
-        if (error := self._error(trial)) is None:
+        if (error := self._error(candidate)) is None:
             return None
         indices = {node.name: index for index, node in enumerate(self._graph.operations)}
-        if error.offset is not None and error.offset in trial.result.origins:
-            tensor = trial.result.origins[error.offset]
-            name = trial.integer.outputs[tensor].name if tensor in trial.integer.outputs else tensor
+        if error.offset is not None and error.offset in candidate.result.origins:
+            tensor = candidate.result.origins[error.offset]
+            name = candidate.integer.outputs[tensor].name if tensor in candidate.integer.outputs else tensor
             if (name := owner(name, indices)) in indices:
                 return _Fault(indices[name], error)
 
         def wrong_through(index: int) -> bool:
             with suppress(ToolError, TooLargeError):
-                prefix = self.build(_through(self._graph, index), trial.tactics, trial.result.settings)
+                prefix = self.build(_through(self._graph, index), candidate.schedule, candidate.result.settings)
                 return self._error(prefix) is not None
             return False
 
@@ -108,11 +108,11 @@ class _Checker:
             return _Fault(start, error)
         return _Fault(bisect_left(range(len(indices) - 1), True, start, key=wrong_through), error)
 
-    def _error(self, trial: Trial) -> StreamError | None:
-        graph = deserialize(trial.tosa)
+    def _error(self, candidate: Candidate) -> StreamError | None:
+        graph = deserialize(candidate.tosa)
         inputs = probe_inputs(graph, self._plain, self._sample)
         try:
-            self.compared = check_stream(graph, StreamProgram.from_npz(trial.result.npz), inputs)
+            self.compared = check_stream(graph, StreamProgram.from_npz(candidate.result.npz), inputs)
         except StreamError as error:
             return error
         return None

@@ -19,7 +19,7 @@ from requant.ops.normalize import AlongAxis
 Cut = tuple[int, int]
 
 
-def cut_tokens(graph: Graph, most_bytes: int) -> Graph:
+def tile_tokens(graph: Graph, most_bytes: int) -> Graph:
     """Runs with a linear layer, so that each such layer reads at most `most_bytes`.
 
     Each piece reads the weights again, which only 16-bit arithmetic is slow enough to hide. So 8-bit layers stay
@@ -38,7 +38,7 @@ def cut_tokens(graph: Graph, most_bytes: int) -> Graph:
     return _in_pieces(graph, _plan(graph, token_axis, needed))
 
 
-def cut_heads(graph: Graph, most_bytes: int) -> Graph:
+def tile_heads(graph: Graph, most_bytes: int) -> Graph:
     """Runs with a softmax between batched products, so that each softmax reads at most `most_bytes`, or one head."""
 
     def head_axis(node: Node) -> int | None:
@@ -103,5 +103,4 @@ def _in_pieces(graph: Graph, plan: dict[Node, Cut]) -> Graph:
         ]
         return builder.add(ops.Concat(axis), *pieces[node])
 
-    made = builder.replay(graph, visit)
-    return builder.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+    return builder.transform(graph, visit)

@@ -31,7 +31,7 @@ def avoid_faults(graph: Graph, chip: Chip) -> Graph:
     """Each remedy sees what the ones before it made."""
     for remedy in _REMEDIES:
         graph = _rewritten(graph, chip, remedy)
-    return _unshare_widenings(graph) if chip.limited else graph
+    return _unshare_widenings(graph) if chip.u55_backend else graph
 
 
 def isolate(graph: Graph, chip: Chip, names: Container[str]) -> Graph:
@@ -66,8 +66,7 @@ def _rewritten(graph: Graph, chip: Chip, remedy: Remedy) -> Graph:
     def visit(node: Node, operands: list[Node]) -> Node:
         return (operands and remedy(emit, replace(node, inputs=tuple(operands)))) or emit.copy(node, operands)
 
-    made = emit.replay(graph, visit)
-    return emit.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+    return emit.transform(graph, visit)
 
 
 def _is_slice(x: Node) -> bool:
@@ -135,7 +134,7 @@ def _split_window_on_a_slice(emit: Emitter, node: Node) -> Node | None:
 
 def _minimum(emit: Emitter, node: Node) -> Node | None:
     """Vela's own -1 - max(-1 - x) for Ethos-U55 loses a RESHAPE on either side."""
-    if not (emit.chip.limited and isinstance(node.op, tosa.Reduce) and node.op.name == "REDUCE_MIN"):
+    if not (emit.chip.u55_backend and isinstance(node.op, tosa.Reduce) and node.op.name == "REDUCE_MIN"):
         return None
 
     def inverted(x: Node) -> Node:
@@ -177,7 +176,7 @@ def _widening_alone(emit: Emitter, node: Node) -> Node | None:
     """
     narrow = [x.inputs[0].dtype if _widens(x) else I32 for x in node.inputs]
     fused = isinstance(node.op, tosa.Reduce) or (isinstance(node.op, tosa.Binary | tosa.Mul) and narrow[0] is narrow[1])
-    if not emit.chip.limited or fused or set(narrow) == {I32}:
+    if not emit.chip.u55_backend or fused or set(narrow) == {I32}:
         return None
 
     def widened(x: Node) -> Node:
@@ -227,7 +226,7 @@ def _several_passes_into_concat(emit: Emitter, node: Node) -> Node | None:
     """A depthwise layer with a multiplier, and Ethos-U55's MATMUL, write their result as if it stood alone."""
 
     def misplaced(x: Node) -> bool:
-        return _multiplies_depth(x := _fused_with(x)) or (emit.chip.limited and isinstance(x.op, tosa.MatMul))
+        return _multiplies_depth(x := _fused_with(x)) or (emit.chip.u55_backend and isinstance(x.op, tosa.MatMul))
 
     if not isinstance(node.op, tosa.Concat | tosa.Pad) or not any(map(misplaced, node.inputs)):
         return None
@@ -236,7 +235,7 @@ def _several_passes_into_concat(emit: Emitter, node: Node) -> Node | None:
 
 def _two_tables_in_a_chain(emit: Emitter, node: Node) -> Node | None:
     """Ethos-U85 loads a chain's tables before it starts, and a 16-bit one takes all the room. A pool ends a chain."""
-    if not isinstance(node.op, tosa.Table) or emit.chip.limited:
+    if not isinstance(node.op, tosa.Table) or emit.chip.u55_backend:
         return None
     x = node.inputs[0]
 

@@ -7,8 +7,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Chip:
+    """The defaults are all that TOSA has."""
+
     name: str
-    # Ethos-U55 and U65 have no GATHER, INTDIV, 16-bit MATMUL, 32-bit REDUCE_MAX or bilinear RESIZE.
-    limited: bool = False
     macs: int = 256  # Multiply-accumulates in a cycle.
-    vela: bool = False  # Vela compiles the file, so the patterns that it gets wrong are avoided.
+    gathers: bool = True  # GATHER.
+    divides: bool = True  # INTDIV.
+    wide_matmul: bool = True  # MATMUL of 16 bits.
+    wide_extremes: bool = True  # REDUCE_MAX and REDUCE_MIN of 32 bits, and ARGMAX of 16 or over any length.
+    wide_reverse: bool = True  # REVERSE of 32 bits.
+    bilinear_resize: bool = True
+    long_strides: bool = True  # Above 3.
+    u55_backend: bool = False  # Vela compiles for U55 and U65 in one back end, whose slow and wrong cases are its own.

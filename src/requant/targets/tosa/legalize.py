@@ -154,7 +154,7 @@ def resize(builder: Builder, node: Node, chip: Chip) -> Node | None:
     whole = node.is_real and all(factor.is_integer() for factor in factors) and not node.op.align_corners
     if whole and node.op.mode == "nearest":
         return None
-    if whole and not chip.limited and min(x.shape[2:]) > 1 and {*factors} <= {2, 4, _LARGEST_ENLARGEMENT}:
+    if whole and chip.bilinear_resize and min(x.shape[2:]) > 1 and {*factors} <= {2, 4, _LARGEST_ENLARGEMENT}:
         return None
     if whole and factors == [2, 2]:
         return _smoothed(builder, builder.add(replace(node.op, mode="nearest"), x))

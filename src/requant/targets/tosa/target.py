@@ -1,36 +1,30 @@
-"""The `tosa` target, and the Ethos-U targets that pass its file to Vela."""
+"""The `tosa` target, on which the Ethos-U targets build."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
 
 from requant.ir import Graph, Node
 from requant.ir.program import Part
 from requant.ir.trace import Trace
-from requant.numerics.encoding import Array
 from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options
 from requant.precision import Precision
-from requant.progress import step
 from requant.targets.base import Built, DecoderSupport, Engine, Port, Target
-from requant.targets.ethos_u.autotune import fastest, spell
-from requant.targets.ethos_u.devices import DEVICES, Device
-from requant.targets.ethos_u.stream import Interpreter, StreamProgram
-from requant.targets.ethos_u.stream_repair import verified
-from requant.targets.ethos_u.vela import Settings
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.deserialize import boundary, deserialize
+from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.dialect import MAX_RANK
 from requant.targets.tosa.layout import Order, assign_layout
 from requant.targets.tosa.legalize import legalize
-from requant.targets.tosa.lower import storage
+from requant.targets.tosa.lower import lower, storage
 from requant.targets.tosa.lower.registry import LOWERINGS
+from requant.targets.tosa.narrow_heads import merge_narrow_heads
 from requant.targets.tosa.scheme import TosaScheme
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from requant.targets.tosa.simulate.plain import with_checked_products
+from requant.targets.tosa.vela_quirks import guard_outputs, unify_ranks
 
 
 class Tosa(Target):
@@ -66,70 +60,21 @@ class Tosa(Target):
         return [self.build_part(part, options, trace) for part in parts]
 
     def build_part(self, part: Part, options: Options, trace: Trace) -> Built:
-        laid_out = trace("layout", assign_layout(part.graph, _boundary(part)))
-        integer = trace("lower", spell(laid_out, self.chip))
-        return _built(part, integer, serialize(integer))
+        laid_out = trace.run(assign_layout, part.graph, boundary_orders(part))
+        integer = to_tosa(laid_out, self.chip, trace)
+        return built_file(part, integer, serialize(integer))
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         return Simulator(with_checked_products(deserialize(files[file])))
 
 
-class EthosU(Tosa):
-    own_options = Tosa.own_options | {"system_config", "memory_mode", "vela_config", "max_sram", "max_flash"}
-    engines: Mapping[str, str] = {**Tosa.engines, "stream": "requant's interpreter of Vela's command stream"}
-    formats = ("pte", "tflite", "c")
-    estimates_cycles = checks_builds = True
-
-    def __init__(self, device: Device) -> None:
-        self.device, self.name = device, device.name
-        self.defaults = {"system_config": device.system_config, "memory_mode": device.memory_mode}
-        self.chip = Chip(f"Ethos-{device.family.upper()}", limited=device.family != "u85", macs=device.macs, vela=True)
-
-    def check(self, options: Options) -> None:
-        Settings.of(self.device, options)
-
-    def drops_unread_rows(self, options: Options) -> bool:
-        """Not where the SRAM is a cache: beside one-row layers, Vela's allocator can search for minutes and fail."""
-        return not Settings.of(self.device, options).cached
-
-    def build_part(self, part: Part, options: Options, trace: Trace) -> Built:
-        laid_out = trace("layout", assign_layout(part.graph, _boundary(part)))
-        with step("Compiling with Vela"):
-            settings = replace(Settings.of(self.device, options).suited_to(laid_out), state_bytes=part.state_bytes)
-            best = fastest(laid_out, self.chip, settings, options.effort)
-        check = None
-        if not part.draft:
-            with step("Checking the command stream"):
-                best, check = verified(best, laid_out, self.chip, _codes(part))
-        built, result = _built(part, trace("lower", best.integer), best.tosa), best.result
-        return replace(
-            built,
-            files={**built.files, f"{part.name}_vela.npz": result.npz},
-            cost=replace(result.cost, layers=best.by_node(part.graph)),
-            tools={**result.tools, "tactics": asdict(best.tactics)},
-            check=check,
-        )
-
-    def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
-        if engine != "stream":
-            return super().open(file, files, engine)
-        inputs, outputs = boundary(files[file])
-        return Interpreter(StreamProgram.from_npz(files[f"{file.removesuffix('.tosa')}_vela.npz"], inputs | outputs))
+def to_tosa(laid_out: Graph, chip: Chip, trace: Trace, columns: int = 0) -> Graph:
+    integer = trace.run(merge_narrow_heads, trace.run(lower, laid_out, chip, columns))
+    return trace.run(unify_ranks, trace.run(guard_outputs, integer, chip))
 
 
-def _codes(part: Part) -> dict[str, Array] | None:
-    """The part's sample as its file takes it."""
-    if part.sample is None:
-        return None
-    orders, codes = _boundary(part), {}
-    for name, node in part.graph.inputs.items():
-        values = node.encoding.quantize(part.sample[name]) if node.type.encoding else part.sample[name]
-        codes[name] = values.transpose(orders.get(name, range(node.rank)))
-    return codes
-
-
-def _built(part: Part, integer: Graph, tosa: bytes) -> Built:
-    orders, file = _boundary(part), f"{part.name}.tosa"
+def built_file(part: Part, integer: Graph, tosa: bytes) -> Built:
+    orders, file = boundary_orders(part), f"{part.name}.tosa"
 
     def ports(tensors: Mapping[str, Node]) -> dict[str, Port]:
         return {name: _port(node, orders.get(name)) for name, node in tensors.items()}
@@ -144,7 +89,7 @@ def _built(part: Part, integer: Graph, tosa: bytes) -> Built:
     )
 
 
-def _boundary(part: Part) -> dict[str, Order]:
+def boundary_orders(part: Part) -> dict[str, Order]:
     return dict.fromkeys(part.channels_last, CHANNELS_LAST)
 
 
@@ -154,4 +99,4 @@ def _port(node: Node, order: Order | None) -> Port:
     return Port(node.encoding.codes.dtype.name, node.encoding.scale, node.encoding.zero_point, order)
 
 
-TARGETS = [Tosa(), *map(EthosU, DEVICES.values())]
+TARGETS = [Tosa()]

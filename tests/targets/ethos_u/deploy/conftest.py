@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from requant.manifest import Manifest
 from requant.options import Options
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.vela import Settings, run_vela
+from requant.targets.registry import find_target
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.serialize import serialize
@@ -65,14 +67,32 @@ class Saved:
         self.state = port("memory", [1, 4, 3, 8], zero_point=3)
         self.initial = np.arange(96, dtype=np.int8).reshape(1, 4, 3, 8)
         kept = {"input": "memory", "output": "next", "kind": "buffer", "initial": self.initial.ravel().tolist()}
-        self.manifest = {
-            "target": target,
-            "graphs": [{"file": "model.tosa", "device": "npu", "outputs": self.outputs}],
-            "inputs": [port(None, [2]), *self.inputs, port(None, None, None, None, None)],
+        self.target, self.tools = target, json.loads(json.dumps(result.tools))
+        self.described = {
+            "inputs": [port(None, [2]), *self.inputs, port(None, None, None, None, None) | {"value": 1}],
             "outputs": [{"shape": [1, 4, 3, 5], "axis": 3, "parts": parts}, self.outputs[2]],
             "state": [self.state | kept],
-            "tools": json.loads(json.dumps(result.tools)),
         }
+
+    def export(self, format, name="model", files=(), earlier_graphs=(), **changes):
+        """`changes` replace the manifest's inputs, outputs or state."""
+        inputs, outputs, state = (self.described | changes).values()
+        labels = {"label": "", "model_dtype": "float32"}
+        graph = {"file": "model.tosa", "device": "npu", "outputs": self.ports("output")}
+        manifest = Manifest(
+            target=self.target,
+            graphs=[*earlier_graphs, graph | {"inputs": [x for x in (*inputs, *state) if x["name"]]}],
+            inputs=[x | labels for x in inputs],
+            outputs=[x | labels for x in outputs],
+            state=state,
+            nesting={
+                "arguments": {f"x{index}": index for index in range(len(inputs))},
+                "positions": [],
+                "result": {"kind": "tuple", "items": list(range(len(outputs)))},
+            },
+            tools=self.tools,
+        )
+        return find_target(self.target).export(format, manifest, self.files | dict(files), name)
 
     def ports(self, side):
         """What every format must list, in order."""

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from requant.targets.ethos_u.deploy import export
 from requant.targets.ethos_u.deploy.driver import driver_settings
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
@@ -44,7 +43,7 @@ def tool(name):
 @pytest.fixture(scope="module")
 def folder(saved, tmp_path_factory):
     folder = tmp_path_factory.mktemp("c")
-    for name, data in export("c", saved.manifest, saved.files).items():
+    for name, data in saved.export("c").items():
         (folder / name).write_bytes(data)
     return folder
 
@@ -118,7 +117,7 @@ def build(folder, *flags):
 
 
 def test_a_driver_built_for_another_chip_or_port_fails_the_build(saved, folder):
-    family, macs = saved.manifest["target"].upper().split("-")[1:]
+    family, macs = saved.target.upper().split("-")[1:]
     right, wrong = (2, 0) if family == "U85" else (1, 3)
     stock = [f"ETHOS{family}", f"ETHOSU_MACS={macs}", "NPU_QCONFIG=2", "NPU_REGIONCFG_0=3", "NPU_REGIONCFG_2=1"]
     assert not build(folder, *stock, f"NPU_REGIONCFG_1={right}")
@@ -143,10 +142,10 @@ def test_the_drivers_settings_follow_the_memory_mode(mode, config, values):
 
 
 def test_the_header_says_which_output_feeds_a_state_argument(saved):
-    passed = saved.manifest["state"][0] | {"kind": "argument", "initial": 3}
-    manifest = saved.manifest | {"inputs": saved.ports("input"), "outputs": saved.ports("output"), "state": [passed]}
-    files = saved.files | {"example.safetensors": safetensors.numpy.save(saved.example | {"memory": saved.initial})}
-    header = export("c", manifest, files)["model.h"].decode()
+    passed = saved.described["state"][0] | {"kind": "argument", "initial": 3}
+    changes = {"inputs": saved.ports("input"), "outputs": saved.ports("output"), "state": [passed]}
+    files = {"example.safetensors": safetensors.numpy.save(saved.example | {"memory": saved.initial})}
+    header = saved.export("c", files=files, **changes)["model.h"].decode()
     assert re.findall(r"#define MODEL_(\w+(?:FED_BY_OUTPUT|INITIAL) .*)", header) == [
         "INPUT_2_FED_BY_OUTPUT 3",
         "INPUT_2_INITIAL (3)",
@@ -156,7 +155,7 @@ def test_the_header_says_which_output_feeds_a_state_argument(saved):
 
 def test_programs_of_two_names_link_into_one_firmware(saved, folder, tmp_path):
     for name in ("wake", "test"):
-        for file, data in export("c", saved.manifest, saved.files, name).items():
+        for file, data in saved.export("c", name).items():
             assert b"model_" not in data and b"MODEL_" not in data
             (tmp_path / file).write_bytes(data)
     (tmp_path / "main.c").write_text(

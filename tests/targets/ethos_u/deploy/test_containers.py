@@ -7,14 +7,13 @@ from ethosu.vela.tflite.Model import Model
 from ethosu.vela.tflite.TensorType import TensorType
 
 from requant.errors import DataError, Error
-from requant.targets.ethos_u.deploy import export
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
 from requant.targets.ethos_u.vela import _vela, settings_of
 from requant.targets.tosa.reference import run_reference
 
 
 def test_tflite_has_the_manifests_tensors_at_velas_offsets(saved):
-    data = export("tflite", saved.manifest, saved.files)["model_vela.tflite"]
+    data = saved.export("tflite")["model_vela.tflite"]
     assert Model.ModelBufferHasIdentifier(data, 0)
     model = Model.GetRootAs(data)
     graph = model.Subgraphs(0)
@@ -51,20 +50,20 @@ def regions(data):
 
 
 def test_tflite_is_velas_own_but_for_arenas_that_do_not_overlap(saved):
-    data = export("tflite", saved.manifest, saved.files)["model_vela.tflite"]
+    data = saved.export("tflite")["model_vela.tflite"]
     kind, tensors = regions(data)
-    with _vela(saved.files["model.tosa"], settings_of(saved.manifest["tools"]), "--output-format=tflite") as folder:
+    with _vela(saved.files["model.tosa"], settings_of(saved.tools), "--output-format=tflite") as folder:
         velas_kind, velas = regions((folder / "model_vela.tflite").read_bytes())
     assert (kind, tensors[:2]) == (velas_kind, velas[:2])
     arena, fast = (b"scratch", saved.arena_size, 0), (b"scratch_fast", saved.fast_size, saved.arena_size)
-    assert tensors[2:] == [arena, fast if "u85" in saved.manifest["target"] else arena]
+    assert tensors[2:] == [arena, fast if "u85" in saved.target else arena]
     assert [name for name, *_ in tensors] == [name for name, *_ in velas]
     assert f" {saved.arena_size + saved.fast_size} bytes" in Model.GetRootAs(data).Description().decode()
 
 
 def test_tflite_runs_right_in_one_tensor_arena(saved):
     """As TensorFlow Lite Micro lays it out, with a driver that has no fast memory."""
-    model = Model.GetRootAs(export("tflite", saved.manifest, saved.files)["model_vela.tflite"])
+    model = Model.GetRootAs(saved.export("tflite")["model_vela.tflite"])
     graph = model.Subgraphs(0)
     plan = model.Buffers(model.Metadata(0).Buffer()).DataAsNumpy().view("<i4")[3:]
     memory = np.full(saved.arena_size + saved.fast_size, 0x55, np.int8)
@@ -87,13 +86,13 @@ def test_tflite_runs_right_in_one_tensor_arena(saved):
 @pytest.mark.parametrize("format", ["c", "tflite", "pte"])
 def test_a_stream_that_was_never_checked_is_checked_first(miscompiled, format):
     with pytest.raises(Error, match=r"wrong results on a board.*Compile the model again"):
-        export(format, miscompiled.manifest, miscompiled.files)
+        miscompiled.export(format)
 
 
 def test_pte_refuses_an_input_that_executorch_would(saved):
     inputs = [saved.inputs[0], saved.inputs[1] | {"dtype": "uint16"}]
     with pytest.raises(Error, match=r"input level.*no uint16.*int16"):
-        export("pte", saved.manifest | {"inputs": inputs}, saved.files)
+        saved.export("pte", inputs=inputs)
 
 
 def blocks(payload):
@@ -110,7 +109,7 @@ def test_pte_reads_back_with_executorch(saved):
     program = pytest.importorskip("executorch.exir._serialize._program")
     from executorch.backends.arm.arm_vela import vela_bin_pack_io
 
-    data = export("pte", saved.manifest, saved.files)["model.pte"]
+    data = saved.export("pte")["model.pte"]
     read = program.deserialize_pte_binary(data).program
     (plan,) = read.execution_plan
     (delegate,) = plan.delegates
@@ -137,22 +136,18 @@ def test_pte_reads_back_with_executorch(saved):
         reordered = {key: array[order] for key, array in saved.vela.items() if key.startswith(side)}
         expected[f"{side}s"] = vela_bin_pack_io(side, reordered)
     assert list(blocks(payload).items()) == [*expected.items(), ("vela_end_stream", b"")]
-    assert export("pte", saved.manifest, saved.files)["model.pte"] == data
+    assert saved.export("pte")["model.pte"] == data
 
 
 def test_pte_without_executorch_names_the_extra(saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "executorch", None)
     with pytest.raises(Error, match=r'pip install ".\[executorch\]"'):
-        export("pte", saved.manifest, saved.files)
+        saved.export("pte")
 
 
 def test_refusals(saved):
-    with pytest.raises(Error, match="The formats are pte, tflite, c"):
-        export("onnx", saved.manifest, saved.files)
-    with pytest.raises(Error, match="this program is for cpu"):
-        export("c", saved.manifest | {"target": "cpu"}, saved.files)
-    host = {"file": "lookup.onnx", "device": "host", "outputs": [{"name": "embedded"}]}
+    host = {"file": "lookup.onnx", "device": "host", "inputs": [], "outputs": [saved.state | {"name": "embedded"}]}
     with pytest.raises(Error, match=r"lookup.onnx \(host\) gives 'embedded'.*Cut the model"):
-        export("c", saved.manifest | {"graphs": [host, *saved.manifest["graphs"]]}, saved.files)
+        saved.export("c", earlier_graphs=[host])
     with pytest.raises(DataError, match="lacks the input level"):
-        export("c", saved.manifest | {"inputs": saved.inputs[:1]}, saved.files)
+        saved.export("c", inputs=saved.inputs[:1])

@@ -29,8 +29,8 @@ def tolerance(lowered, op, given):
 def test_rows_of_every_size_and_offset(before, after, centred, length):
     x = any_codes(rows(length), before), covering(before, -14, 16)
     op = ops.Normalize(1, centred, 1e-12)
-    for limited in (False, True):
-        lowered = Lowered(op, covering(after, -5, 5), x, limited=limited)
+    for chip in ("u85", "u55"):
+        lowered = Lowered(op, covering(after, -5, 5), x, chip=chip)
         assert (lowered.errors <= tolerance(lowered, op, x[1])).all()
 
 
@@ -98,6 +98,6 @@ def test_l2_norm(before, after, shape, axes):
 def test_arms_tools_take_it(op, bits, shape):
     for chip in CHIPS:
         x = any_codes(shape, bits), covering(bits, -14, 16)
-        lowered = Lowered(op, covering(bits, -9, 9), x, limited="u55" in chip)
+        lowered = Lowered(op, covering(bits, -9, 9), x, chip=chip.split("-")[1])
         lowered.check_reference()
         assert lowered.cost(chip).cycles

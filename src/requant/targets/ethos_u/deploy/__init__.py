@@ -3,65 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from pathlib import PurePath
-from typing import Any
+from importlib.util import find_spec
 
 from requant.errors import Error, ToolError
+from requant.manifest import GraphFile, Manifest
 from requant.targets.ethos_u.deploy import c, pte, tflite
-from requant.targets.ethos_u.deploy.c import DEFAULT_NAME, check_name
 from requant.targets.ethos_u.deploy.image import Image
-from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.stream import Placement, StreamError, StreamProgram
 from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
 from requant.targets.tosa.deserialize import deserialize
 
-__all__ = ["DEFAULT_NAME", "FORMATS", "c_name", "check_name", "export", "format_of", "refusal"]
 
-FORMATS = ("pte", "tflite", "c")
-_SUFFIXES = {".pte": "pte", ".tflite": "tflite", ".c": "c", ".h": "c"}
+def check(formats: Iterable[str], name: str | None) -> None:
+    if "pte" in formats and not find_spec("executorch"):
+        raise Error('The format pte needs ExecuTorch. In requant\'s checkout, run: pip install ".[executorch]"')
+    if name is not None:
+        c.check_name(name)
 
 
-def export(
-    format: str, manifest: Mapping[str, Any], files: Mapping[str, bytes], name: str = DEFAULT_NAME
-) -> dict[str, bytes]:
-    """The format's files by name, from a saved folder's manifest, as JSON data, and its files."""
-    if format not in FORMATS:
-        raise Error(f"There is no format {format!r}. The formats are {', '.join(FORMATS)}.")
-    if why := refusal(format, manifest):
-        raise Error(why)
+def export(format: str, manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
+    """The format's files by name, from a saved folder."""
+    if len(manifest.graphs) > 1 or manifest.graphs[0].device != "npu":
+        parts = "; ".join(f"{graph.file} ({graph.device}) gives {_results(graph)}" for graph in manifest.graphs)
+        raise Error(
+            f"The format {format!r} holds one graph that runs wholly on the NPU, but here {parts}. "
+            "Cut the model at those tensors, and compile each NPU part by itself."
+        )
     image = Image.of(manifest, files)
-    if "stream_check" not in manifest["tools"]:
+    if "stream_check" not in manifest.tools:
         _check_stream(image)
     if format == "c":
         return c.write(image, name)
     return pte.write(image) if format == "pte" else tflite.write(image)
-
-
-def refusal(format: str, manifest: Mapping[str, Any]) -> str | None:
-    """Why no format can hold this program, if none can."""
-    if manifest["target"] not in DEVICES:
-        return (
-            f"The format {format!r} holds an Ethos-U command stream, and this program is for {manifest['target']}. "
-            "Compile it for an Ethos-U target, or save it with no formats."
-        )
-    graphs = manifest["graphs"]
-    if len(graphs) > 1 or graphs[0]["device"] != "npu":
-        parts = "; ".join(f"{graph['file']} ({graph['device']}) gives {_results(graph)}" for graph in graphs)
-        return (
-            f"The format {format!r} holds one graph that runs wholly on the NPU, but here {parts}. "
-            "Cut the model at those tensors, and compile each NPU part by itself."
-        )
-    return None
-
-
-def format_of(file: str) -> str | None:
-    """The format that a saved folder's file belongs to, if any."""
-    return _SUFFIXES.get(PurePath(file).suffix)
-
-
-def c_name(files: Iterable[str]) -> str | None:
-    """The name under which a saved folder has the C format, if it does."""
-    return next((PurePath(file).stem for file in files if format_of(file) == "c"), None)
 
 
 def _check_stream(image: Image) -> None:
@@ -81,6 +54,6 @@ def _check_stream(image: Image) -> None:
         ) from error
 
 
-def _results(graph: Mapping[str, Any]) -> str:
-    sources, names = graph.get("sources", {}), (port["name"] for port in graph["outputs"])
+def _results(graph: GraphFile) -> str:
+    sources, names = graph.sources, (str(port.name) for port in graph.outputs)
     return ", ".join(f"{name!r} from {sources[name]}" if name in sources else repr(name) for name in names)

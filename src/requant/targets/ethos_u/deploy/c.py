@@ -14,8 +14,6 @@ from requant.targets.ethos_u.deploy.image import Image, whole_lines
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.simulate import Simulator
 
-DEFAULT_NAME = "model"
-
 # Headers that the C files include, which one of the same name would hide, and the driver's own prefix.
 _TAKEN = ("math", "stddef", "stdint", "stdbool", "string", "ethosu", "ethosu_driver", "ethosu_types")
 _PLAIN = frozenset((string.ascii_letters + string.digits + "_.-[] ").encode())
@@ -67,9 +65,9 @@ def write(image: Image, name: str) -> dict[str, bytes]:
 
 def _bytes(data: bytes) -> str:
     """An initializer's lines. C has no empty array, so no bytes become one."""
-    data, spelled = data or b"\0", [f"{byte}," for byte in range(256)]
+    data, literals = data or b"\0", [f"{byte}," for byte in range(256)]
     lines = (data[start : start + _BYTES_PER_LINE] for start in range(0, len(data), _BYTES_PER_LINE))
-    return "\n".join("    " + "".join(map(spelled.__getitem__, line)) for line in lines)
+    return "\n".join("    " + "".join(map(literals.__getitem__, line)) for line in lines)
 
 
 def _string(text: str) -> str:

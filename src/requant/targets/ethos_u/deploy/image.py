@@ -14,18 +14,16 @@ from safetensors import SafetensorError
 from safetensors.numpy import load
 
 from requant.errors import DataError
+from requant.manifest import Manifest, Port
 from requant.numerics.encoding import Array
-from requant.targets.ethos_u.vela import Settings, settings_of
+from requant.targets.ethos_u.vela import CACHE_LINE, Settings, settings_of
 
 # The numbers of the base addresses that a command stream refers to.
 WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION = 0, 1, 2
 
-# The driver invalidates whole regions in the data cache. One that ended inside a line would take its neighbour's bytes.
-CACHE_LINE = 32
-
 
 @dataclass(frozen=True)
-class Tensor:
+class ArenaTensor:
     """An input or output, in the file's own axis order. It lies in the arena."""
 
     name: str
@@ -49,8 +47,8 @@ class Tensor:
 class Buffer:
     """An output that is an input of the next call."""
 
-    input: Tensor
-    output: Tensor
+    input: ArenaTensor
+    output: ArenaTensor
     initial: Array
 
 
@@ -62,8 +60,8 @@ class Image:
     """
 
     settings: Settings
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[ArenaTensor, ...]
+    outputs: tuple[ArenaTensor, ...]
     buffers: tuple[Buffer, ...]
     feedback: tuple[Buffer, ...]
     arena_size: int
@@ -79,15 +77,15 @@ class Image:
         return {**self.example, **{each.input.name: each.initial for each in self.buffers}}
 
     @classmethod
-    def of(cls, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Image:
+    def of(cls, manifest: Manifest, files: Mapping[str, bytes]) -> Image:
         try:
             return cls._read(manifest, files)
         except (KeyError, ValueError, BadZipFile, SafetensorError) as error:
             raise DataError(f"The manifest does not match Vela's output ({error!r}). Compile again.") from error
 
     @classmethod
-    def _read(cls, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Image:
-        file = manifest["graphs"][0]["file"]
+    def _read(cls, manifest: Manifest, files: Mapping[str, bytes]) -> Image:
+        file = manifest.graphs[0].file
         with np.load(io.BytesIO(files[file.removesuffix(".tosa") + "_vela.npz"])) as npz:
             vela = dict(npz)
         regions = [int(vela["weight_region"]), int(vela["scratch_region"])]
@@ -95,22 +93,20 @@ class Image:
         if [*regions, fast_region] != [WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION]:
             raise ValueError("its regions have other numbers")
 
-        kept = [state for state in manifest["state"] if state["kind"] == "buffer"]
-        listed = {"input": manifest["inputs"], "output": [*manifest["outputs"], *manifest.get("taps", ())]}
-        inputs, outputs = (
-            _tensors(side, [*listed[side], *({**state, "name": state[side]} for state in kept)], vela)
-            for side in ("input", "output")
-        )
+        written = (state.model_copy(update={"name": state.output}) for state in manifest.buffers)
+        read_back = (state.model_copy(update={"name": state.input}) for state in manifest.buffers)
+        inputs = _tensors("input", [*manifest.tensors, *read_back], vela)
+        outputs = _tensors("output", [*manifest.results, *manifest.taps, *written], vela)
         buffers, feedback = (
             tuple(
-                Buffer(read, outputs[state["output"]], np.resize(state["initial"], read.shape).astype(read.dtype))
-                for state in manifest["state"]
-                if state["kind"] == kind and (read := inputs.get(state["input"]))
+                Buffer(read, outputs[state.output], np.resize(state.initial, read.shape).astype(read.dtype))
+                for state in manifest.state
+                if state.kind == kind and (read := inputs.get(state.input))
             )
             for kind in ("buffer", "argument")
         )
         return cls(
-            settings_of(manifest["tools"]),
+            settings_of(manifest.tools),
             tuple(inputs.values()),
             tuple(outputs.values()),
             buffers,
@@ -125,23 +121,22 @@ class Image:
 
 
 def whole_lines(size: int) -> int:
+    """The driver invalidates whole regions in the cache. One that ended inside a line would lose others' bytes."""
     return size + -size % CACHE_LINE
 
 
-def _tensors(side: str, entries: Iterable[Mapping[str, Any]], vela: Mapping[str, Array]) -> dict[str, Tensor]:
+def _tensors(side: str, ports: Iterable[Port], vela: Mapping[str, Array]) -> dict[str, ArenaTensor]:
     positions = {name: position for position, name in enumerate(vela[f"{side}_name"].tolist())}
     tensors = {}
-    for port in (port for entry in entries for port in entry.get("parts", [entry]) if port["name"] in positions):
-        position = positions[port["name"]]
-        shape = tuple(port["shape"][axis] for axis in port["permutation"] or range(len(port["shape"])))
+    for port in (port for port in ports if port.name in positions):
+        name, shape = str(port.name), tuple(map(int, port.file_shape))
+        position = positions[name]
         vela_shape = tuple(vela[f"{side}_shape"][position].tolist())
         offset, size, region = (int(vela[f"{side}_{key}"][position]) for key in ("offset", "elem_size", "region"))
-        dtype = np.dtype(port["dtype"])
+        dtype = np.dtype(port.dtype)
         if (math.prod(shape), dtype.itemsize, region) != (math.prod(vela_shape), size, ARENA_REGION):
-            raise ValueError(f"{port['name']} has another size or place")
-        tensors[port["name"]] = Tensor(
-            port["name"], shape, dtype, port["scale"], port["zero_point"], offset, vela_shape
-        )
+            raise ValueError(f"{name} has another size or place")
+        tensors[name] = ArenaTensor(name, shape, dtype, port.scale, port.zero_point, offset, vela_shape)
     if missing := positions.keys() - tensors.keys():
         raise ValueError(f"it lacks the {side} {min(missing)}")
     return tensors

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from requant.errors import Error
-from requant.targets.ethos_u.deploy.image import ARENA_REGION, Image, Tensor
+from requant.targets.ethos_u.deploy.image import ARENA_REGION, ArenaTensor, Image
 
 _BLOCK_ALIGNMENT = 16
 
@@ -49,19 +49,19 @@ def _payload(image: Image) -> bytes:
     )
 
 
-def _places(tensors: Sequence[Tensor]) -> bytes:
+def _places(tensors: Sequence[ArenaTensor]) -> bytes:
     rows = (struct.pack("<9i", *each.vela_shape, each.dtype.itemsize, each.offset, ARENA_REGION) for each in tensors)
     return struct.pack("<i", len(tensors)) + b"".join(rows)
 
 
-def _zeros(tensors: Sequence[Tensor]) -> tuple[torch.Tensor, ...]:
+def _zeros(tensors: Sequence[ArenaTensor]) -> tuple[torch.Tensor, ...]:
     return tuple(torch.from_numpy(np.zeros(each.shape, each.dtype)) for each in tensors)
 
 
 class _Signature(torch.nn.Module):
     """Tells ExecuTorch the shapes and types of the delegate's results. It is not saved."""
 
-    def __init__(self, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, outputs: Sequence[ArenaTensor]) -> None:
         super().__init__()
         self.results = [(each.shape, each.dtype) for each in _zeros(outputs)]
 

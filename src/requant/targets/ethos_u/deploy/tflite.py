@@ -17,7 +17,7 @@ from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
 from ethosu.vela.tflite.TensorType import TensorType
 from flatbuffers import Builder, flexbuffers
 
-from requant.targets.ethos_u.deploy.image import Image, Tensor
+from requant.targets.ethos_u.deploy.image import ArenaTensor, Image
 
 _SCHEMA_VERSION = 3
 _ETHOS_U = 1  # The custom operator's type.
@@ -88,7 +88,7 @@ def _bytes_entry(file: Builder, name: str, size: int, buffer: int) -> int:
     return _table(file, Entry, Shape=shape, Type=TensorType.UINT8, Buffer=buffer, Name=file.CreateString(name))
 
 
-def _edge_entry(file: Builder, tensor: Tensor) -> int:
+def _edge_entry(file: Builder, tensor: ArenaTensor) -> int:
     fields = {"Shape": _integers(file, tensor.shape), "Name": file.CreateString(tensor.name), "HasRank": True}
     if tensor.scale is not None:
         scale = file.CreateNumpyVector(np.array([tensor.scale], "<f4"))

@@ -21,7 +21,6 @@ from requant.targets.tosa.lower import (  # noqa: F401
 )
 from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.lower.registry import LOWERINGS
-from requant.targets.tosa.tactics import PLAIN, Tactics
 
 
 def storage(type: Type) -> DType:
@@ -30,8 +29,8 @@ def storage(type: Type) -> DType:
     return I8 if type.dtype is DType.BOOL else I32
 
 
-def lower(graph: Graph, chip: Chip, tactics: Tactics = PLAIN) -> Graph:
-    emit = Emitter(chip, tactics)
+def lower(graph: Graph, chip: Chip, columns: int = 0) -> Graph:
+    emit = Emitter(chip, columns)
 
     def visit(node: Node, operands: list[Node]) -> Node:
         dtype = storage(node.type)
@@ -43,12 +42,11 @@ def lower(graph: Graph, chip: Chip, tactics: Tactics = PLAIN) -> Graph:
         if node.is_constant:
             # Past int32, a plain integer is a sentinel such as the largest int64.
             return emit.constant(np.clip(node.data, -(2**30), 2**30) if _too_wide(node) else node.data, dtype=dtype)
-        result = LOWERINGS[type(node.op)].lower(emit, node, *operands)
+        result = LOWERINGS[type(node.op)].lower(emit, node, node.op, *operands)
         assert result.type == Type(node.shape, dtype), f"{node!r} was lowered to {result!r}"
         return result
 
-    made = emit.replay(graph, visit)
-    return emit.finish({name: made[node] for name, node in graph.outputs.items()}, graph.state)
+    return emit.transform(graph, visit)
 
 
 def _too_wide(constant: Node) -> bool:

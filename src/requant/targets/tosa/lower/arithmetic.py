@@ -44,7 +44,7 @@ def combine(emit: Emitter, name: tosa.BinaryName, a: Term, b: Term) -> tuple[Nod
 
 
 @lowers(Convert)
-def convert(emit: Emitter, node: Node, x: Node) -> Node:
+def convert(emit: Emitter, node: Node, op: Convert, x: Node) -> Node:
     """Only an input that the user pinned is unsigned, or has a zero point at 16 bits."""
     given = node.inputs[0].encoding
     middle = 0 if given.codes.signed else 1 << (given.bits - 1)
@@ -60,8 +60,8 @@ def convert(emit: Emitter, node: Node, x: Node) -> Node:
 
 
 @lowers(ops.Add, ops.Sub)
-def add(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
-    name: tosa.BinaryName = "ADD" if isinstance(node.op, ops.Add) else "SUB"
+def add(emit: Emitter, node: Node, op: ops.Add | ops.Sub, a: Node, b: Node) -> Node:
+    name: tosa.BinaryName = "ADD" if isinstance(op, ops.Add) else "SUB"
     if not node.is_real:
         return emit.binary(name, a, b)
     total, step, bound = combine(emit, name, Term.of(a, node.inputs[0].encoding), Term.of(b, node.inputs[1].encoding))
@@ -69,9 +69,8 @@ def add(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
 
 
 @lowers(ops.Scale)
-def scale(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Scale)
-    gain, offset, given = node.op.gain, node.op.offset, node.inputs[0].encoding
+def scale(emit: Emitter, node: Node, op: ops.Scale, x: Node) -> Node:
+    gain, offset, given = op.gain, op.offset, node.inputs[0].encoding
     if gain > 0 and not offset:
         same_codes = node.encoding == given.times(gain)
         return x if same_codes else emit.encode(x, given.scale * gain, node.encoding, input_zp=given.zero_point)
@@ -83,7 +82,7 @@ def scale(emit: Emitter, node: Node, x: Node) -> Node:
 
 
 @lowers(ops.Mul)
-def mul(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+def mul(emit: Emitter, node: Node, op: ops.Mul, a: Node, b: Node) -> Node:
     if not node.is_real:
         return emit.mul(a, b)
     left, right = (operand.encoding for operand in node.inputs)
@@ -95,7 +94,7 @@ def mul(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
 
 
 def _divider(node: Node, bits: int, chip: Chip) -> str | None:
-    if chip.limited and _shift_of(node.inputs[1]) is None:
+    if not chip.divides and _shift_of(node.inputs[1]) is None:
         return f"{chip.name} divides integers only by a constant power of two"
     return None
 
@@ -107,7 +106,7 @@ def _shift_of(divisor: Node) -> int | None:
 
 
 @lowers(ops.FloorDiv, limit=_divider)
-def floor_divide(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+def floor_divide(emit: Emitter, node: Node, op: ops.FloorDiv, a: Node, b: Node) -> Node:
     if (shift := _shift_of(node.inputs[1])) is not None:
         # The shift rounds to nearest, so half a step comes off first.
         return emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.binary("SUB", a, 1 << (shift - 1)), shift)
@@ -119,12 +118,11 @@ def floor_divide(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
 
 
 @lowers(ops.Maximum, ops.Minimum)
-def extreme(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
-    return emit.extreme("MAXIMUM" if isinstance(node.op, ops.Maximum) else "MINIMUM", a, b)
+def extreme(emit: Emitter, node: Node, op: ops.Maximum | ops.Minimum, a: Node, b: Node) -> Node:
+    return emit.extreme("MAXIMUM" if isinstance(op, ops.Maximum) else "MINIMUM", a, b)
 
 
 @lowers(ops.Clamp)
-def clamp(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Clamp)
-    low, high = node.encoding.quantize(np.array([node.op.low, node.op.high])).tolist()
+def clamp(emit: Emitter, node: Node, op: ops.Clamp, x: Node) -> Node:
+    low, high = node.encoding.quantize(np.array([op.low, op.high])).tolist()
     return emit.clamp(x, low, high)

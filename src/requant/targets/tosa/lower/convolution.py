@@ -91,7 +91,7 @@ def _columns_at_once(emit: Emitter, x: Node, layer: Filter) -> int:
     # With nothing left over, the folding is a reshape.
     whole = [
         columns
-        for columns in range(1, emit.tactics.columns + 1)
+        for columns in range(1, emit.columns + 1)
         if width % (columns * window.stride[1]) == 0 and window.positions(1, width) % columns == 0
     ]
     best = min(whole, key=steps, default=0)
@@ -104,7 +104,7 @@ def _steps(taps: int, inputs: int, outputs: int) -> int:
 
 def _convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Encoding) -> Node:
     sizes = [layer.window.positions(axis, x.shape[1 + axis]) for axis in (0, 1)]
-    window = _reaching_the_end(x, layer.window) if emit.chip.limited else layer.window
+    window = _reaching_the_end(x, layer.window) if emit.chip.u55_backend else layer.window
     codes = slide(emit, x, window, lambda x, fit: _accumulate(emit, x, zero_point, layer, fit, result))
     return emit.slice(emit.slice(codes, 1, 0, sizes[0]), 2, 0, sizes[1])
 
@@ -115,7 +115,7 @@ def slide(emit: Emitter, x: Node, window: Window, apply: Callable[[Node, Window]
     Ethos-U55 takes a stride of at most 3, so a longer one becomes a divisor of it.
     """
     taken = window
-    if emit.chip.limited:
+    if not emit.chip.long_strides:
         rows, columns = (next(d for d in (MAX_STRIDE, 2, 1) if stride % d == 0) for stride in window.stride)
         taken = replace(window, stride=(rows, columns))
     result = apply(*fitted(emit, x, taken))
@@ -212,11 +212,10 @@ def fold_into_channels(
 
 
 @lowers(ops.Conv)
-def conv(emit: Emitter, node: Node, x: Node, weight: Node, _: Node) -> Node:
-    assert isinstance(node.op, ops.Conv)
-    groups, zero_point = node.op.groups, node.inputs[0].encoding.zero_point
+def conv(emit: Emitter, node: Node, op: ops.Conv, x: Node, weight: Node, _: Node) -> Node:
+    groups, zero_point = op.groups, node.inputs[0].encoding.zero_point
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
-    layer = Filter.of(node, weight.data.transpose(0, 2, 3, 1), node.op.window, depthwise=inputs == 1 < groups)
+    layer = Filter.of(node, weight.data.transpose(0, 2, 3, 1), op.window, depthwise=inputs == 1 < groups)
     if layer.depthwise:
         return convolve(emit, x, zero_point, layer, node.encoding)
     parts = [
@@ -233,21 +232,20 @@ def conv(emit: Emitter, node: Node, x: Node, weight: Node, _: Node) -> Node:
 
 
 @lowers(ops.Linear, ops.ChannelAffine)
-def linear(emit: Emitter, node: Node, x: Node, weight: Node, _: Node) -> Node:
+def linear(emit: Emitter, node: Node, op: ops.Linear | ops.ChannelAffine, x: Node, weight: Node, _: Node) -> Node:
     """A 1x1 convolution, depthwise for an affine map. Rows lie along the width, where Vela is fastest."""
     weights = weight.data.reshape(weight.shape[0], 1, 1, -1)
-    layer = Filter.of(node, weights, Window((1, 1)), depthwise=isinstance(node.op, ops.ChannelAffine))
+    layer = Filter.of(node, weights, Window((1, 1)), depthwise=isinstance(op, ops.ChannelAffine))
     if x.rank != 4 or x.shape[0] != 1 or x.shape[2] == 1:
         x = emit.reshape(x, (1, 1, math.prod(x.shape[:-1]), x.shape[-1]))
     return emit.reshape(convolve(emit, x, node.inputs[0].encoding.zero_point, layer, node.encoding), node.shape)
 
 
 @lowers(ops.AvgPool)
-def average_pool(emit: Emitter, node: Node, x: Node) -> Node:
+def average_pool(emit: Emitter, node: Node, op: ops.AvgPool, x: Node) -> Node:
     """A depthwise sum, since AVG_POOL2D rounds to its input's step. That one serves where padding does not count."""
-    assert isinstance(node.op, ops.AvgPool)
-    window, given = node.op.window, node.inputs[0].encoding
-    if node.op.counts_padding or not window.padded:
+    window, given = op.window, node.inputs[0].encoding
+    if op.counts_padding or not window.padded:
         layer = Filter.summing(x.shape[3], window, given.scale / math.prod(window.kernel))
         return convolve(emit, x, given.zero_point, layer, node.encoding)
     x, window = fitted(emit, x, window)
@@ -256,9 +254,8 @@ def average_pool(emit: Emitter, node: Node, x: Node) -> Node:
 
 
 @lowers(ops.MaxPool)
-def max_pool(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.MaxPool)
-    window = node.op.window
+def max_pool(emit: Emitter, node: Node, op: ops.MaxPool, x: Node) -> Node:
+    window = op.window
     if window.dilation == (1, 1) and all(max(window.padding[axis]) < window.kernel[axis] for axis in (0, 1)):
         return slide(emit, x, window, lambda x, fit: emit.add(tosa.MaxPool2d(fit.kernel, fit.stride, _sides(fit)), x))
     # TOSA's pool has no dilation: take the largest of one strided slice for each tap, an axis at a time.

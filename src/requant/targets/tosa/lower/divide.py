@@ -16,7 +16,7 @@ from requant.targets.tosa.lower.rows import leading_zeros, power_of_two
 
 
 @lowers(ops.Div)
-def divide(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+def divide(emit: Emitter, node: Node, op: ops.Div, a: Node, b: Node) -> Node:
     (top, bottom), to = (operand.encoding for operand in node.inputs), node.encoding
     step = top.scale / bottom.scale
     if a.dtype is b.dtype is I8 and to.bits == 8:

@@ -1,4 +1,4 @@
-"""A builder of TOSA whose operators are defined for every input, and spelled so that Vela fuses them."""
+"""A builder of TOSA whose operators are defined for every input, and written so that Vela fuses them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from requant.numerics.fixed_point import multiplier_and_shift
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I32, I48
-from requant.targets.tosa.tactics import PLAIN, Tactics
 
 _NATIVE_RANK = 4
 _SHALLOW = 8  # With fewer channels, a copy takes as long as with this many.
@@ -24,9 +23,10 @@ _LONGEST_LIST = 64  # TOSA's level 8K.
 
 
 class Emitter(Builder):
-    def __init__(self, chip: Chip, tactics: Tactics = PLAIN) -> None:
+    def __init__(self, chip: Chip, columns: int = 0) -> None:
+        """A layer with few input channels may take neighbouring columns as channels, and give `columns` at once."""
         super().__init__(Stage.INTEGER)
-        self.chip, self.tactics = chip, tactics
+        self.chip, self.columns = chip, columns
 
     def scalar(self, value: int, like: Node, dtype: DType = I32) -> Node:
         """A constant that broadcasts against `like`."""

@@ -19,9 +19,8 @@ _RELATIONS = {"eq": _INT8_CODES == 0, "gt": _INT8_CODES > 0, "ge": _INT8_CODES >
 
 
 @lowers(ops.Compare)
-def compare(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+def compare(emit: Emitter, node: Node, op: ops.Compare, a: Node, b: Node) -> Node:
     """The difference, saturated to int8, indexes a table. Reals less than half a step apart are equal."""
-    assert isinstance(node.op, ops.Compare)
     left, right = node.inputs
     if not left.is_real:
         difference = _saturated(emit, emit.binary("SUB", emit.widen(a), emit.widen(b)), a.dtype)
@@ -38,7 +37,7 @@ def compare(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
     else:
         total, step, bound = combine(emit, "SUB", Term.of(a, left.encoding), Term.of(b, right.encoding))
         difference = emit.rescale(total, step / min(left.encoding.scale, right.encoding.scale), I8, bound=bound)
-    return emit.lookup(difference, _RELATIONS[node.op.relation])
+    return emit.lookup(difference, _RELATIONS[op.relation])
 
 
 def _saturated(emit: Emitter, x: Node, source: DType) -> Node:
@@ -46,7 +45,7 @@ def _saturated(emit: Emitter, x: Node, source: DType) -> Node:
 
 
 @lowers(ops.Not)
-def negate(emit: Emitter, node: Node, x: Node) -> Node:
+def negate(emit: Emitter, node: Node, op: ops.Not, x: Node) -> Node:
     return logical_not(emit, x)
 
 
@@ -66,7 +65,7 @@ def gate(emit: Emitter, flag: Node, dtype: DType) -> Node:
 
 
 @lowers(ops.Where)
-def where(emit: Emitter, node: Node, flag: Node, a: Node, b: Node) -> Node:
+def where(emit: Emitter, node: Node, op: ops.Where, flag: Node, a: Node, b: Node) -> Node:
     choices = (a, flag), (b, logical_not(emit, flag))
     if a.dtype is I32:
         first, second = (emit.mul(x, emit.widen(chosen)) for x, chosen in choices)
@@ -76,7 +75,7 @@ def where(emit: Emitter, node: Node, flag: Node, a: Node, b: Node) -> Node:
 
 
 @lowers(ops.Cast)
-def cast(emit: Emitter, node: Node, x: Node) -> Node:
+def cast(emit: Emitter, node: Node, op: ops.Cast, x: Node) -> Node:
     (operand,) = node.inputs
     if node.is_real:
         return emit.encode(x, 1.0, node.encoding)

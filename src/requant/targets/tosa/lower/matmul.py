@@ -17,13 +17,13 @@ _DEEPEST = 2**15  # So many products of two bytes fill an int32.
 
 
 def _depth(node: Node, bits: int, chip: Chip) -> str | None:
-    if node.inputs[0].shape[-1] > _DEEPEST and (bits == 8 or chip.limited):
+    if node.inputs[0].shape[-1] > _DEEPEST and (bits == 8 or not chip.wide_matmul):
         return f"a sum of over {_DEEPEST:,} products could overflow its 32 bits"
     return None
 
 
 @lowers(ops.MatMul, limit=_depth)
-def matmul(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
+def matmul(emit: Emitter, node: Node, op: ops.MatMul, a: Node, b: Node) -> Node:
     left, right = (operand.encoding for operand in node.inputs)
     batch, depth = node.shape[:-2], a.shape[-1]
     # Where the right side is shared by the last batch axes, as by grouped query heads, those join the left's rows.
@@ -33,7 +33,7 @@ def matmul(emit: Emitter, node: Node, a: Node, b: Node) -> Node:
     count = math.prod(batch[:kept])
     a, b = emit.reshape(a, (count, a.type.size // count // depth, depth)), emit.reshape(b, (count, *b.shape[-2:]))
     step, bound = left.scale * right.scale, depth * (255**2 if a.dtype is I8 else 2**30)
-    if a.dtype is I8 or not emit.chip.limited:
+    if a.dtype is I8 or emit.chip.wide_matmul:
         total = emit.add(tosa.MatMul(left.zero_point, right.zero_point), a, b)
     else:
         dropped = max((depth - 1).bit_length() + 1, 8)

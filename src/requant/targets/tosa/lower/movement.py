@@ -20,20 +20,18 @@ _FEW_RUNS = 8
 
 
 @lowers(ops.Reshape)
-def reshape(emit: Emitter, node: Node, x: Node) -> Node:
+def reshape(emit: Emitter, node: Node, op: ops.Reshape, x: Node) -> Node:
     return emit.reshape(x, node.shape)
 
 
 @lowers(ops.Permute)
-def permute(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Permute)
-    return emit.transpose(x, node.op.order)
+def permute(emit: Emitter, node: Node, op: ops.Permute, x: Node) -> Node:
+    return emit.transpose(x, op.order)
 
 
 @lowers(ops.Slice)
-def slice_(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Slice)
-    return strided(emit, x, node.op.axis, node.op.start, node.shape[node.op.axis], node.op.step)
+def slice_(emit: Emitter, node: Node, op: ops.Slice, x: Node) -> Node:
+    return strided(emit, x, op.axis, op.start, node.shape[op.axis], op.step)
 
 
 def strided(emit: Emitter, x: Node, axis: int, start: int, count: int, step: int) -> Node:
@@ -50,24 +48,22 @@ def strided(emit: Emitter, x: Node, axis: int, start: int, count: int, step: int
 
 
 @lowers(ops.Concat)
-def concat(emit: Emitter, node: Node, *parts: Node) -> Node:
-    assert isinstance(node.op, ops.Concat)
-    return emit.concat(parts, node.op.axis)
+def concat(emit: Emitter, node: Node, op: ops.Concat, *parts: Node) -> Node:
+    return emit.concat(parts, op.axis)
 
 
 @lowers(ops.Pad)
-def pad(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Pad)
-    code = int(node.encoding.quantize(np.array(node.op.value)) if node.is_real else node.op.value)
+def pad(emit: Emitter, node: Node, op: ops.Pad, x: Node) -> Node:
+    code = int(node.encoding.quantize(np.array(op.value)) if node.is_real else op.value)
     if code and x.rank <= 4:
-        return emit.add(tosa.Pad(node.op.amounts, code), x)
-    for axis, (before, after) in enumerate(node.op.amounts):
+        return emit.add(tosa.Pad(op.amounts, code), x)
+    for axis, (before, after) in enumerate(op.amounts):
         x = emit.pad(x, axis, before, after, code)
     return x
 
 
 @lowers(ops.Expand)
-def expand(emit: Emitter, node: Node, x: Node) -> Node:
+def expand(emit: Emitter, node: Node, op: ops.Expand, x: Node) -> Node:
     return expanded(emit, x, node.shape)
 
 
@@ -82,27 +78,23 @@ def expanded(emit: Emitter, x: Node, shape: tuple[int, ...]) -> Node:
 
 
 @lowers(ops.Flip)
-def flip(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Flip)
-    if x.dtype is I32 and emit.chip.limited:
-        return _picked(emit, x, node.op.axis, list(reversed(range(x.shape[node.op.axis]))))
-    return emit.reshape(emit.add(tosa.Reverse(1), emit.around(x, node.op.axis)), node.shape)
+def flip(emit: Emitter, node: Node, op: ops.Flip, x: Node) -> Node:
+    if x.dtype is I32 and not emit.chip.wide_reverse:
+        return _picked(emit, x, op.axis, list(reversed(range(x.shape[op.axis]))))
+    return emit.reshape(emit.add(tosa.Reverse(1), emit.around(x, op.axis)), node.shape)
 
 
 def _needs_gather(node: Node, bits: int, chip: Chip) -> str | None:
     constant = isinstance(node.op, ops.Gather) and node.inputs[1].is_constant
-    return (
-        f"{chip.name} has no GATHER, so it cannot look up by run-time indices"
-        if chip.limited and not constant
-        else None
-    )
+    if chip.gathers or constant:
+        return None
+    return f"{chip.name} has no GATHER, so it cannot look up by run-time indices"
 
 
 @lowers(ops.Gather, limit=_needs_gather)
-def gather(emit: Emitter, node: Node, x: Node, indices: Node) -> Node:
-    assert isinstance(node.op, ops.Gather)
-    axis = node.op.axis
-    if indices.is_constant and (emit.chip.limited or np.count_nonzero(np.diff(indices.data) != 1) < _FEW_RUNS):
+def gather(emit: Emitter, node: Node, op: ops.Gather, x: Node, indices: Node) -> Node:
+    axis = op.axis
+    if indices.is_constant and (not emit.chip.gathers or np.count_nonzero(np.diff(indices.data) != 1) < _FEW_RUNS):
         return _picked(emit, x, axis, indices.data.tolist())
     # GATHER copies whole rows, so the axis goes first: the fewest and longest copies.
     rows = emit.transpose(emit.around(x, axis), (1, 0, 2))
@@ -119,9 +111,8 @@ def _picked(emit: Emitter, x: Node, axis: int, indices: list[int]) -> Node:
 
 
 @lowers(ops.GatherElements, limit=_needs_gather)
-def gather_elements(emit: Emitter, node: Node, x: Node, indices: Node) -> Node:
-    assert isinstance(node.op, ops.GatherElements)
-    x, indices = (emit.transpose(emit.around(operand, node.op.axis), (0, 2, 1)) for operand in (x, indices))
+def gather_elements(emit: Emitter, node: Node, op: ops.GatherElements, x: Node, indices: Node) -> Node:
+    x, indices = (emit.transpose(emit.around(operand, op.axis), (0, 2, 1)) for operand in (x, indices))
     rows = math.prod(x.shape[:2])
     found = emit.add(
         tosa.Gather(), emit.reshape(x, (rows, x.shape[2], 1)), emit.reshape(indices, (rows, indices.shape[2]))
@@ -130,16 +121,15 @@ def gather_elements(emit: Emitter, node: Node, x: Node, indices: Node) -> Node:
 
 
 @lowers(ops.Resize)
-def resize(emit: Emitter, node: Node, x: Node) -> Node:
+def resize(emit: Emitter, node: Node, op: ops.Resize, x: Node) -> Node:
     """`prepare` leaves only enlargements by whole factors, with pixel centres aligned."""
-    assert isinstance(node.op, ops.Resize)
     rows, columns = (node.shape[axis] // x.shape[axis] for axis in (1, 2))
-    if node.op.mode == "nearest" and not (rows == columns and rows in (2, 4) and min(x.shape[1:3]) > 1):
+    if op.mode == "nearest" and not (rows == columns and rows in (2, 4) and min(x.shape[1:3]) > 1):
         batch, height, width, channels = x.shape
         spread = emit.reshape(x, (batch * height, 1, width, 1, channels))
         return emit.reshape(expanded(emit, spread, (batch * height, rows, width, columns, channels)), node.shape)
     scale, offset, border = (2 * rows, 2, 2 * columns, 2), (1 - rows, 1 - columns), (rows - 1, columns - 1)
-    if node.op.mode == "nearest":  # Ethos-U55 takes no batch here, so the images lie one above another.
+    if op.mode == "nearest":  # Ethos-U55 takes no batch here, so the images lie one above another.
         stacked = emit.reshape(x, (1, x.shape[0] * x.shape[1], *x.shape[2:]))
         return emit.reshape(emit.add(tosa.Resize(scale, offset, border, "NEAREST"), stacked), node.shape)
     # RESIZE knows no zero point: its weights sum to `gain`, and the codes are only requantized afterwards.

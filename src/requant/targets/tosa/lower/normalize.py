@@ -37,20 +37,19 @@ _ROUGH_SQUARES = np.where(KNOTS < HIGHEST - CELL, -(-(KNOTS**2) >> 15), HIGHEST)
 
 
 @lowers(ops.Normalize)
-def normalize(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Normalize)
+def normalize(emit: Emitter, node: Node, op: ops.Normalize, x: Node) -> Node:
     given, to, count = node.inputs[0].encoding, node.encoding, x.shape[-1]
-    x, epsilon = as_rows(emit, x), node.op.epsilon / given.scale**2
+    x, epsilon = as_rows(emit, x), op.epsilon / given.scale**2
     # Epsilon is lifted with the row, and must fit too.
     lift = _LIFT if x.dtype is I8 else min(max(15 - math.ceil(math.log2(max(epsilon, 1)) / 2), 0), _LIFT)
     shortfall = None
-    if x.dtype is I8 and node.op.centred:
+    if x.dtype is I8 and op.centred:
         lifted, total, step = _centred_bytes(emit, x)
     else:
         if x.dtype is I8:
             lifted = emit.rescale(x, 2**lift, I16, input_zp=given.zero_point)
         else:
-            lifted, shortfall = (_centred if node.op.centred else _lifted)(emit, x, lift)
+            lifted, shortfall = (_centred if op.centred else _lifted)(emit, x, lift)
         total, step = _sum_of_squares(emit, lifted)
 
     floor = count * epsilon * 4**lift / step
@@ -72,9 +71,8 @@ def normalize(emit: Emitter, node: Node, x: Node) -> Node:
 
 
 @lowers(ops.L2Norm)
-def l2_norm(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.L2Norm)
-    given, axes = node.inputs[0].encoding, node.op.axes
+def l2_norm(emit: Emitter, node: Node, op: ops.L2Norm, x: Node) -> Node:
+    given, axes = node.inputs[0].encoding, op.axes
     count, shortfall = math.prod(x.shape[axis] for axis in axes), None
 
     def squares(codes: Node) -> Node:
@@ -112,7 +110,7 @@ def _sum_of_squares(emit: Emitter, x: Node) -> tuple[Node, int]:
 
 def _slow_to_square(emit: Emitter, x: Node) -> bool:
     """Vela has Ethos-U85 read a program's input many times over if it is both operands of a MUL."""
-    return isinstance(x.op, Input) and not emit.chip.limited
+    return isinstance(x.op, Input) and not emit.chip.u55_backend
 
 
 def _centred_bytes(emit: Emitter, x: Node) -> tuple[Node, Node, int]:

@@ -26,13 +26,12 @@ _ARGMAX_DEPTH = 127  # Ethos-U55's.
 
 
 @lowers(ops.Sum, ops.Mean)
-def total(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Reduce)
-    axes = node.op.axes
+def total(emit: Emitter, node: Node, op: ops.Sum | ops.Mean, x: Node) -> Node:
+    axes = op.axes
     if not node.is_real:
         return emit.reshape(emit.add(tosa.Reduce("REDUCE_SUM", 1), emit.widen(_rows(emit, x, axes))), node.shape)
     given, count = node.inputs[0].encoding, math.prod(x.shape[axis] for axis in axes)
-    step = given.scale / count if isinstance(node.op, ops.Mean) else given.scale
+    step = given.scale / count if isinstance(op, ops.Mean) else given.scale
     if (image := _as_image(emit, x, axes)) is not None:
         return emit.reshape(_pooled(emit, image, given.zero_point, step, node.encoding), node.shape)
 
@@ -99,14 +98,15 @@ def _pooled(emit: Emitter, x: Node, zero_point: int, step: float, result: Encodi
 
 def _wide_extreme(node: Node, bits: int, chip: Chip) -> str | None:
     plain = node.inputs[0].dtype not in (DType.FLOAT, DType.BOOL)
-    return f"{chip.name} cannot take the largest or smallest of 32-bit integers" if plain and chip.limited else None
+    if plain and not chip.wide_extremes:
+        return f"{chip.name} cannot take the largest or smallest of 32-bit integers"
+    return None
 
 
 @lowers(ops.Amax, ops.Amin, limit=_wide_extreme)
-def extreme(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Reduce)
-    name: Literal["REDUCE_MAX", "REDUCE_MIN"] = "REDUCE_MAX" if isinstance(node.op, ops.Amax) else "REDUCE_MIN"
-    return emit.reshape(extremes(emit, x, node.op.axes, name), node.shape)
+def extreme(emit: Emitter, node: Node, op: ops.Amax | ops.Amin, x: Node) -> Node:
+    name: Literal["REDUCE_MAX", "REDUCE_MIN"] = "REDUCE_MAX" if isinstance(op, ops.Amax) else "REDUCE_MIN"
+    return emit.reshape(extremes(emit, x, op.axes, name), node.shape)
 
 
 def extremes(
@@ -140,23 +140,22 @@ def extremes(
 
 def _argmax_limit(node: Node, bits: int, chip: Chip) -> str | None:
     assert isinstance(node.op, ops.Argmax)
-    if chip.limited and node.inputs[0].shape[node.op.axis] >= 2**15:
+    if not chip.wide_extremes and node.inputs[0].shape[node.op.axis] >= 2**15:
         return f"{chip.name} finds the largest of at most 32,767 elements"
     return _wide_extreme(node, bits, chip)
 
 
 @lowers(ops.Argmax, limit=_argmax_limit)
-def argmax(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Argmax)
-    rows = _rows(emit, x, (node.op.axis,))
+def argmax(emit: Emitter, node: Node, op: ops.Argmax, x: Node) -> Node:
+    rows = _rows(emit, x, (op.axis,))
     count = rows.shape[1]
-    if x.dtype is not I32 and (not emit.chip.limited or (x.dtype is I8 and count <= _ARGMAX_DEPTH)):
+    if x.dtype is not I32 and (emit.chip.wide_extremes or (x.dtype is I8 and count <= _ARGMAX_DEPTH)):
         return emit.reshape(emit.add(tosa.ArgMax(1), rows), node.shape)
     # Each largest element scores its distance from the end, and the highest score names the first of them.
     shortfall = emit.binary("SUB", emit.widen(rows), emit.widen(extremes(emit, rows, (1,))))
     largest = emit.binary("MAXIMUM", emit.binary("ADD", shortfall, 1), 0)
     scores = emit.mul(largest, emit.constant(np.arange(count, 0, -1)[None], dtype=I32))
-    if emit.chip.limited:
+    if not emit.chip.wide_extremes:
         scores = emit.rescale(scores, 1, I16, bound=count)
     best = emit.widen(extremes(emit, scores, (1,)))
     return emit.reshape(emit.binary("SUB", emit.scalar(count, best), best), node.shape)

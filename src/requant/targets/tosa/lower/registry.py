@@ -9,7 +9,7 @@ from typing import TypeVar
 from requant.ir import Node, Op
 from requant.targets.tosa.chip import Chip
 
-# (emitter, node of the quantized graph, its lowered operands...) -> its codes, in the node's shape.
+# (emitter, node of the quantized graph, its operator, its lowered operands...) -> its codes, in the node's shape.
 # Reals are int8 or int16, booleans are int8 holding 0 or 1, and every plain integer is int32.
 Lower = TypeVar("Lower", bound=Callable[..., Node])
 

@@ -51,7 +51,7 @@ class _Row:
         x, self.keep = as_rows(emit, x) if keep is None else x, keep
         if keep is not None:
             limits = gate(emit, keep, x.dtype)
-            if limits.is_constant and emit.chip.limited and limits.shape != x.shape:
+            if limits.is_constant and emit.chip.u55_backend and limits.shape != x.shape:
                 # The same values, but in SRAM: a broadcast constant is read from flash again for each repeat.
                 limits = emit.rescale(limits, 2, x.dtype)
             x = emit.extreme("MINIMUM", x, limits)
@@ -84,7 +84,7 @@ class _Row:
 
 
 @lowers(ops.Softmax)
-def softmax(emit: Emitter, node: Node, x: Node, keep: Node | None = None) -> Node:
+def softmax(emit: Emitter, node: Node, op: ops.Softmax, x: Node, keep: Node | None = None) -> Node:
     row, to = _Row(emit, node, x, keep), node.encoding
     weights = row.weights()
     coarse = to.scale > 2**-16.1  # Then a reciprocal with 15 fraction bits is good to about a step.
@@ -101,7 +101,7 @@ def softmax(emit: Emitter, node: Node, x: Node, keep: Node | None = None) -> Nod
 
 
 @lowers(ops.LogSoftmax)
-def log_softmax(emit: Emitter, node: Node, x: Node) -> Node:
+def log_softmax(emit: Emitter, node: Node, op: ops.LogSoftmax, x: Node) -> Node:
     """The distance less the logarithm of the sum. Both lower the result, so either may saturate where it does."""
     row, to = _Row(emit, node, x), node.encoding
     total, divisor = row.total()

@@ -25,17 +25,16 @@ _PERIODS = {"cos": math.tau, "sin": math.tau, "tan": math.pi}
 
 
 @lowers(ops.Table)
-def table(emit: Emitter, node: Node, x: Node) -> Node:
-    assert isinstance(node.op, ops.Table)
+def table(emit: Emitter, node: Node, op: ops.Table, x: Node) -> Node:
     given, to = node.inputs[0].encoding, node.encoding
-    inputs = _inputs(node.op, _BYTE_CODES if x.dtype is I8 else CODES, given)
-    wanted = ideal_codes(_values(node.op, inputs), to)
+    inputs = _inputs(op, _BYTE_CODES if x.dtype is I8 else CODES, given)
+    wanted = ideal_codes(_values(op, inputs), to)
     dtype = DType.signed(to.bits)
     if x.dtype is dtype is I8:
         return emit.lookup(x, np.rint(wanted - to.zero_point) + to.zero_point)
 
     # Tables give 16 bits, and one step of those is `unit` codes of the result.
-    first, last = given.quantize(np.array(node.op.domain or given.range)).tolist()
+    first, last = given.quantize(np.array(op.domain or given.range)).tolist()
     peak = np.abs(wanted if x.dtype is I8 else wanted[first - LOWEST : last - LOWEST + 1]).max()
     unit = max(peak / HIGHEST, 1.0) if dtype is I32 else 2.0 ** (to.bits - 16)
     bounds = max(math.ceil(to.codes.low / unit), LOWEST), min(math.floor(to.codes.high / unit), HIGHEST)
@@ -46,7 +45,7 @@ def table(emit: Emitter, node: Node, x: Node) -> Node:
         return emit.rescale(found, unit, dtype) if dtype is not I32 else _widened(emit, found, unit)
 
     slack = 4.0 if dtype is I8 else 1.0
-    spelling = approximate(Problem(wanted, (first, last), bounds, slack, _staircases(node.op, inputs)))
+    spelling = approximate(Problem(wanted, (first, last), bounds, slack, _staircases(op, inputs)))
     found, *others = (emit.lookup(_index(emit, x, piece), piece.entries) for piece in spelling.pieces)
     if others:
         total = reduce(lambda a, b: emit.binary("ADD", a, emit.widen(b)), others, emit.widen(found))

@@ -1,4 +1,4 @@
-"""Every tactic changes the file and no integer, and the trials keep what Vela finds fastest."""
+"""Every schedule changes the file and no integer, and autotuning keeps what Vela finds fastest."""
 
 import numpy as np
 import pytest
@@ -8,17 +8,16 @@ from torch import nn
 from requant.errors import ToolError
 from requant.ir.verify import verify
 from requant.options import Options
-from requant.targets.ethos_u import autotune as trials
-from requant.targets.ethos_u import staging
-from requant.targets.ethos_u.autotune import fastest, spell
-from requant.targets.ethos_u.proxy_graph import abridge
+from requant.targets.ethos_u import autotune, staging
+from requant.targets.ethos_u.autotune import fastest
+from requant.targets.ethos_u.proxy_graph import proxy_graph
+from requant.targets.ethos_u.schedule import PLAIN, Schedule, lower_scheduled
 from requant.targets.ethos_u.vela import Settings
 from requant.targets.registry import find_target
 from requant.targets.tosa.layout import assign_layout
 from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
-from requant.targets.tosa.tactics import PLAIN, Tactics
 from tests.support.compiling import kinds, outcome_of
 from tests.support.integer_graphs import assert_same
 from tests.support.small_models import module, normal
@@ -36,9 +35,9 @@ def settings(target, **options):
     return Settings.of(target.device, Options(target=target.name, **options))
 
 
-def assert_same_integers(graph, tactics, target=U85):
-    """The plain spelling in the simulator, against the other on Arm's reference model."""
-    plain, other = spell(graph, target.chip), spell(graph, target.chip, tactics)
+def assert_same_integers(graph, schedule, target=U85):
+    """The plain lowering in the simulator, against the other on Arm's reference model."""
+    plain, other = lower_scheduled(graph, target.chip), lower_scheduled(graph, target.chip, schedule)
     verify(other)
     assert len({serialize(other), serialize(plain)}) == 2
     random = np.random.default_rng(0)
@@ -61,7 +60,7 @@ def encoder(layers=1):
 )
 def test_columns_as_channels(target, inputs, kernel, stride, padding, columns):
     model = nn.Sequential(nn.Conv2d(inputs, 4, kernel, stride, padding), nn.Tanh())
-    folded = assert_same_integers(laid_out(model, (1, inputs, 13, 24)), Tactics(columns=columns), target)
+    folded = assert_same_integers(laid_out(model, (1, inputs, 13, 24)), Schedule(columns=columns), target)
     (convolution,) = (node for node in folded.operations if node.op.kind == "CONV2D")
     assert convolution.inputs[0].shape[3] > inputs
 
@@ -69,10 +68,10 @@ def test_columns_as_channels(target, inputs, kernel, stride, padding, columns):
 @pytest.mark.parametrize("precision", ["a8w8", "a16w8"])
 def test_tokens_and_heads_in_pieces(precision):
     graph = laid_out(encoder(), (1, 11, 32), precision)
-    whole = kinds(spell(graph, U85.chip))
-    assert kinds(assert_same_integers(graph, Tactics(token_bytes=300)))["CONV2D"] > whole["CONV2D"]
-    assert kinds(assert_same_integers(graph, Tactics(head_bytes=250)))["MATMUL"] > whole["MATMUL"]
-    assert_same_integers(graph, Tactics(4, 300, 250, 2000))
+    whole = kinds(lower_scheduled(graph, U85.chip))
+    assert kinds(assert_same_integers(graph, Schedule(token_bytes=300)))["CONV2D"] > whole["CONV2D"]
+    assert kinds(assert_same_integers(graph, Schedule(head_bytes=250)))["MATMUL"] > whole["MATMUL"]
+    assert_same_integers(graph, Schedule(4, 300, 250, 2000))
 
 
 @pytest.mark.parametrize(
@@ -87,20 +86,20 @@ def test_tokens_and_heads_in_pieces(precision):
 def test_bands_and_shares(layer, shape, cache, monkeypatch):
     graph = laid_out(nn.Sequential(layer(), nn.GELU()), shape)
     monkeypatch.setattr(staging, "_MARGIN", 0)  # Layers this small gain nothing.
-    staged = assert_same_integers(graph, Tactics(staging_bytes=cache))
+    staged = assert_same_integers(graph, Schedule(staging_bytes=cache))
     assert kinds(staged)["CONV2D"] > 1
 
 
 def test_bands_of_16_bit_tokens(monkeypatch):
     graph = laid_out(nn.Sequential(nn.Linear(64, 256), nn.Tanh()), (1, 101, 64), "a16w8")
     monkeypatch.setattr(staging, "_MARGIN", 0)
-    assert kinds(assert_same_integers(graph, Tactics(staging_bytes=10000)))["CONV2D"] == 4
+    assert kinds(assert_same_integers(graph, Schedule(staging_bytes=10000)))["CONV2D"] == 4
 
 
 def test_8_bit_layers_stay_whole_beside_a_16_bit_one_that_is_cut():
     model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8))
     graph = assign_layout(outcome_of(model, normal((1, 10, 8)), overrides={"2": "a16w8"}).quantized, {})
-    cut = assert_same_integers(graph, Tactics(token_bytes=640))
+    cut = assert_same_integers(graph, Schedule(token_bytes=640))
     assert [node.inputs[0].shape[2:] for node in cut.operations if node.op.kind == "CONV2D"] == [
         (10, 8),
         (5, 64),
@@ -112,7 +111,7 @@ def test_8_bit_layers_stay_whole_beside_a_16_bit_one_that_is_cut():
 def test_staging_saves_cycles_where_working_memory_is_dram(precision, tokens):
     graph = laid_out(nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 1536)), (1, tokens, 768), precision)
     staged = fastest(graph, U85.chip, settings(U85), "fast")
-    plain = trials.run_vela(serialize(spell(graph, U85.chip)), settings(U85))
+    plain = autotune.run_vela(serialize(lower_scheduled(graph, U85.chip)), settings(U85))
     assert staged.result.cost.cycles < 0.8 * plain.cost.cycles
     assert {layer.node for layer in staged.by_node(graph)} <= {node.name for node in graph.nodes}
 
@@ -121,16 +120,16 @@ def test_staging_saves_cycles_where_working_memory_is_dram(precision, tokens):
 def test_a_layer_in_shares_stays_fast_before_a_16_bit_one_in_bands(activation):
     model = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 1536), activation(), nn.Linear(1536, 768))
     graph = outcome_of(model, normal((1, 197, 768)), overrides={"2": "a16w8", "3": "a16w8"}).quantized
-    trial = fastest(assign_layout(graph, {}), U85.chip, settings(U85), "fast")
-    first = next(layer for layer in trial.by_node(graph) if layer.macs >= 197 * 768 * 1536)
+    candidate = fastest(assign_layout(graph, {}), U85.chip, settings(U85), "fast")
+    first = next(layer for layer in candidate.by_node(graph) if layer.macs >= 197 * 768 * 1536)
     assert first.cycles < 1.5 * first.macs / U85.chip.macs
 
 
 @pytest.fixture
 def runs(monkeypatch):
     """What each run of Vela gave."""
-    results, real = [], trials.run_vela
-    monkeypatch.setattr(trials, "run_vela", lambda *arguments: results.append(real(*arguments)) or results[-1])
+    results, real = [], autotune.run_vela
+    monkeypatch.setattr(autotune, "run_vela", lambda *arguments: results.append(real(*arguments)) or results[-1])
     return results
 
 
@@ -147,16 +146,16 @@ def test_fast_runs_vela_once_and_normal_keeps_the_fastest(runs):
     assert best.result.cost.cycles == min(result.cost.cycles for result in runs)
 
 
-def test_the_plain_spelling_serves_where_vela_refuses_another(monkeypatch):
-    graph, real = stem(), trials.run_vela
+def test_the_plain_lowering_serves_where_vela_refuses_another(monkeypatch):
+    graph, real = stem(), autotune.run_vela
 
     def only_plain(tosa, settings, persist=True):
-        if tosa != serialize(spell(graph, U55.chip)):
+        if tosa != serialize(lower_scheduled(graph, U55.chip)):
             raise ToolError("Vela crashed")
         return real(tosa, settings)
 
-    monkeypatch.setattr(trials, "run_vela", only_plain)
-    assert fastest(graph, U55.chip, settings(U55), "fast").tactics == PLAIN
+    monkeypatch.setattr(autotune, "run_vela", only_plain)
+    assert fastest(graph, U55.chip, settings(U55), "fast").schedule == PLAIN
 
 
 def test_repeated_blocks_are_costed_once():
@@ -167,7 +166,7 @@ def test_repeated_blocks_are_costed_once():
 
     blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8)) for _ in range(6))
     graph = laid_out(module(forward, blocks=blocks), (1, 5, 8))
-    short, repeats = abridge(graph)
+    short, repeats = proxy_graph(graph)
     assert kinds(short)["Linear"] <= 4
     assert sum(repeats.get(node.name, 1) for node in short.operations) == len(graph.operations)
-    verify(spell(short, U85.chip))
+    verify(lower_scheduled(short, U85.chip))

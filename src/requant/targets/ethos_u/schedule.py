@@ -1,0 +1,43 @@
+"""The ways to lower one quantized graph for Vela. All give the same integers; they differ in cycles and memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from requant.ir import Graph
+from requant.ir.trace import Trace
+from requant.targets.ethos_u.staging import stage_in_sram
+from requant.targets.ethos_u.tiling import tile_heads, tile_tokens
+from requant.targets.ethos_u.vela_faults import avoid_faults, isolate
+from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.target import to_tosa
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The default is the plain lowering."""
+
+    columns: int = 0  # The most that a layer with few input channels gives at once.
+    # The most bytes of tokens that a linear layer reads at once, and of scores that a softmax does.
+    token_bytes: int | None = None
+    head_bytes: int | None = None
+    # The SRAM into which large layers' inputs are staged, where working memory is DRAM.
+    staging_bytes: int | None = None
+    # Operators that Vela miscompiled, and that are now kept from fusing with anything.
+    isolated: tuple[str, ...] = ()
+
+
+PLAIN = Schedule()
+
+
+def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, trace: Trace | None = None) -> Graph:
+    """The TOSA graph that Vela gets."""
+    trace = trace or Trace()
+    if schedule.token_bytes:
+        laid_out = trace.run(tile_tokens, laid_out, schedule.token_bytes)
+    if schedule.head_bytes:
+        laid_out = trace.run(tile_heads, laid_out, schedule.head_bytes)
+    integer = to_tosa(laid_out, chip, trace, schedule.columns)
+    if schedule.staging_bytes:
+        integer = trace.run(stage_in_sram, integer, chip, schedule.staging_bytes)
+    return trace.run(avoid_faults, trace.run(isolate, integer, chip, schedule.isolated), chip)
