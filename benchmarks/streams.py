@@ -23,10 +23,10 @@ from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.registry import find_target
 from requant.targets.tosa import target as ethos_u
 from requant.targets.tosa.deserialize import deserialize
-from requant.targets.tosa.reference import run_reference
 from tests.support.integer_graphs import one_by_one, samples
 from tests.support.random_cnns import random_cnn
 from tests.support.random_models import random_graph
+from tests.support.reference_model import run_reference
 
 KINDS = {"graph": random_graph, "cnn": random_cnn}
 TINY, LARGE = (chips.U55, chips.U85_TINY), (chips.U85,)

@@ -26,11 +26,11 @@ from requant.recover.equalize import channel_axes, equalize
 from requant.recover.parts import sliced_axes, split_gains, split_outputs, split_uneven
 from requant.recover.splits import Splits, calibration_warnings
 from requant.report.gather import Diagnosis, gather
-from requant.report.tables import tables_of
 from requant.request import Request
 from requant.runtime.convert import file_inputs
 from requant.runtime.example import drawn, to_bytes
 from requant.runtime.folder import EXAMPLE, RECIPE, json_bytes
+from requant.runtime.tables import tables_of
 from requant.runtime.validator import Validator
 from requant.search.decision import Decision, decide
 from requant.search.layers import Layers

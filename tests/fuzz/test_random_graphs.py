@@ -21,13 +21,13 @@ from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.schedule import lower_scheduled
 from requant.targets.registry import find_target
 from requant.targets.tosa.layout import assign_layout
-from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.target import built_file, to_tosa
 from tests.support.compiling import artifact_of, plan_of
 from tests.support.integer_graphs import assert_same
 from tests.support.random_cnns import random_cnn
 from tests.support.random_models import cases
+from tests.support.reference_model import run_reference
 
 EXAMPLES = int(os.environ.get("REQUANT_FUZZ_EXAMPLES", "20"))
 SEED = int(os.environ.get("REQUANT_FUZZ_SEED", "0"))

@@ -8,10 +8,10 @@ from requant.numerics.encoding import Codes, Encoding
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.vela import Settings, run_vela
 from requant.targets.tosa.lower import lower
-from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from requant.targets.tosa.vela_quirks import unify_ranks
+from tests.support.reference_model import run_reference
 
 CHIPS = "ethos-u55-128", "ethos-u85-256"
 WIDTHS = (8, 8), (8, 16), (16, 8), (16, 16)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import requant
 from requant.targets.onnx.runtime import onnxruntime
-from requant.targets.tosa.reference import run_reference
+from tests.support.reference_model import run_reference
 from tests.support.small_models import module, seeded
 
 

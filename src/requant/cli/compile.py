@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from requant.cli.job import open_job
 from requant.cli.language import compile_language_model
 from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
+from requant.compiled import Compiled
 from requant.errors import Error
+from requant.llm.model import LanguageModel
+from requant.ranks import rank
 from requant.runtime.folder import MANIFEST, check_destination, listed_files
 from requant.runtime.formats import formats_in
 from requant.search.recipe import Recipe, read_recipe
@@ -28,7 +32,6 @@ def compile_and_save(
     chosen = list(dict.fromkeys(format for names in formats for format in names)) if formats else None
     if flags["target"] is None and flags["recipe"] is None:
         raise Error("No target was given. Give --target, such as ethos-u55-128; `requant targets` lists them.")
-    stored = read_recipe(flags["recipe"], Recipe).options if flags["recipe"] and not llm else {}
     check_destination(output)
     if (
         flags["debug"]
@@ -36,9 +39,24 @@ def compile_and_save(
         and not (output / MANIFEST).exists()
     ):
         raise Error(f"--debug would write into {output}, which must stay empty until it is saved. Give another folder.")
+    compiled: Compiled | LanguageModel
     if llm:
-        return compile_language_model(model, output, {**flags, "format": formats, "name": name})
-    _check_formats(output, chosen, name, find_target(flags["target"] or stored.get("target", "")))
+        compiled = compile_language_model(model, {**flags, "format": formats, "name": name})
+        save = compiled.save
+    else:
+        stored = read_recipe(flags["recipe"], Recipe).options if flags["recipe"] else {}
+        _check_formats(output, chosen, name, find_target(flags["target"] or stored.get("target", "")))
+        compiled = _compile(model, stored, flags)
+        save = partial(compiled.save, formats=chosen, name=name)
+    if rank():  # Under torchrun, the first speaks for all.
+        raise click.exceptions.Exit
+    save(output)
+    click.echo(f"Saved in {output}", err=True)
+    return Result(compiled.report.to_dict(), str(compiled.report))
+
+
+def _compile(model: str, stored: Mapping[str, Any], flags: dict[str, Any]) -> Compiled:
+    """`stored` are the recipe's options."""
     if stray := [key for key in options.LANGUAGE if flags.pop(key) is not None]:
         raise Error(f"--{stray[0].replace('_', '-')} is for language models. Add --llm, or leave it out.")
 
@@ -47,13 +65,10 @@ def compile_and_save(
     for key, off in options.OFF.items():
         if flags.pop(f"no_{key}") and settings.setdefault(key, off) != off:
             raise Error(f"--{key.replace('_', '-')} and --no-{key.replace('_', '-')} contradict each other. Give one.")
-    job = open_job(model, state=(stored | settings).get("state") or (), **flags)
+    job = open_job(model, state={**stored, **settings}.get("state") or (), **flags)
     compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
-    runner = compiled._runner
-    runner.files = {**runner.files, **steps_file(job)}
-    compiled.save(output, chosen, name=name)
-    click.echo(f"Saved in {output}", err=True)
-    return Result(compiled.report.to_dict(), str(compiled.report))
+    compiled.runner.files = {**compiled.runner.files, **steps_file(job)}
+    return compiled
 
 
 def _check_formats(output: Path, chosen: Sequence[str] | None, name: str | None, target: Target) -> None:

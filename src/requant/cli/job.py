@@ -104,7 +104,7 @@ def open_job(
             def arrange(arrays: Mapping[str, Array]) -> Sample:
                 return complete(start | dict(arrays))
 
-    def trial(arrays: Mapping[str, Array]) -> None:
+    def try_call(arrays: Mapping[str, Array]) -> None:
         call(_twin(model), arrange(arrays))
 
     if inputs.slots:  # State starts from the example's, so the data need not hold it.
@@ -112,7 +112,7 @@ def open_job(
     samples: list[Samples | None] = []
     stateful, needed = True if state else None, max(len(inputs.required), 1)
     for source in sources:
-        settled = source and settle(source, inputs, trial, shape)
+        settled = source and settle(source, inputs, try_call, shape)
         if settled and not inputs.slots:
             inputs = replace(settled, required=tuple(settled.slots))
             found = ", ".join(f"{name} {slot.dtype}{show_shape(slot.shape)}" for name, slot in inputs.slots.items())

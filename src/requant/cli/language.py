@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import click
-
 import requant
-from requant import ranks
 from requant.cli import options
-from requant.cli.output import Result, Streamed
+from requant.cli.output import Streamed
 from requant.data.files import tables, texts
 from requant.data.files.listing import data_files
 from requant.data.files.reading import Reading
 from requant.errors import DataError, Error
+from requant.llm.compile import compile_llm
 
-_PASSED = ("target", "precision", "shards", "system_config", "memory_mode", "vela_config", *options.LANGUAGE)
+_PASSED = inspect.signature(compile_llm).parameters.keys() & {*options.COMPILE, *options.LANGUAGE}
 _READING = ("columns", "header", "delimiter", "encoding")
 
 
-def compile_language_model(model: str, output: Path, flags: Mapping[str, Any]) -> Result:
+def compile_language_model(model: str, flags: Mapping[str, Any]) -> requant.LanguageModel:
     given = {name: value for name, value in flags.items() if value not in (None, (), {})}
     if unused := sorted(given.keys() - {*_PASSED, *_READING, "calibration", "evaluation", "preprocessor"}):
         raise Error(f"--{unused[0].replace('_', '-')} does not apply with --llm. Leave it out.")
@@ -32,14 +31,7 @@ def compile_language_model(model: str, output: Path, flags: Mapping[str, Any]) -
         given.get(name) and _texts(given[name], reading) for name in ("calibration", "evaluation")
     )
     settings = {name: given[name] for name in _PASSED if name in given}
-    llm = requant.compile_llm(
-        model, calibration or (), evaluation=evaluation, tokenizer=flags["preprocessor"], **settings
-    )
-    if ranks.rank():  # The first speaks for all.
-        raise click.exceptions.Exit
-    llm.save(output)
-    click.echo(f"Saved in {output}", err=True)
-    return Result(llm.report.to_dict(), str(llm.report))
+    return compile_llm(model, calibration or (), evaluation=evaluation, tokenizer=flags["preprocessor"], **settings)
 
 
 def _texts(path: Path, reading: Reading) -> Iterator[str]:

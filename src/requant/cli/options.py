@@ -158,6 +158,7 @@ COMPILE = {
     ),
     "fallback": flag("--fallback", click.Choice(["host"]), None, "Run what the chip lacks on the host."),
     "tap": flag("--tap", str, "GLOB", "Also output the results of the modules that match. Repeatable.", multiple=True),
+    "device": flag("--device", str, "NAME", "Where to calibrate and round, such as cuda. Default: cpu."),
     "debug": flag("--debug", PATH, "DIR", "Write the graph after every pass here."),
 }
 
@@ -175,7 +176,6 @@ LANGUAGE = {
     "context": flag("--context", int, "N", "--llm: the most tokens in a prompt and its answer. Default: 256."),
     "cache_bits": flag("--cache-bits", int, "BITS", "--llm, on an NPU: 8 or 16. Default: 8."),
     "calibration_tokens": flag("--calibration-tokens", int, "N", "--llm: how much text to calibrate on."),
-    "device": flag("--device", str, "NAME", "--llm: where to calibrate and round, such as cuda."),
     "trust_remote_code": click.option(
         "--trust-remote-code", is_flag=True, default=None, help="--llm: run the code in the model's repository."
     ),

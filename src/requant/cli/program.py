@@ -79,7 +79,7 @@ class Program:
         if not isinstance(compiled, requant.Compiled):
             raise DataError(f"{folder} is a language model, which takes a prompt. Use `requant generate`.")
         self.folder, self.raw, self._compiled = folder, raw, compiled
-        self.manifest, self._files = compiled._manifest, compiled._runner.files
+        self.manifest, self._files = compiled.runner.manifest, compiled.runner.files
         self.engine = engine or compiled.report.engine
         self.step = Stepper(
             self.manifest, lambda named: compiled.run(**named, raw=raw, engine=engine), compiled.reset, raw
@@ -108,7 +108,7 @@ class Program:
         static = all(isinstance(size, int) for shape in shapes.values() for size in shape)
         slots = {name: slot_of(map(int, shape), dtypes[name]) for name, shape in shapes.items()} if static else {}
 
-        def trial(arrays: Mapping[str, Array]) -> None:
+        def try_call(arrays: Mapping[str, Array]) -> None:
             """Free axes take their sizes from the data."""
             for name, array in arrays.items():
                 pairs = zip(shapes[name], array.shape, strict=True)
@@ -124,7 +124,7 @@ class Program:
             source, inputs, self.folder, self._files, raw=self.raw, named_processor=bool(preprocessor)
         )
         return Dataset(
-            source, settle(source, inputs, trial), self.manifest.batch is not None, bool(self.manifest.state)
+            source, settle(source, inputs, try_call), self.manifest.batch is not None, bool(self.manifest.state)
         )
 
 

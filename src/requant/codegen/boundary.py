@@ -20,7 +20,7 @@ from requant.ops import Clamp, Compare, Join, Permute, Pin, Scale, Sensor
 from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options, chosen
 from requant.simplify.axes import inverse
-from requant.targets.base import Built, Port, Target
+from requant.targets.base import Built, BuiltPort, Target
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def build_in_order(parts: Sequence[Part], target: Target, options: Options, trac
         return target.build(parts, options, trace)
     parts = [replace(x, graph=trace.run(transpose_edges, x.graph, turned), channels_last=frozenset()) for x in parts]
 
-    def ports(given: Mapping[str, Port]) -> dict[str, Port]:
+    def ports(given: Mapping[str, BuiltPort]) -> dict[str, BuiltPort]:
         return {name: replace(x, permutation=CHANNELS_LAST) if name in turned else x for name, x in given.items()}
 
     return [replace(x, inputs=ports(x.inputs), outputs=ports(x.outputs)) for x in target.build(parts, options, trace)]

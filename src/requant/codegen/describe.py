@@ -32,8 +32,7 @@ from requant.manifest import (
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import passes_through
 from requant.runtime.convert import array_of, to_file
-from requant.targets.base import Built, StreamCheck
-from requant.targets.base import Port as BuiltPort
+from requant.targets.base import Built, BuiltPort, StreamCheck
 
 _DIGITS = 3
 _UNREAD_MARGIN = 4

@@ -10,13 +10,9 @@ from pydantic import BaseModel
 from requant.quantize.sqnr import EXACT_DB
 from requant.recover.tally import OutputAccuracy
 from requant.runtime.emulator import EmulatorResult
+from requant.runtime.tables import TablePlot
 from requant.runtime.validator import MetricResult
 from requant.targets.base import StreamCheck
-
-
-def short(number: float) -> float:
-    """Four digits are enough to plot."""
-    return float(f"{number:.4g}")
 
 
 class Histogram(BaseModel, frozen=True):
@@ -47,17 +43,6 @@ class Layer(BaseModel, frozen=True):
     @property
     def title(self) -> str:
         return f"argument {self.node}" if self.kind == "Input" else self.module or f"{self.node} in forward"
-
-
-class TablePlot(BaseModel, frozen=True):
-    """A function at evenly spaced inputs from `low` to `high`, and what its table gives there."""
-
-    title: str
-    low: float
-    high: float
-    function: tuple[float | None, ...]  # None where it is not finite.
-    table: tuple[float, ...]
-    largest_error: float  # In output steps, over every input code whose true result is in range.
 
 
 class SearchPoint(BaseModel, frozen=True):

@@ -15,12 +15,13 @@ from requant.manifest import Manifest
 from requant.options import Options
 from requant.quantize.sqnr import EXACT_DB, bounded
 from requant.recover.splits import Splits
-from requant.report.data import Facts, Layer, TablePlot, worst_of
+from requant.report.data import Facts, Layer, worst_of
 from requant.report.layers import layers_of
 from requant.report.outliers import outliers
 from requant.report.report import Report
 from requant.report.text import basis
 from requant.runtime.emulator import EmulatorCheck
+from requant.runtime.tables import TablePlot
 from requant.search.result import Result
 from requant.targets.base import Cost, StreamCheck, Target, peak_sram
 

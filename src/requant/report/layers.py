@@ -13,7 +13,8 @@ from requant.numerics.encoding import Encoding
 from requant.quantize.noise import own_sqnrs
 from requant.quantize.sqnr import bounded, fused_clamps
 from requant.quantize.statistics import Statistics
-from requant.report.data import Histogram, Layer, short
+from requant.report.data import Histogram, Layer
+from requant.runtime.tables import short
 from requant.search.result import Result
 
 _BINS = 32

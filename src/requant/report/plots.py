@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from requant.report.data import Histogram, SearchPoint, TablePlot
+from requant.report.data import Histogram, SearchPoint
+from requant.runtime.tables import TablePlot
 
 
 @dataclass(frozen=True)

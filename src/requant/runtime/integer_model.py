@@ -32,6 +32,11 @@ class IntegerModel:
         self._saturation = {entry.label: (0, 0) for entry in self._ranges}
 
     @property
+    def runner(self) -> Runner:
+        """The manifest and the files, for requant's own command line."""
+        return self._runner
+
+    @property
     def saturation(self) -> dict[str, tuple[int, int]]:
         """For each input of real numbers, over all calls: (values outside the calibrated range, values seen)."""
         return dict(self._saturation)

@@ -19,7 +19,7 @@ from requant.quantize.scheme import Scheme
 
 
 @dataclass(frozen=True)
-class Port:
+class BuiltPort:
     """An input or output as the file holds it: the model's tensor, permuted by `permutation`."""
 
     dtype: str
@@ -84,8 +84,8 @@ class Built:
 
     file: str  # The .tosa or .onnx file, one of `files`.
     files: Mapping[str, bytes] = field(repr=False)
-    inputs: Mapping[str, Port]  # For every input of the graph.
-    outputs: Mapping[str, Port]
+    inputs: Mapping[str, BuiltPort]  # For every input of the graph.
+    outputs: Mapping[str, BuiltPort]
     unread: frozenset[str] = frozenset()  # The inputs that the file leaves out.
     operators: Mapping[str, int] = field(default_factory=dict)  # How many of each kind the file holds.
     cost: Cost = Cost()

@@ -15,11 +15,11 @@ from requant.targets.ethos_u.schedule import PLAIN, Schedule, lower_scheduled
 from requant.targets.ethos_u.vela import Settings
 from requant.targets.registry import find_target
 from requant.targets.tosa.layout import assign_layout
-from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from tests.support.compiling import kinds, outcome_of
 from tests.support.integer_graphs import assert_same
+from tests.support.reference_model import run_reference
 from tests.support.small_models import module, normal
 
 U55, U85 = find_target("ethos-u55-128"), find_target("ethos-u85-256")

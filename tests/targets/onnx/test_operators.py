@@ -1,4 +1,4 @@
-"""Every spelling against PyTorch: on the CPU's kernels, and on Qualcomm's emulator. One model holds many at once."""
+"""Every lowering against PyTorch: on the CPU's kernels, and on Qualcomm's emulator. One model holds many at once."""
 
 import pytest
 import torch

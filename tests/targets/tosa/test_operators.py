@@ -146,7 +146,7 @@ def test_a_dot_product_too_long_for_the_accumulator_is_split():
     assert_close_when_compiled(layer, lambda: (torch.rand(1).expand(1, 70_000).clone(),), 35, calibration=32)
 
 
-def test_a_pad_of_code_zero_is_never_spelled_as_pad():
+def test_a_pad_of_code_zero_is_never_lowered_to_pad():
     """Vela would fold it into the convolution, and pad with the zero point instead."""
     model = module(lambda m, x: m.conv(F.pad(x, (1, 1, 1, 1), value=128.0)), conv=nn.Conv2d(2, 2, 3))
     outcome = outcome_of(model, lambda: (torch.arange(256.0).reshape(1, 2, 16, 8),), channels_last=True)

@@ -8,11 +8,11 @@ from requant.errors import DataError
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.deserialize import boundary, deserialize, operator_results
 from requant.targets.tosa.dialect import I4, I8, I16, I32, I48
-from requant.targets.tosa.operands import file_dtype
-from requant.targets.tosa.reference import run_reference
+from requant.targets.tosa.schema import file_dtype  # CHECK
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from tests.support.integer_graphs import Net, assert_same, awkward_boundary, one_by_one, samples, small_cnn
+from tests.support.reference_model import run_reference
 
 
 @pytest.mark.parametrize("dtype", [I8, I16])

@@ -16,7 +16,7 @@ from requant.targets.onnx.lower.elementwise import with_constant
 from requant.targets.onnx.lower.pointwise import FORMULAS, domain_of, tabulated
 from requant.targets.onnx.lower.products import layer_operands, on_rows
 from requant.targets.onnx.sizes import sizes
-from requant.targets.onnx.writer import CONTRIB, Tensor, Writer
+from requant.targets.onnx.writer import CONTRIB, QTensor, Writer
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level. The others are slower than float.
 _MASKED = -(2.0**120)  # It absorbs any score, and the sum is still finite.
@@ -35,7 +35,7 @@ def why_unsupported(node: Node, precision: Precision) -> str | None:
 
 
 @CpuWriter.lowers(ops.Add)
-def _add(w: Writer, node: Node, op: Op) -> Tensor:
+def _add(w: Writer, node: Node, op: Op) -> QTensor:
     """onnxruntime fuses a float Add into the norm that reads it, and that kernel takes 8 times as long as the two."""
     in_float = node.is_real and node.type.encoding is None
     normalized = any(isinstance(reader.op, ops.Normalize) for reader in w.graph.readers[node])
@@ -43,16 +43,16 @@ def _add(w: Writer, node: Node, op: Op) -> Tensor:
 
 
 @CpuWriter.lowers(ops.TopK)
-def _top(w: Writer, node: Node, op: ops.TopK) -> Tensor:
+def _top(w: Writer, node: Node, op: ops.TopK) -> QTensor:
     x = w.dequantize(w[node.inputs[0]])
     values = w.emit("TopK", x, sizes(w, [op.count]), outputs=2, axis=op.axis, largest=int(op.largest))
     producer = values.value.producer()
     assert producer is not None
-    return Tensor(producer.outputs[1]) if op.indices else w.quantize(values, node.type.encoding)
+    return QTensor(producer.outputs[1]) if op.indices else w.quantize(values, node.type.encoding)
 
 
 @CpuWriter.lowers(ops.Pointwise)
-def _pointwise(w: Writer, node: Node, op: ops.Pointwise) -> Tensor:
+def _pointwise(w: Writer, node: Node, op: ops.Pointwise) -> QTensor:
     if op.function not in FORMULAS:
         return tabulated(w, node, op)
     x = w[node.inputs[0]]
@@ -62,7 +62,7 @@ def _pointwise(w: Writer, node: Node, op: ops.Pointwise) -> Tensor:
 
 
 @CpuWriter.lowers(ops.Softmax, ops.LogSoftmax)
-def _softmax(w: Writer, node: Node, op: ops.Softmax | ops.LogSoftmax) -> Tensor:
+def _softmax(w: Writer, node: Node, op: ops.Softmax | ops.LogSoftmax) -> QTensor:
     """In float. A mask is small and serves every layer, so the work is done on it."""
     x, result = w[node.inputs[0]], node.type.encoding
     if len(node.inputs) == 1:
@@ -75,14 +75,14 @@ def _softmax(w: Writer, node: Node, op: ops.Softmax | ops.LogSoftmax) -> Tensor:
 
 
 @CpuWriter.lowers(ops.Linear)
-def _linear(w: CpuWriter, node: Node, op: Op) -> Tensor:
+def _linear(w: CpuWriter, node: Node, op: Op) -> QTensor:
     operand, weight, _ = node.inputs
     if weight.type.encoding and weight.encoding.block:
         return _blocks(w, node, w[operand])
     if weight.type.encoding and w[operand].encoding is None:
         return _dynamic(w, node, w[operand])
 
-    def multiply(x: Tensor) -> Tensor:
+    def multiply(x: QTensor) -> QTensor:
         y = w.product("Gemm", node, *layer_operands(w, node, x, weight.data), transB=1)
         # onnxruntime gives floats from an integer Gemm only if no Q reads them, and no ReLU that it would fuse.
         absorbed = (Convert, ops.Clamp) if node.rank == 2 else (Convert,)
@@ -93,17 +93,17 @@ def _linear(w: CpuWriter, node: Node, op: Op) -> Tensor:
     return on_rows(w, node, multiply)
 
 
-def _dynamic(w: Writer, node: Node, x: Tensor) -> Tensor:
+def _dynamic(w: Writer, node: Node, x: QTensor) -> QTensor:
     """onnxruntime fuses this sequence into one kernel."""
     _, weight, bias = node.inputs
     codes = w.emit("DynamicQuantizeLinear", x, outputs=3)
     quantizer = codes.value.producer()
     assert quantizer is not None
-    scale, zero_point = map(Tensor, quantizer.outputs[1:])
+    scale, zero_point = map(QTensor, quantizer.outputs[1:])
     weights = w.weights(weight, weight.data.T)
     scales, _ = w.parameters(weights)
 
-    def multiply(weights: Tensor) -> Tensor:
+    def multiply(weights: QTensor) -> QTensor:
         return w.emit("MatMulInteger", codes, weights, zero_point, w.parameters(weights)[1])
 
     sums = exactly(w, weights, multiply, onnx.DataType.INT32) if saturates(node, weights) else multiply(weights)
@@ -111,7 +111,7 @@ def _dynamic(w: Writer, node: Node, x: Tensor) -> Tensor:
     return with_constant(w, "Add", product, bias.values, None) if bias.values.any() else product
 
 
-def _blocks(w: Writer, node: Node, x: Tensor) -> Tensor:
+def _blocks(w: Writer, node: Node, x: QTensor) -> QTensor:
     """MatMulNBits holds unsigned codes, packed by block."""
     _, weight, bias = node.inputs
     encoding = weight.encoding

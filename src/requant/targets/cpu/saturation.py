@@ -14,31 +14,31 @@ import onnx_ir as onnx
 
 from requant.ir import Node
 from requant.targets.onnx.lower.products import as_unsigned
-from requant.targets.onnx.writer import Tensor, Writer
+from requant.targets.onnx.writer import QTensor, Writer
 
 _LARGEST_SAFE_WEIGHT = 64  # 2 x 255 x 64 < 2^15
 _PROBE_SIZE = 4  # Several rows, so that it runs on the kernel for matrices.
 
 
-def saturates(node: Node, weights: Tensor) -> bool:
+def saturates(node: Node, weights: QTensor) -> bool:
     """Whether a layer's weights, as they are written, can saturate those kernels."""
     codes, signed = node.inputs[1].data, weights.encoding is not None and weights.encoding.codes.signed
     return signed and bool(codes.min() < -_LARGEST_SAFE_WEIGHT or codes.max() > _LARGEST_SAFE_WEIGHT)
 
 
-def exactly(w: Writer, weights: Tensor, read: Callable[[Tensor], Tensor], dtype: onnx.DataType) -> Tensor:
+def exactly(w: Writer, weights: QTensor, read: Callable[[QTensor], QTensor], dtype: onnx.DataType) -> QTensor:
     """`read(weights)`, a tensor of `dtype`, with int8 weights made unsigned where signed ones would saturate."""
     return w.choose(_signed_kernels_are_exact(w), lambda: read(weights), lambda: read(_unsigned(w, weights)), dtype)
 
 
-def _signed_kernels_are_exact(w: Writer) -> Tensor:
+def _signed_kernels_are_exact(w: Writer) -> QTensor:
     shape = _PROBE_SIZE, _PROBE_SIZE
     sums = w.emit("MatMulInteger", w.constant(np.full(shape, 255, np.uint8)), w.constant(np.full(shape, 127, np.int8)))
     return w.emit("Equal", w.emit("ReduceMin", sums, keepdims=0), w.constant(np.int32(_PROBE_SIZE * 255 * 127)))
 
 
-def _unsigned(w: Writer, weights: Tensor) -> Tensor:
+def _unsigned(w: Writer, weights: QTensor) -> QTensor:
     """The same real numbers: flipping the top bit of a signed byte adds 128."""
     assert weights.encoding is not None
     flipped = w.emit("BitwiseXor", w.emit("Cast", weights, to=int(onnx.DataType.UINT8)), w.constant(np.uint8(128)))
-    return Tensor(flipped.value, as_unsigned(weights.encoding))
+    return QTensor(flipped.value, as_unsigned(weights.encoding))

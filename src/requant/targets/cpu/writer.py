@@ -14,7 +14,7 @@ from requant.numerics.encoding import Array, Encoding
 from requant.targets.cpu.saturation import exactly, saturates
 from requant.targets.onnx.lower.movement import window_attributes
 from requant.targets.onnx.lower.products import as_unsigned, layer_operands
-from requant.targets.onnx.writer import Tensor, Writer, is_dequantized
+from requant.targets.onnx.writer import QTensor, Writer, is_dequantized
 
 # The description of a CPU's file. Those of requant 0.1 lack it.
 NO_OPTIONS = "This file needs no session options."
@@ -25,30 +25,30 @@ _DOT_CHANNELS, _FEWEST_DIRECT_OUTPUTS, _MOST_PADDED_TAPS = 4, 16, 49
 class CpuWriter(Writer):
     description = NO_OPTIONS
 
-    def select(self, kind: str, *operands: Tensor | None, **attributes: Any) -> Tensor:
+    def select(self, kind: str, *operands: QTensor | None, **attributes: Any) -> QTensor:
         """Bytes need no Q and DQ."""
         encoding = next((x.encoding for x in operands if x and x.encoding), None)
         if encoding and encoding.bits == 8:
-            return Tensor(self.emit(kind, *operands, **attributes).value, encoding)
+            return QTensor(self.emit(kind, *operands, **attributes).value, encoding)
         return super().select(kind, *operands, **attributes)
 
-    def quantize(self, x: Tensor, encoding: Encoding | None) -> Tensor:
+    def quantize(self, x: QTensor, encoding: Encoding | None) -> QTensor:
         if encoding and is_dequantized(x):
             x = self.emit("Sum", x)  # A copy. onnxruntime would merge the two encodings into a third.
         return super().quantize(x, encoding)
 
-    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+    def clip(self, x: QTensor, low: float, high: float) -> QTensor:
         if x.encoding and x.encoding.bits == 8:
             return self.select("Clip", x, *map(self.constant, x.encoding.quantize(np.array([low, high], np.float32))))
         return super().clip(x, low, high)
 
-    def weights(self, weight: Node, codes: Array) -> Tensor:
+    def weights(self, weight: Node, codes: Array) -> QTensor:
         """The option `session.x64quantprecision`, which a user may set, fails on signed weights that layers share."""
         if weight.encoding.codes.signed and len(self.graph.readers[weight]) > 1:
             return self.constant(codes.astype(np.int16) + 128, as_unsigned(weight.encoding), owner=weight)
         return self.constant(codes, weight.encoding, owner=weight)
 
-    def convolve(self, node: Node, x: Tensor, codes: Array, window: ops.Window, groups: int) -> Tensor:
+    def convolve(self, node: Node, x: QTensor, codes: Array, window: ops.Window, groups: int) -> QTensor:
         x, weights, bias = layer_operands(self, node, x, codes)
         if groups == 1 and (missing := _missing_channels(x, weights, codes)):
             amounts = self.integers([0, 0, 0, 0, 0, missing, 0, 0])
@@ -56,14 +56,14 @@ class CpuWriter(Writer):
             weights = replace(weights, value=self.emit("Pad", weights, amounts).value)  # Folded as the file is loaded.
         return self.product("Conv", node, x, weights, bias, group=groups, **window_attributes(window))
 
-    def product(self, kind: str, node: Node, x: Tensor, weights: Tensor, bias: Tensor, **attributes: Any) -> Tensor:
+    def product(self, kind: str, node: Node, x: QTensor, weights: QTensor, bias: QTensor, **attributes: Any) -> QTensor:
         """A Conv or Gemm that does not saturate."""
         if x.encoding and x.encoding.bits == 8 and saturates(node, weights):
             weights = exactly(self, weights, self.dequantize, onnx.DataType.FLOAT)
         return self.apply(kind, x, weights, bias, to=node.type.encoding, **attributes)
 
 
-def _missing_channels(x: Tensor, weights: Tensor, codes: Array) -> int:
+def _missing_channels(x: QTensor, weights: QTensor, codes: Array) -> int:
     """The input channels that a convolution lacks for onnxruntime's direct kernel, as a picture's first does.
 
     That kernel reads four at a time, and has up to twice the speed. With a wide window, the padding costs more.

@@ -91,7 +91,7 @@ class Settings:
 class _Ini:
     def __init__(self, path: Path | None) -> None:
         shipped = files("ethosu") / "config_files"
-        # Vela's own spelling, such as Arm/vela.ini, names a file that it ships.
+        # As for Vela, a path such as Arm/vela.ini names a file that it ships.
         file = path if path and path.exists() else shipped / str(path or "Arm/vela.ini")
         self.name = str(path or "Vela's Arm/vela.ini")
         self._parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))

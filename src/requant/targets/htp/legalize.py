@@ -113,7 +113,7 @@ def halve_long_argmax(builder: Builder, node: Node) -> Node | None:
 
 
 def expand_products(builder: Builder, node: Node) -> Node | None:
-    """These are common on large tensors, and a few native operators spare them a Gather from a table."""
+    """These are common on large tensors, and a few native operators avoid a Gather from a table."""
     match node:
         case Node(op=ops.Pointwise("silu"), inputs=(x,)):
             return builder.add(ops.Mul(), x, builder.add(ops.Pointwise("sigmoid"), x))

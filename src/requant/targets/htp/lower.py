@@ -19,7 +19,7 @@ from requant.targets.onnx.lower.pointwise import FORMULAS, domain_of, look_up, t
 from requant.targets.onnx.lower.products import layer_operands, matmul, on_rows
 from requant.targets.onnx.schemes import HTP_WIDE_CODES
 from requant.targets.onnx.sizes import reshape
-from requant.targets.onnx.writer import Tensor, Writer, unsigned
+from requant.targets.onnx.writer import QTensor, Writer, unsigned
 
 _LARGEST_TABLE = 1 << 16
 _LONGEST_PROJECTED = 16  # Each element's product is rounded to the norm's step.
@@ -46,7 +46,7 @@ _IMPOSED = {
 
 
 @HtpWriter.lowers(ops.Cast)
-def _cast(w: Writer, node: Node, op: ops.Cast) -> Tensor:
+def _cast(w: Writer, node: Node, op: ops.Cast) -> QTensor:
     (operand,) = node.inputs
     x = w[operand]
     if operand.is_real:
@@ -57,7 +57,7 @@ def _cast(w: Writer, node: Node, op: ops.Cast) -> Tensor:
     return w.cast(x, op.dtype)
 
 
-def _look_up_integers(w: Writer, x: Tensor, encoding: Encoding) -> Tensor:
+def _look_up_integers(w: Writer, x: QTensor, encoding: Encoding) -> QTensor:
     """int32 numbers as real ones. The HTP's own cast goes through fp16, which holds integers only up to 2,048."""
     smallest, largest = (bound // 2 for bound in DType.INT32.bounds)
     low, high = max(math.floor(encoding.range[0]), smallest), min(math.ceil(encoding.range[1]), largest - 1)
@@ -68,13 +68,13 @@ def _look_up_integers(w: Writer, x: Tensor, encoding: Encoding) -> Tensor:
 
 
 @HtpWriter.lowers(ops.Resize)
-def _resize(w: Writer, node: Node, op: ops.Resize) -> Tensor:
+def _resize(w: Writer, node: Node, op: ops.Resize) -> QTensor:
     """The HTP resizes in fp16 if the encoding changes."""
     return resize(w, node, op, between=w[node.inputs[0]].encoding)
 
 
 @HtpWriter.lowers(ops.Pointwise)
-def _pointwise(w: Writer, node: Node, op: ops.Pointwise) -> Tensor:
+def _pointwise(w: Writer, node: Node, op: ops.Pointwise) -> QTensor:
     if not _is_native(node, op):
         return tabulated(w, node, op)
     y = FORMULAS[op.function](w.apply, w[node.inputs[0]], *op.arguments)
@@ -101,7 +101,7 @@ def _is_native(node: Node, op: ops.Pointwise) -> bool:
 
 
 @HtpWriter.lowers(ops.LogSoftmax)
-def _log_softmax(w: Writer, node: Node, op: ops.LogSoftmax) -> Tensor:
+def _log_softmax(w: Writer, node: Node, op: ops.LogSoftmax) -> QTensor:
     if np.ptp(node.inputs[0].encoding.range) > _WIDEST_SCORES:
         raise UnsupportedError(
             f"The scores of log_softmax in {node.source} span more than the {_WIDEST_SCORES:,} that the HTP gets "
@@ -111,7 +111,7 @@ def _log_softmax(w: Writer, node: Node, op: ops.LogSoftmax) -> Tensor:
 
 
 @HtpWriter.lowers(ops.Softmax)
-def _softmax(w: Writer, node: Node, op: ops.Softmax) -> Tensor:
+def _softmax(w: Writer, node: Node, op: ops.Softmax) -> QTensor:
     x, result = w[node.inputs[0]], node.type.encoding
     if len(node.inputs) == 1:
         if x.encoding and x.encoding.scale < _FINEST_SCORES:
@@ -131,7 +131,7 @@ def _softmax(w: Writer, node: Node, op: ops.Softmax) -> Tensor:
     return shares if no_row_is_empty else w.select("Where", keep, shares, w.real(0, result))
 
 
-def _shares(w: Writer, node: Node, op: ops.Softmax, x: Tensor, result: Encoding | None) -> Tensor:
+def _shares(w: Writer, node: Node, op: ops.Softmax, x: QTensor, result: Encoding | None) -> QTensor:
     """A long row is exp(log_softmax) at 16 bits, which is right at any length."""
     if not (x.encoding and result):
         return w.apply("Softmax", x, axis=op.axis, to=result)
@@ -149,7 +149,7 @@ def _shares(w: Writer, node: Node, op: ops.Softmax, x: Tensor, result: Encoding 
 
 
 @HtpWriter.lowers(ops.Normalize)
-def _normalize(w: Writer, node: Node, op: ops.Normalize) -> Tensor:
+def _normalize(w: Writer, node: Node, op: ops.Normalize) -> QTensor:
     x = w[node.inputs[0]]
     if not op.centred and x.encoding and x.encoding.bits == 8 and sum(n > 1 for n in node.shape[:-1]) > 1:
         # The HTP's 8-bit RMS norm gives garbage unless its rows lie along one axis.
@@ -159,7 +159,7 @@ def _normalize(w: Writer, node: Node, op: ops.Normalize) -> Tensor:
 
 
 @HtpWriter.lowers(ops.L2Norm)
-def _norm(w: Writer, node: Node, op: ops.Reduce) -> Tensor:
+def _norm(w: Writer, node: Node, op: ops.Reduce) -> QTensor:
     x, axes = w[node.inputs[0]], w.integers(op.axes)
     # The HTP's own runs in fp16, whose squares overflow above 255. No element that matters exceeds the norm.
     (low, high), peak = node.inputs[0].encoding.range, node.encoding.range[1]
@@ -178,14 +178,14 @@ def _norm(w: Writer, node: Node, op: ops.Reduce) -> Tensor:
 
 
 @HtpWriter.lowers(ops.Linear)
-def _linear(w: Writer, node: Node, op: Op) -> Tensor:
+def _linear(w: Writer, node: Node, op: Op) -> QTensor:
     weight, result = node.inputs[1], node.encoding
     if weight.encoding.block:
         return on_rows(w, node, lambda x: _blocks(w, node, x))
     return on_rows(w, node, lambda x: w.apply("Gemm", *layer_operands(w, node, x, weight.data), to=result, transB=1))
 
 
-def _blocks(w: Writer, node: Node, x: Tensor) -> Tensor:
+def _blocks(w: Writer, node: Node, x: QTensor) -> QTensor:
     """The blocks' scales are themselves dequantized from small integers. Float scales would run in fp16."""
     _, weight, bias = node.inputs
     encoding, result, offsets = weight.encoding, node.encoding, bias.values
@@ -205,7 +205,7 @@ def _blocks(w: Writer, node: Node, x: Tensor) -> Tensor:
 
 
 @HtpWriter.lowers(ops.MatMul)
-def _matmul(w: Writer, node: Node, op: Op) -> Tensor:
+def _matmul(w: Writer, node: Node, op: Op) -> QTensor:
     left, right = node.inputs
     if right.encoding.bits == 8:
         return matmul(w, node, op)

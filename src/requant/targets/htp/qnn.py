@@ -24,7 +24,7 @@ from requant.errors import ToolError, UnsupportedError
 from requant.ir import Node
 from requant.numerics.encoding import Array
 from requant.targets.htp.chips import Chip
-from requant.targets.onnx.shared import data_files
+from requant.targets.onnx.runtime import data_files
 from requant.targets.onnx.writer import IR_VERSION
 
 WORKER = Path(__file__).with_name("qnn_worker.py")

@@ -14,7 +14,7 @@ from requant.numerics.encoding import Array, Codes, Encoding
 from requant.targets.htp.chips import Chip
 from requant.targets.onnx.lower.movement import window_attributes
 from requant.targets.onnx.lower.products import as_unsigned, layer_operands
-from requant.targets.onnx.writer import CONTRIB, OPSET, Tensor, Writer, grid_of, rms_steps, unsigned
+from requant.targets.onnx.writer import CONTRIB, OPSET, QTensor, Writer, grid_of, rms_steps, unsigned
 
 _MOST_GAINS = 256  # The channels of a depthwise 1x1 convolution of 16 bits, on the HTP.
 _RMS_NORM = "SimplifiedLayerNormalization"
@@ -31,11 +31,11 @@ class HtpWriter(Writer):
     def storage(self, codes: Codes) -> np.dtype[Any]:
         return onnx.DataType.INT4.numpy() if codes.bits == 4 and codes.signed else codes.dtype
 
-    def dequantize(self, x: Tensor, shared: bool = True) -> Tensor:
+    def dequantize(self, x: QTensor, shared: bool = True) -> QTensor:
         """Never shared: the provider sees a file that has a function before onnxruntime gives each reader its own."""
         return super().dequantize(x, shared=False)
 
-    def table_index(self, x: Tensor) -> tuple[Tensor, Array]:
+    def table_index(self, x: QTensor) -> tuple[QTensor, Array]:
         if x.encoding is None or x.encoding.bits == 8:
             return super().table_index(x)
         # The HTP casts only bytes to indices. So x is rounded to a byte, and what is left over to a second one.
@@ -48,7 +48,7 @@ class HtpWriter(Writer):
         index = self.emit("Add", self.emit("Mul", high, self.constant(np.int32(256))), low)
         return index, (grid_of(coarse)[:, None] + grid_of(fine)).ravel()
 
-    def rms_norm(self, x: Tensor, gain: Tensor, *, epsilon: float, to: Encoding | None) -> Tensor:
+    def rms_norm(self, x: QTensor, gain: QTensor, *, epsilon: float, to: Encoding | None) -> QTensor:
         """The provider fuses nothing between quantized tensors, but knows the norm by onnxruntime's name for it.
 
         So the file defines a function of that name, and any other runtime runs its body.
@@ -56,7 +56,7 @@ class HtpWriter(Writer):
         self.functions[_RMS_NORM] = _rms_norm_function()
         return self.apply(f"{CONTRIB}.{_RMS_NORM}", x, gain, to=to, axis=-1, epsilon=epsilon)
 
-    def weights(self, weight: Node, codes: Array) -> Tensor:
+    def weights(self, weight: Node, codes: Array) -> QTensor:
         encoding = weight.encoding
         if encoding.codes.signed and encoding.zero_points.any():  # It takes an offset only on unsigned weights.
             codes, encoding = codes.astype(np.int16) + 128, as_unsigned(encoding)
@@ -64,7 +64,7 @@ class HtpWriter(Writer):
             encoding = replace(encoding, codes=Codes.full(8, encoding.codes.signed))
         return self.constant(codes, encoding, owner=weight)
 
-    def convolve(self, node: Node, x: Tensor, codes: Array, window: ops.Window, groups: int) -> Tensor:
+    def convolve(self, node: Node, x: QTensor, codes: Array, window: ops.Window, groups: int) -> QTensor:
         if x.encoding and x.encoding.bits == 16 and codes.size == len(codes) > _MOST_GAINS and groups > 1:
             # Qualcomm's compiler crashes on these. It takes them with a second tap, of zeros.
             zeros = np.broadcast_to(node.inputs[1].encoding.spread(codes.shape)[1], codes.shape).astype(codes.dtype)

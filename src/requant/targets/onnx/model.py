@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,13 +15,14 @@ from requant.ir import Convert, Graph, Node
 from requant.ir.program import Part
 from requant.numerics.encoding import Encoding
 from requant.ops import Reshape
-from requant.targets.base import Built, Port
+from requant.targets.base import Built, BuiltPort
 from requant.targets.onnx import integer_checks, lower  # noqa: F401
-from requant.targets.onnx.shared import SharedData
-from requant.targets.onnx.writer import CONTRIB, IR_VERSION, OPSET, Tensor, Writer, element_type, unsigned
+from requant.targets.onnx.writer import CONTRIB, IR_VERSION, OPSET, QTensor, Writer, element_type, unsigned
 
 # Protocol buffers end at 2 GiB. The rest is left for the graph.
 LARGEST_INLINE_BYTES = 2_000_000_000
+_SMALLEST_BYTES = 1024  # Shapes and axes must stay in the graph.
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,13 @@ class Written:
 
 def write(parts: Sequence[Part], writer: Callable[[Graph], Writer]) -> list[Written]:
     """Several parts keep their large constants once, in a file that has their shard's suffix."""
-    shared = SharedData(f"weights{parts[0].name.removeprefix(parts[0].entry)}.data")
+    shared = _SharedData(f"weights{parts[0].name.removeprefix(parts[0].entry)}.data")
     written = [_write(part, writer(part.graph), shared if len(parts) > 1 else None) for part in parts]
     data = shared.files()
     return [replace(x, built=replace(x.built, files={**x.built.files, **data})) for x in written]
 
 
-def _write(part: Part, w: Writer, shared: SharedData | None) -> Written:
+def _write(part: Part, w: Writer, shared: _SharedData | None) -> Written:
     graph = part.graph
     boundary = _Boundary(w, set(part.integers))
     inputs = {name: boundary.enter(name, node) for name, node in graph.inputs.items()}
@@ -69,25 +71,50 @@ def _write(part: Part, w: Writer, shared: SharedData | None) -> Written:
     return Written(built, w.authors)
 
 
+class _SharedData:
+    """One file of external data, in which several graphs keep each large constant once."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._data = bytearray()
+        self._offsets: dict[bytes, int] = {}
+
+    def take(self, graph: onnx.Graph) -> None:
+        for value in graph.initializers.values():
+            if (tensor := value.const_value) is None or tensor.nbytes < _SMALLEST_BYTES:
+                continue
+            data = tensor.tobytes()
+            if (digest := hashlib.sha256(data).digest()) not in self._offsets:
+                self._offsets[digest] = len(self._data)
+                self._data += data + bytes(-len(data) % _ALIGNMENT)
+            shape = onnx.Shape(tensor.shape.numpy())
+            value.const_value = onnx.ExternalTensor(
+                self.name, self._offsets[digest], len(data), tensor.dtype, shape=shape, name=str(value.name)
+            )
+
+    def files(self) -> dict[str, bytes]:
+        return {self.name: bytes(self._data)} if self._data else {}
+
+
 class _Boundary:
     def __init__(self, w: Writer, integers: set[str]) -> None:
         self.results: list[onnx.Value] = []
         self.notes: list[str] = []
         self._w, self._integers = w, integers
-        self._last_copy: dict[Node, Tensor] = {}
+        self._last_copy: dict[Node, QTensor] = {}
 
-    def enter(self, name: str, node: Node) -> Port:
+    def enter(self, name: str, node: Node) -> BuiltPort:
         w, encoding = self._w, node.type.encoding
         port = self._port(name, node, encoding)
         w.current, w.inputs[name] = node, onnx.Value(name=name)
         _declare(w.inputs[name], node, encoding if port.scale else None)
         if w.graph.uses(node):
-            w[node] = Tensor(w.inputs[name], encoding) if port.scale else w.quantize(Tensor(w.inputs[name]), encoding)
+            w[node] = QTensor(w.inputs[name], encoding) if port.scale else w.quantize(QTensor(w.inputs[name]), encoding)
             if port.scale and node.encoding.codes.narrow:  # The caller clamps only to the dtype.
                 w[node] = w.clip(w[node], *node.encoding.range)
         return port
 
-    def leave(self, name: str, node: Node) -> Port:
+    def leave(self, name: str, node: Node) -> BuiltPort:
         w = self._w
         w.current = node
         if name in self._integers and node.is_constant and node.type.encoding and node.encoding.axis is not None:
@@ -106,20 +133,20 @@ class _Boundary:
         if x.encoding and port.scale is None:
             x = w.dequantize(x, shared=False)
         elif x.value.producer() is None or x.value in self.results:
-            x = Tensor(w.emit("Identity", x, shared=False).value, x.encoding)
+            x = QTensor(w.emit("Identity", x, shared=False).value, x.encoding)
         x.value.name = name
         _declare(x.value, node, x.encoding)
         self.results.append(x.value)
         return port
 
-    def _port(self, name: str, node: Node, encoding: Encoding | None) -> Port:
+    def _port(self, name: str, node: Node, encoding: Encoding | None) -> BuiltPort:
         if name in self._integers and encoding is not None:
-            return Port(encoding.codes.dtype.name, encoding.scale, encoding.zero_point)
+            return BuiltPort(encoding.codes.dtype.name, encoding.scale, encoding.zero_point)
         if name in self._integers and node.is_real:
             self.notes.append(
                 f"{name} crosses the boundary as a float despite quantized_io: its precision is a float one."
             )
-        return Port(node.dtype.numpy.name)
+        return BuiltPort(node.dtype.numpy.name)
 
 
 def _is_input(node: Node) -> bool:

@@ -14,13 +14,12 @@ import torch
 
 from requant.errors import DataError, ToolError
 from requant.numerics.encoding import Array
-from requant.targets.onnx.shared import data_files
 
 _FATAL_ONLY = 4  # Anything worse comes back as an exception.
 
 
 def onnxruntime() -> ModuleType:
-    """It reports usage to its makers unless it is told not to before it is imported."""
+    """It reports usage to Microsoft unless it is told not to before it is imported."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -71,3 +70,8 @@ def _reported(kind: type[Exception], what: str) -> Iterator[None]:
         yield
     except Exception as error:  # onnxruntime's exceptions have no common base.
         raise kind(f"{what}: {error}") from error
+
+
+def data_files(file: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The external data that `file` names."""
+    return {name: data for name, data in files.items() if name.endswith(".data") and name.encode() in files[file]}

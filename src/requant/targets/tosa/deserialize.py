@@ -15,9 +15,20 @@ from requant.errors import DataError
 from requant.ir import Constant, DType, Graph, Input, Node, Op, Stage, Type
 from requant.numerics.encoding import Array
 from requant.targets.tosa.dialect import I4, I8, I16, I32, I48
-from requant.targets.tosa.flatbuffer import DAMAGE, Table
-from requant.targets.tosa.operands import SPELLINGS, Attribute, Operand, file_dtype
-from requant.targets.tosa.schema import Block, File, Operator, Region, Shape, Tensor, Version
+from requant.targets.tosa.flatbuffer import DAMAGE, TableReader
+from requant.targets.tosa.schema import (
+    OPERATORS,
+    Attribute,
+    Block,
+    File,
+    Operand,
+    Operator,
+    Region,
+    Shape,
+    TensorField,
+    Version,
+    file_dtype,
+)
 
 _DTYPES = {int(file_dtype(dtype)): dtype for dtype in (I4, I8, I16, I32, I48)}
 
@@ -26,7 +37,7 @@ def deserialize(data: bytes) -> Graph:
     """Constants are views of `data` wherever NumPy has their type."""
     with _reading():
         block = main_block(data)
-        tensors = {tensor.text(Tensor.NAME): tensor for tensor in block.children(Block.TENSORS)}
+        tensors = {tensor.text(TensorField.NAME): tensor for tensor in block.children(Block.TENSORS)}
         shapes = {shape.text(Shape.NAME): _sizes(shape) for shape in block.children(Block.SHAPES)}
         inputs = {name: Node(Input(name), (), _type(tensors[name]), name) for name in block.texts(Block.INPUTS)}
         nodes = dict(inputs)
@@ -50,7 +61,7 @@ def boundary(data: bytes) -> tuple[dict[str, Type], dict[str, Type]]:
     """The inputs and the outputs, in order, of a file of any operators."""
     with _reading():
         block = main_block(data)
-        tensors = {tensor.text(Tensor.NAME): tensor for tensor in block.children(Block.TENSORS)}
+        tensors = {tensor.text(TensorField.NAME): tensor for tensor in block.children(Block.TENSORS)}
         inputs, outputs = (
             {name: _type(tensors[name]) for name in block.texts(side)} for side in (Block.INPUTS, Block.OUTPUTS)
         )
@@ -63,10 +74,10 @@ def operator_results(data: bytes) -> list[str]:
         return [operator.texts(Operator.OUTPUTS)[0] for operator in main_block(data).children(Block.OPERATORS)]
 
 
-def main_block(data: bytes | bytearray) -> Table:
+def main_block(data: bytes | bytearray) -> TableReader:
     if data[4:8] != b"TOSA":
         raise ValueError("it does not start as one")
-    root = Table(data)
+    root = TableReader(data)
     if (major := root.child(File.VERSION).number(Version.MAJOR, default=-1)) != 1:
         raise ValueError(f"its major version is {major}")
     (region,) = root.children(File.REGIONS)
@@ -83,21 +94,21 @@ def _reading() -> Iterator[None]:
         raise DataError(f"The TOSA file is damaged, or requant did not write it ({cause}). Compile again.") from error
 
 
-def _type(tensor: Table) -> Type:
-    shape, code = tuple(tensor.array(Tensor.SHAPE, "<i4").tolist()), tensor.number(Tensor.TYPE)
+def _type(tensor: TableReader) -> Type:
+    shape, code = tuple(tensor.array(TensorField.SHAPE, "<i4").tolist()), tensor.number(TensorField.TYPE)
     if code not in _DTYPES or min(shape, default=1) < 1:
-        raise ValueError(f"{tensor.text(Tensor.NAME)} is not integers of a fixed shape")
+        raise ValueError(f"{tensor.text(TensorField.NAME)} is not integers of a fixed shape")
     return Type(shape, _DTYPES[code])
 
 
-def _sizes(shape: Table) -> Array:
+def _sizes(shape: TableReader) -> Array:
     return shape.array(Shape.DATA).view("<i8")[: shape.number(Shape.RANK)]
 
 
-def _elements(tensor: Table) -> Array:
+def _elements(tensor: TableReader) -> Array:
     type = _type(tensor)
     count = math.prod(type.shape)
-    raw = tensor.array(Tensor.DATA)[: (count * type.dtype.bits + 7) // 8]
+    raw = tensor.array(TensorField.DATA)[: (count * type.dtype.bits + 7) // 8]
     if type.dtype is DType.INT4:  # Two to a byte, the low half first.
         elements = (np.stack([raw << 4, raw], axis=-1).view(np.int8) >> 4).reshape(-1)[:count]
     elif type.dtype is DType.INT48:  # Six bytes, moved to the top of eight so that the shift extends the sign.
@@ -108,30 +119,30 @@ def _elements(tensor: Table) -> Array:
 
 
 def _operation(
-    kind: str, operator: Table, name: str, type: Type, nodes: dict[str, Node], shapes: dict[str, Array]
+    kind: str, operator: TableReader, name: str, type: Type, nodes: dict[str, Node], shapes: dict[str, Array]
 ) -> Node:
-    if kind not in SPELLINGS:
+    if kind not in OPERATORS:
         raise ValueError(f"it holds the operator {kind}")
-    spelling, names = SPELLINGS[kind], operator.texts(Operator.INPUTS)
-    tensor_count = len(names) - len(spelling.operands)
+    schema, names = OPERATORS[kind], operator.texts(Operator.INPUTS)
+    tensor_count = len(names) - len(schema.operands)
     values: dict[str, Any] = {"name": kind, "dtype": type.dtype}
-    for index, attribute in enumerate(spelling.attributes):
+    for index, attribute in enumerate(schema.attributes):
         if attribute.field:
             values[attribute.field] = _attribute(attribute, operator.child(Operator.ATTRIBUTE), index, type.dtype)
-    for operand, source in zip(spelling.operands, names[tensor_count:], strict=True):
+    for operand, source in zip(schema.operands, names[tensor_count:], strict=True):
         elements = nodes[source].data if operand.dtype else shapes[source]
         if operand.field:
             values[operand.field] = _operand(operand, elements, values.get(operand.unsigned_if, False))
         elif elements.any():
             raise ValueError(f"the weights of {name} have a zero point")
-    op: Op = spelling.op(**{field.name: values[field.name] for field in fields(spelling.op) if field.name in values})
+    op: Op = schema.op(**{field.name: values[field.name] for field in fields(schema.op) if field.name in values})
     inputs = tuple(nodes[source] for source in names[:tensor_count])
     if (inferred := op.infer(*(node.type for node in inputs))) != type:
         raise ValueError(f"{name} is {type}, but its operands give {inferred}")
     return Node(op, inputs, type, name)
 
 
-def _attribute(attribute: Attribute, table: Table, index: int, dtype: DType) -> object:
+def _attribute(attribute: Attribute, table: TableReader, index: int, dtype: DType) -> object:
     match attribute.form:
         case "element":
             return int.from_bytes(table.array(index)[: dtype.bits // 8].tobytes(), "little", signed=True)

@@ -49,8 +49,8 @@ class TosaOp(Op):
 
     @property
     def kind(self) -> str:
-        """The specification's name."""
-        return self.NAME
+        """The specification's name. A class that stands for several operators has it as the field `name`."""
+        return getattr(self, "name", self.NAME)
 
 
 @dataclass(frozen=True)
@@ -224,10 +224,6 @@ class Table(TosaOp):
 class Unary(TosaOp):
     name: Literal["ABS", "CLZ", "IDENTITY"]
 
-    @property
-    def kind(self) -> str:
-        return self.name
-
     def infer(self, *operands: Type) -> Type:
         (x,) = operands
         require(x.dtype is I32 or self.name == "IDENTITY", f"{self.name} does not take {x}")
@@ -243,10 +239,6 @@ class Binary(TosaOp):
 
     name: BinaryName
     round: bool = False
-
-    @property
-    def kind(self) -> str:
-        return self.name
 
     def infer(self, *operands: Type) -> Type:
         a, b = operands
@@ -271,10 +263,6 @@ class Mul(TosaOp):
 class Reduce(TosaOp):
     name: Literal["REDUCE_SUM", "REDUCE_MAX", "REDUCE_MIN"]
     axis: int
-
-    @property
-    def kind(self) -> str:
-        return self.name
 
     def infer(self, *operands: Type) -> Type:
         (x,) = operands

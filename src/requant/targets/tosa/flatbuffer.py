@@ -20,7 +20,7 @@ from requant.numerics.encoding import Array
 DAMAGE = (struct.error, ValueError, TypeError, LookupError, OverflowError)
 
 
-class Table:
+class TableReader:
     def __init__(self, data: bytes | bytearray, position: int | None = None) -> None:
         """The root table, unless `position` is given."""
         self._data = data
@@ -43,10 +43,10 @@ class Table:
     def text(self, field: int) -> str:
         return self.array(field).tobytes().decode()
 
-    def child(self, field: int) -> Table:
+    def child(self, field: int) -> TableReader:
         if not (offset := self._offset(field)):
             raise ValueError("a table is missing")
-        return Table(self._data, self._table.Indirect(self._table.Pos + offset))
+        return TableReader(self._data, self._table.Indirect(self._table.Pos + offset))
 
     def entries(self, field: int) -> range:
         """Where in the file each entry of a vector of four-byte entries is."""
@@ -54,8 +54,8 @@ class Table:
         start = self._table.Vector(self._offset(field)) if count else 0
         return range(start, start + 4 * count, 4)
 
-    def children(self, field: int) -> list[Table]:
-        return [Table(self._data, self._table.Indirect(entry)) for entry in self.entries(field)]
+    def children(self, field: int) -> list[TableReader]:
+        return [TableReader(self._data, self._table.Indirect(entry)) for entry in self.entries(field)]
 
     def texts(self, field: int) -> list[str]:
         return [self._table.String(entry).decode() for entry in self.entries(field)]

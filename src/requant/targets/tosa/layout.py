@@ -2,7 +2,7 @@
 
 A value's order says which of its axes lie where in memory: the file holds `value.permute(order)`. A permutation in
 the model only relabels that, and a reshape does too where the axes that it joins are neighbours in memory. A
-backward walk finds the order that each value's readers wish for. A forward walk gives each operator the order that
+backward pass finds the order that each value's readers wish for. A forward pass gives each operator the order that
 costs least in transposed operands and an unwished result, and builds the graph with only those transposes.
 """
 

@@ -18,8 +18,20 @@ from requant.errors import Error
 from requant.ir import DType, Graph, Input, Node
 from requant.numerics.encoding import Array
 from requant.targets.tosa.flatbuffer import Offset, Writer
-from requant.targets.tosa.operands import SPELLINGS, Attribute, Operand, file_dtype
-from requant.targets.tosa.schema import Block, Compatibility, File, Operator, Region, Shape, Tensor, Version
+from requant.targets.tosa.schema import (
+    OPERATORS,
+    Attribute,
+    Block,
+    Compatibility,
+    File,
+    Operand,
+    Operator,
+    Region,
+    Shape,
+    TensorField,
+    Version,
+    file_dtype,
+)
 
 # A flatbuffer's offsets have 31 bits.
 MAX_FILE_BYTES = 2**31 - 1
@@ -85,10 +97,10 @@ class _Block:
 
     def tensor(self, name: str, shape: tuple[int, ...], dtype: DType, data: Array | None = None) -> None:
         fields = {
-            Tensor.NAME: self._file.text(name),
-            Tensor.SHAPE: self._ints(shape),
-            Tensor.TYPE: int(file_dtype(dtype)),
-            **({} if data is None else {Tensor.DATA: self._file.data(_packed(data, dtype))}),
+            TensorField.NAME: self._file.text(name),
+            TensorField.SHAPE: self._ints(shape),
+            TensorField.TYPE: int(file_dtype(dtype)),
+            **({} if data is None else {TensorField.DATA: self._file.data(_packed(data, dtype))}),
         }
         self._lists[Block.TENSORS].append(self._file.table(fields))
 
@@ -115,10 +127,10 @@ class _Block:
         self._lists[Block.OPERATORS].append(self._file.table(fields))
 
     def operation(self, node: Node, inputs: list[str], output: str) -> None:
-        spelling = SPELLINGS[node.op.kind]
-        inputs += [self._operand(node, operand) for operand in spelling.operands]
+        schema = OPERATORS[node.op.kind]
+        inputs += [self._operand(node, operand) for operand in schema.operands]
         self.tensor(output, node.shape, node.dtype)
-        self.operator(node.op.kind, inputs, output, *(_attribute(node, entry) for entry in spelling.attributes))
+        self.operator(node.op.kind, inputs, output, *(_attribute(node, entry) for entry in schema.attributes))
 
     def finish(self, inputs: Iterable[str], outputs: Iterable[str]) -> bytes:
         file, main = self._file, self._file.text("main")

@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from requant.ir import Graph, Node
 from requant.ir.program import Part
 from requant.ir.trace import Trace
+from requant.numerics.encoding import Codes, Encoding
 from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options
 from requant.precision import Precision
-from requant.targets.base import Built, DecoderSupport, Engine, Port, Target
+from requant.quantize.scheme import Scheme
+from requant.targets.base import Built, BuiltPort, DecoderSupport, Engine, Target
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.dialect import MAX_RANK
@@ -20,11 +22,27 @@ from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.lower import lower, storage
 from requant.targets.tosa.lower.registry import LOWERINGS
 from requant.targets.tosa.narrow_heads import merge_narrow_heads
-from requant.targets.tosa.scheme import TosaScheme
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from requant.targets.tosa.simulate.plain import with_checked_products
 from requant.targets.tosa.vela_quirks import guard_outputs, unify_ranks
+
+
+class TosaScheme(Scheme):
+    """int8 with a zero point, symmetric int16, and symmetric int8 weights."""
+
+    absorbs_gains = True
+
+    def activation(self, bits: int, low: float, high: float) -> Encoding:
+        return Encoding.covering(Codes.full(bits), low, high, symmetric=bits > 8)
+
+    def bias_codes(self, activation_bits: int) -> Codes:
+        # Half of an int32 accumulator. Beside a 48-bit one, the chip stores 40 bits.
+        return Codes.symmetric(32, 1 << 30) if activation_bits == 8 else Codes.symmetric(48, 1 << 38)
+
+    def result_bits(self, node: Node, bits: int, wanted: int | None) -> int | None:
+        """Every operator ends in a RESCALE, which gives either width at no cost."""
+        return wanted or bits
 
 
 class Tosa(Target):
@@ -76,7 +94,7 @@ def to_tosa(laid_out: Graph, chip: Chip, trace: Trace, columns: int = 0) -> Grap
 def built_file(part: Part, integer: Graph, tosa: bytes) -> Built:
     orders, file = boundary_orders(part), f"{part.name}.tosa"
 
-    def ports(tensors: Mapping[str, Node]) -> dict[str, Port]:
+    def ports(tensors: Mapping[str, Node]) -> dict[str, BuiltPort]:
         return {name: _port(node, orders.get(name)) for name, node in tensors.items()}
 
     return Built(
@@ -93,10 +111,10 @@ def boundary_orders(part: Part) -> dict[str, Order]:
     return dict.fromkeys(part.channels_last, CHANNELS_LAST)
 
 
-def _port(node: Node, order: Order | None) -> Port:
+def _port(node: Node, order: Order | None) -> BuiltPort:
     if node.type.encoding is None:
-        return Port(storage(node.type).numpy.name, permutation=order)
-    return Port(node.encoding.codes.dtype.name, node.encoding.scale, node.encoding.zero_point, order)
+        return BuiltPort(storage(node.type).numpy.name, permutation=order)
+    return BuiltPort(node.encoding.codes.dtype.name, node.encoding.scale, node.encoding.zero_point, order)
 
 
 TARGETS = [Tosa()]

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from requant.targets.ethos_u.deploy.driver import driver_settings
+from requant.targets.ethos_u.deploy.c import driver_settings
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
 from requant.targets.ethos_u.vela import Settings
-from requant.targets.tosa.reference import run_reference
+from tests.support.reference_model import run_reference
 
 HERE = Path(__file__).parent
 STRICT = ["-O2", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror", f"-I{HERE}"]

@@ -9,7 +9,7 @@ from ethosu.vela.tflite.TensorType import TensorType
 from requant.errors import DataError, Error
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
 from requant.targets.ethos_u.vela import _vela, settings_of
-from requant.targets.tosa.reference import run_reference
+from tests.support.reference_model import run_reference
 
 
 def test_tflite_has_the_manifests_tensors_at_velas_offsets(saved):

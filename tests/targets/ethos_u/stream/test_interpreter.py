@@ -18,9 +18,9 @@ from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
 from requant.targets.ethos_u.vela import Settings, run_vela
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I16, I32
-from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
 from tests.support.integer_graphs import Net, assert_same, one_by_one, samples
+from tests.support.reference_model import run_reference
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 

@@ -48,8 +48,8 @@ def test_every_function_at_every_code(name):
         jumps = FUNCTIONS[name].jumps
         tolerance = 0.5 if before == 8 else 1 if after == 8 else 1.5 if jumps else 32
         # TOSA's largest step between entries is one short of taking a pole from the lowest code to the highest.
-        spared = (before, after) == (8, 16) and (np.abs(lowered.wanted) >= 32767)
-        assert (lowered.errors <= tolerance + 0.5 * spared)[counts].all(), (before, after)
+        saturated = (before, after) == (8, 16) and (np.abs(lowered.wanted) >= 32767)
+        assert (lowered.errors <= tolerance + 0.5 * saturated)[counts].all(), (before, after)
 
 
 @pytest.mark.parametrize(

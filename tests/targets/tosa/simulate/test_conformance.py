@@ -20,12 +20,16 @@ from tosa_tools import tosa_serializer as ts
 from requant.errors import DataError
 from requant.ir import Constant, Graph
 from requant.targets.tosa.deserialize import deserialize, main_block
-from requant.targets.tosa.operands import SPELLINGS
-from requant.targets.tosa.reference import run_reference
-from requant.targets.tosa.schema import Block, Operator, Tensor
+from requant.targets.tosa.schema import (  # CHECK
+    OPERATORS,  # CHECK
+    Block,
+    Operator,
+    Tensor,
+)
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator, simulator
 from tests.support.integer_graphs import assert_same, one_by_one
+from tests.support.reference_model import run_reference
 
 EVERY_CASE = os.environ.get("REQUANT_CONFORMANCE") == "all"
 CASES_PER_OPERATOR = 6
@@ -44,7 +48,7 @@ def generated(tmp_path_factory):
         *(sys.executable, "-m", "tosa_tools.generator.tosa_verif_build_tests", "-o", folder),
         *("--tosa-version", "1.0.0", "--profile", "tosa-pro-int", "--test-type", "positive", "--seed", "1"),
         *("--extension", "tosa-ext-int16", "tosa-ext-int4", "tosa-ext-doubleround", "--tensor-dim-range", "1,12"),
-        *("--filter", f"^({'|'.join(SPELLINGS).lower()})$", "--generate-lib-path", library),
+        *("--filter", f"^({'|'.join(OPERATORS).lower()})$", "--generate-lib-path", library),
         *([] if EVERY_CASE else FEW),
     ]
     subprocess.run(command, check=True, capture_output=True, cwd=folder)
@@ -77,7 +81,7 @@ def with_constant_operands(graph, sample):
     return Graph(graph.stage, tuple(made.values()), first, dict.fromkeys(graph.outputs, made[operation]))
 
 
-@pytest.mark.parametrize("operator", SPELLINGS)
+@pytest.mark.parametrize("operator", OPERATORS)
 def test_simulators_equal_the_reference_model(generated, operator, monkeypatch):
     monkeypatch.setattr(simulator, "COMPILE_AFTER_ELEMENTS", 0)
     cases = list(generated[operator])

@@ -9,10 +9,10 @@ import torch
 from requant.errors import DataError, ToolError
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I16, I32, I48
-from requant.targets.tosa.reference import run_reference
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator, UndefinedError, gemm, simulator, threads, tuned
 from tests.support.integer_graphs import Net, assert_same, one_by_one, samples, small_cnn
+from tests.support.reference_model import run_reference
 
 
 @pytest.fixture(params=["numpy", "direct", "matrix"])

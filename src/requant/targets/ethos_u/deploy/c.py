@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import configparser
 import re
 import string
+from importlib.resources import files
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from requant.errors import Error
-from requant.targets.ethos_u.deploy.driver import driver_settings
 from requant.targets.ethos_u.deploy.image import Image, whole_lines
+from requant.targets.ethos_u.vela import Settings
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.simulate import Simulator
 
@@ -18,6 +20,15 @@ from requant.targets.tosa.simulate import Simulator
 _TAKEN = ("math", "stddef", "stdint", "stdbool", "string", "ethosu", "ethosu_driver", "ethosu_types")
 _PLAIN = frozenset((string.ascii_letters + string.digits + "_.-[] ").encode())
 _BYTES_PER_LINE = 24
+
+# The driver's values 0 and 1 choose the SRAM port, and 2 and 3 the external one.
+_VALUES = {"Axi0": 0, "Axi1": 3}
+_AREAS = {
+    "NPU_QCONFIG": "const_mem_area",
+    "NPU_REGIONCFG_0": "const_mem_area",
+    "NPU_REGIONCFG_1": "arena_mem_area",
+    "NPU_REGIONCFG_2": "cache_mem_area",
+}
 
 
 def check_name(name: str) -> None:
@@ -61,6 +72,17 @@ def write(image: Image, name: str) -> dict[str, bytes]:
     )
     templates.filters |= {"c_bytes": _bytes, "c_string": _string, "c_scale": _scale, "whole_lines": whole_lines}
     return {f"{name}.{end}": templates.get_template(f"model.{end}.jinja").render(values).encode() for end in "hc"}
+
+
+def driver_settings(settings: Settings) -> dict[str, int]:
+    """The macros that Arm's core driver must be built with, for the memory mode that Vela compiled for."""
+    ini = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
+    ini.read_string(settings.config or (files("ethosu") / "config_files/Arm/vela.ini").read_text(encoding="utf-8"))
+    keys = {"inherit": f"Memory_Mode.{settings.memory_mode}"}
+    while (parent := keys.pop("inherit", None)) in ini:
+        keys = {**ini[str(parent)], **keys}
+        ini.remove_section(str(parent))  # A loop of sections ends.
+    return {macro: _VALUES[keys.get(area, "Axi0")] for macro, area in _AREAS.items()}
 
 
 def _bytes(data: bytes) -> str:

@@ -7,41 +7,41 @@ import numpy as np
 from requant import ops
 from requant.ir import DType, Node, Op
 from requant.numerics.encoding import Encoding
-from requant.targets.onnx.writer import Tensor, Writer, unsigned
+from requant.targets.onnx.writer import QTensor, Writer, unsigned
 
 _RELATIONS = {"eq": "Equal", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
 @Writer.lowers(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Not)
-def _same_name(w: Writer, node: Node, op: Op) -> Tensor:
+def _same_name(w: Writer, node: Node, op: Op) -> QTensor:
     return w.apply(op.kind, *(w[x] for x in node.inputs), to=node.type.encoding)
 
 
 @Writer.lowers(ops.Compare)
-def _compare(w: Writer, node: Node, op: ops.Compare) -> Tensor:
+def _compare(w: Writer, node: Node, op: ops.Compare) -> QTensor:
     return w.apply(_RELATIONS[op.relation], *(w[x] for x in node.inputs))
 
 
 @Writer.lowers(ops.Maximum, ops.Minimum)
-def _extreme(w: Writer, node: Node, op: Op) -> Tensor:
+def _extreme(w: Writer, node: Node, op: Op) -> QTensor:
     on_numbers, on_booleans = ("Max", "Or") if isinstance(op, ops.Maximum) else ("Min", "And")
     return w.select(on_booleans if node.dtype is DType.BOOL else on_numbers, *(w[x] for x in node.inputs))
 
 
 @Writer.lowers(ops.Where)
-def _where(w: Writer, node: Node, op: Op) -> Tensor:
+def _where(w: Writer, node: Node, op: Op) -> QTensor:
     return w.select("Where", *(w[x] for x in node.inputs))
 
 
 @Writer.lowers(ops.Clamp)
-def _clamp(w: Writer, node: Node, op: ops.Clamp) -> Tensor:
+def _clamp(w: Writer, node: Node, op: ops.Clamp) -> QTensor:
     if not node.type.encoding and (op.low, op.high) == (0, np.inf):
         return w.apply("Relu", w[node.inputs[0]])
     return w.clip(w[node.inputs[0]], op.low, op.high)
 
 
 @Writer.lowers(ops.FloorDiv)
-def _floor_divide(w: Writer, node: Node, op: Op) -> Tensor:
+def _floor_divide(w: Writer, node: Node, op: Op) -> QTensor:
     """ONNX's quotient is rounded towards zero: one too many where remainder and divisor differ in sign."""
     x, divisor = (w[operand] for operand in node.inputs)
     zero, quotient = w.constant(np.zeros((), node.dtype.numpy)), w.emit("Div", x, divisor)
@@ -51,7 +51,7 @@ def _floor_divide(w: Writer, node: Node, op: Op) -> Tensor:
     return w.emit("Sub", quotient, w.cast(differ, node.dtype))
 
 
-def with_constant(w: Writer, kind: str, x: Tensor, values: np.typing.ArrayLike, to: Encoding | None) -> Tensor:
+def with_constant(w: Writer, kind: str, x: QTensor, values: np.typing.ArrayLike, to: Encoding | None) -> QTensor:
     """A binary operator on `x` and real numbers, which are given the same width."""
     array = np.asarray(values, np.float32)
     encoding = x.encoding and unsigned(x.encoding.bits, float(array.min()), float(array.max()))
@@ -63,7 +63,7 @@ def with_constant(w: Writer, kind: str, x: Tensor, values: np.typing.ArrayLike, 
 
 
 @Writer.lowers(ops.Scale)
-def _scale(w: Writer, node: Node, op: ops.Scale) -> Tensor:
+def _scale(w: Writer, node: Node, op: ops.Scale) -> QTensor:
     x, result = w[node.inputs[0]], node.type.encoding
     if not op.offset:
         return with_constant(w, "Mul", x, op.gain, result)
@@ -79,5 +79,5 @@ def _scale(w: Writer, node: Node, op: ops.Scale) -> Tensor:
 
 
 @Writer.lowers(ops.Cast)
-def _cast(w: Writer, node: Node, op: ops.Cast) -> Tensor:
+def _cast(w: Writer, node: Node, op: ops.Cast) -> QTensor:
     return w.quantize(w.cast(w[node.inputs[0]], op.dtype), node.type.encoding)

@@ -10,15 +10,15 @@ from requant.ir import Node
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import ChannelAffine, Normalize
 from requant.targets.onnx.schemes import BIAS_CODES, HTP_WIDE_CODES
-from requant.targets.onnx.writer import Tensor, Writer, unsigned
+from requant.targets.onnx.writer import QTensor, Writer, unsigned
 
 
 @Writer.lowers(Normalize)
-def _normalize(w: Writer, node: Node, op: Normalize) -> Tensor:
+def _normalize(w: Writer, node: Node, op: Normalize) -> QTensor:
     return normalize(w, node, op, w[node.inputs[0]])
 
 
-def normalize(w: Writer, node: Node, op: Normalize, x: Tensor) -> Tensor:
+def normalize(w: Writer, node: Node, op: Normalize, x: QTensor) -> QTensor:
     """On the last axis, with the gain and bias that follow where they fit."""
     affine = fused_affine(w, node)
     write = partial(w.apply, "LayerNormalization", axis=-1) if op.centred else w.rms_norm

@@ -11,10 +11,10 @@ import torch
 from requant.ir import Node
 from requant.numerics.encoding import Array, Encoding
 from requant.ops import Pointwise
-from requant.targets.onnx.writer import Tensor, Writer
+from requant.targets.onnx.writer import QTensor, Writer
 
-Apply = Callable[..., Tensor]  # `Writer.apply`
-Formula = Callable[..., Tensor]  # Takes that, the tensor, and the function's scalar arguments.
+Apply = Callable[..., QTensor]  # `Writer.apply`
+Formula = Callable[..., QTensor]  # Takes that, the tensor, and the function's scalar arguments.
 
 _SAME_NAME = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor HardSwish Log Mish Reciprocal Round Selu "
@@ -26,33 +26,33 @@ def _operator(kind: str) -> Formula:
     return lambda f, x: f(kind, x)
 
 
-def _times(f: Apply, x: Tensor, gain: float) -> Tensor:
+def _times(f: Apply, x: QTensor, gain: float) -> QTensor:
     return x if gain == 1 else f("Mul", x, gain)
 
 
-def _elu(f: Apply, x: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
+def _elu(f: Apply, x: QTensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> QTensor:
     negative = f("Elu", _times(f, x, input_scale), alpha=float(alpha))
     return _times(f, negative if input_scale == 1 else f("Where", f("Greater", x, 0.0), x, negative), scale)
 
 
-def _softplus(f: Apply, x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+def _softplus(f: Apply, x: QTensor, beta: float = 1.0, threshold: float = 20.0) -> QTensor:
     scaled = _times(f, x, beta)
     return f("Where", f("Greater", scaled, threshold), x, _times(f, f("Softplus", scaled), 1 / beta))
 
 
-def _logit(f: Apply, x: Tensor, margin: float | None = None) -> Tensor:
+def _logit(f: Apply, x: QTensor, margin: float | None = None) -> QTensor:
     x = f("Clip", x, margin or 0.0, 1 - (margin or 0.0))
     return f("Log", f("Div", x, f("Sub", 1.0, x)))
 
 
-def _log1p(f: Apply, x: Tensor) -> Tensor:
+def _log1p(f: Apply, x: QTensor) -> QTensor:
     """Near zero, 1 + x would lose x."""
     return f("Where", f("Less", f("Abs", x), 2.0**-12), x, f("Log", f("Add", x, 1.0)))
 
 
 def _nan_to_num(
-    f: Apply, x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None
-) -> Tensor:
+    f: Apply, x: QTensor, nan: float | None = None, high: float | None = None, low: float | None = None
+) -> QTensor:
     largest = torch.finfo(torch.float32).max
     x = f("Where", f("Greater", x, largest), largest if high is None else high, x)
     x = f("Where", f("Less", x, -largest), -largest if low is None else low, x)
@@ -103,7 +103,7 @@ def domain_of(op: Pointwise) -> tuple[float, float] | None:
     return _POSITIVE if op.function == "pow" and float(op.arguments[0] or 0) % 1 else _DOMAINS.get(op.function)
 
 
-def look_up(w: Writer, x: Tensor, function: Callable[[Array], Array], encoding: Encoding | None) -> Tensor:
+def look_up(w: Writer, x: QTensor, function: Callable[[Array], Array], encoding: Encoding | None) -> QTensor:
     """A Gather from a table that x's codes index.
 
     `function` gets every number that `x` can hold. Where it is undefined, it takes its neighbours' values.
@@ -119,7 +119,7 @@ def look_up(w: Writer, x: Tensor, function: Callable[[Array], Array], encoding: 
     return w.select("Gather", w.real(np.where(np.isnan(values), filled, values), encoding), index)
 
 
-def tabulated(w: Writer, node: Node, op: Pointwise) -> Tensor:
+def tabulated(w: Writer, node: Node, op: Pointwise) -> QTensor:
     def function(grid: Array) -> Array:
         with torch.no_grad():  # In float32, which is all that a user's own operator need take.
             return op.evaluate(torch.from_numpy(grid).float()).double().numpy()

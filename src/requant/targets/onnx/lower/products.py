@@ -15,7 +15,7 @@ from requant.targets.onnx.lower.elementwise import with_constant
 from requant.targets.onnx.lower.normalize import fused_affine
 from requant.targets.onnx.schemes import BIAS_CODES
 from requant.targets.onnx.sizes import reshape
-from requant.targets.onnx.writer import Tensor, Writer, is_dequantized
+from requant.targets.onnx.writer import QTensor, Writer, is_dequantized
 
 
 def as_unsigned(encoding: Encoding) -> Encoding:
@@ -23,7 +23,7 @@ def as_unsigned(encoding: Encoding) -> Encoding:
     return replace(encoding, codes=Codes.full(8, signed=False), zero_points=encoding.zero_points + 128)
 
 
-def layer_operands(w: Writer, node: Node, x: Tensor, codes: Array) -> tuple[Tensor, Tensor, Tensor]:
+def layer_operands(w: Writer, node: Node, x: QTensor, codes: Array) -> tuple[QTensor, QTensor, QTensor]:
     """The input, weight and bias of a Conv or Gemm. With an encoded input, `codes` are the weight's."""
     _, weight, bias = node.inputs
     if x.encoding is None:
@@ -39,12 +39,12 @@ def layer_operands(w: Writer, node: Node, x: Tensor, codes: Array) -> tuple[Tens
 
 
 @Writer.lowers(Conv)
-def _convolution(w: Writer, node: Node, op: Conv) -> Tensor:
+def _convolution(w: Writer, node: Node, op: Conv) -> QTensor:
     return w.convolve(node, w[node.inputs[0]], node.inputs[1].data, op.window, op.groups)
 
 
 @Writer.lowers(ChannelAffine)
-def _channel_affine(w: Writer, node: Node, op: ChannelAffine) -> Tensor:
+def _channel_affine(w: Writer, node: Node, op: ChannelAffine) -> QTensor:
     """In integers it is a depthwise convolution, the only operator with a scale for each channel."""
     operand, gain, bias = node.inputs
     x, channels = w[operand], node.shape[op.axis]
@@ -55,7 +55,7 @@ def _channel_affine(w: Writer, node: Node, op: ChannelAffine) -> Tensor:
         scaled = with_constant(w, "Mul", x, gain.values.reshape(along), None)
         return with_constant(w, "Add", scaled, bias.values.reshape(along), None) if bias.values.any() else scaled
 
-    def convolve(image: Tensor) -> Tensor:
+    def convolve(image: QTensor) -> QTensor:
         return w.convolve(node, image, gain.data.reshape(-1, 1, 1, 1), Window((1, 1)), channels)
 
     if (node.rank, op.axis) == (4, 1):
@@ -65,7 +65,7 @@ def _channel_affine(w: Writer, node: Node, op: ChannelAffine) -> Tensor:
     return reshape(w, w.select("Transpose", convolve(w.select("Transpose", rows, perm=swap)), perm=swap), node.shape)
 
 
-def on_rows(w: Writer, node: Node, layer: Callable[[Tensor], Tensor]) -> Tensor:
+def on_rows(w: Writer, node: Node, layer: Callable[[QTensor], QTensor]) -> QTensor:
     """A linear layer by an operator that takes only matrices."""
     x, depth = w[node.inputs[0]], node.inputs[1].shape[1]
     if node.rank == 2:
@@ -74,5 +74,5 @@ def on_rows(w: Writer, node: Node, layer: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 @Writer.lowers(MatMul)
-def matmul(w: Writer, node: Node, op: Op) -> Tensor:
+def matmul(w: Writer, node: Node, op: Op) -> QTensor:
     return w.apply("MatMul", *(w[x] for x in node.inputs), to=node.type.encoding)

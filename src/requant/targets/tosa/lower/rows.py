@@ -1,4 +1,4 @@
-"""Reductions along a last axis of any length, and small steps spelled so that Vela fuses them."""
+"""Reductions along a last axis of any length, and small steps written so that Vela fuses them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Functions of one tensor. `numerics.piecewise` chooses the 16-bit tables, and this spells its choice in TOSA."""
+"""Functions of one tensor. `numerics.piecewise` chooses the 16-bit tables, and this lowers its choice to TOSA."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ def table(emit: Emitter, node: Node, op: ops.Table, x: Node) -> Node:
         return emit.rescale(found, unit, dtype) if dtype is not I32 else _widened(emit, found, unit)
 
     slack = 4.0 if dtype is I8 else 1.0
-    spelling = approximate(Problem(wanted, (first, last), bounds, slack, _staircases(op, inputs)))
-    found, *others = (emit.lookup(_index(emit, x, piece), piece.entries) for piece in spelling.pieces)
+    chosen = approximate(Problem(wanted, (first, last), bounds, slack, _staircases(op, inputs)))
+    found, *others = (emit.lookup(_index(emit, x, piece), piece.entries) for piece in chosen.pieces)
     if others:
         total = reduce(lambda a, b: emit.binary("ADD", a, emit.widen(b)), others, emit.widen(found))
-        found = emit.rescale(emit.binary("SUB", total, spelling.offset), 1, I16, bound=2**17)
+        found = emit.rescale(emit.binary("SUB", total, chosen.offset), 1, I16, bound=2**17)
         found = emit.clamp(found, *bounds)
     return emit.rescale(found, unit, dtype) if dtype is not I32 else _widened(emit, found, unit)
 

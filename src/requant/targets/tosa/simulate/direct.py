@@ -18,7 +18,7 @@ from requant.numerics.encoding import Array
 from requant.targets.tosa.jit import compiled
 
 # A tile's sums fill 12 of AVX2's 16 registers.
-ROWS, COLUMNS, _LANES = 6, 16, 8
+ROWS, COLUMNS, _WIDTH = 6, 16, 8
 # 510 products of int16 and int8, each at most 2^22, cannot leave int32.
 _PAIRS_PER_RUN = 255
 # The rows that meet each panel of weights while both are in the second-level cache.
@@ -33,26 +33,26 @@ def _generate_tile(context: Any, builder: Any, signature: Any, arguments: Any) -
     def at(address: Any, index: Any, size: Any, type: Any) -> Any:
         return builder.inttoptr(builder.add(address, builder.mul(index, size)), type.as_pointer())
 
-    def lanes(value: Any, indices: list[int]) -> Any:
+    def shuffled(value: Any, indices: list[int]) -> Any:
         return builder.shuffle_vector(value, value, vector(i32, len(indices))(indices))
 
-    halves = range(COLUMNS // _LANES)
+    halves = range(COLUMNS // _WIDTH)
     rows = [builder.load(at(starts, i64(row), i64(8), i64)) for row in range(ROWS)]
     rows = [at(x, start, i64(2), i16) for start in rows]
-    totals = [[cgutils.alloca_once_value(builder, vector(i32, _LANES)(None)) for _ in halves] for _ in rows]
+    totals = [[cgutils.alloca_once_value(builder, vector(i32, _WIDTH)(None)) for _ in halves] for _ in rows]
     with cgutils.for_range(builder, last, start=first) as loop:
         offset = builder.load(at(offsets, loop.index, i64(8), i64))
-        place = at(panel, loop.index, i64(2 * COLUMNS), vector(i8, 2 * _LANES))
+        place = at(panel, loop.index, i64(2 * COLUMNS), vector(i8, 2 * _WIDTH))
         weights = [builder.load(builder.gep(place, [i64(half)]), align=1) for half in halves]
         for row, row_totals in zip(rows, totals, strict=True):
             pair = builder.load(builder.bitcast(builder.gep(row, [offset]), vector(i32, 1).as_pointer()), align=2)
-            seen = builder.bitcast(lanes(pair, [0] * _LANES), vector(i16, 2 * _LANES))
+            seen = builder.bitcast(shuffled(pair, [0] * _WIDTH), vector(i16, 2 * _WIDTH))
             for weight, total in zip(weights, row_totals, strict=True):
                 # Multiply, then add neighbours: x86 has this as one instruction, pmaddwd.
-                products = builder.mul(*(builder.sext(each, vector(i32, 2 * _LANES)) for each in (seen, weight)))
-                paired = builder.add(*(lanes(products, list(range(odd, 2 * _LANES, 2))) for odd in (0, 1)))
+                products = builder.mul(*(builder.sext(each, vector(i32, 2 * _WIDTH)) for each in (seen, weight)))
+                paired = builder.add(*(shuffled(products, list(range(odd, 2 * _WIDTH, 2))) for odd in (0, 1)))
                 builder.store(builder.add(builder.load(total), paired), total)
-    wide = vector(i64, _LANES)
+    wide = vector(i64, _WIDTH)
     for index, row_totals in enumerate(totals):
         for half, total in enumerate(row_totals):
             place = builder.gep(at(sums, i64(index), row_bytes, wide), [i64(half)])

@@ -63,6 +63,12 @@ def _product(a: int, b: int) -> Any:
 
 
 @compiled
+def _copy(source: Array, destination: Array, count: int) -> None:
+    for i in range(count):
+        destination[i] = source[i]
+
+
+@compiled
 def _load(row: Array, count: int, tensor: Array, first: int) -> None:
     """Element i of the result reads element (i // repeat) % period of a tensor: that is how it broadcasts."""
     address, width, repeat, period = tensor[0], tensor[1], tensor[2], tensor[3]
@@ -73,21 +79,13 @@ def _load(row: Array, count: int, tensor: Array, first: int) -> None:
         read = run if repeat == 1 else 1
         part = row[done:]
         if width == 1:
-            int8s = numba.carray(start, read, np.int8)
-            for i in range(read):
-                part[i] = int8s[i]
+            _copy(numba.carray(start, read, np.int8), part, read)
         elif width == 2:
-            int16s = numba.carray(start, read, np.int16)
-            for i in range(read):
-                part[i] = int16s[i]
+            _copy(numba.carray(start, read, np.int16), part, read)
         elif width == 4:
-            int32s = numba.carray(start, read, np.int32)
-            for i in range(read):
-                part[i] = int32s[i]
+            _copy(numba.carray(start, read, np.int32), part, read)
         else:
-            int64s = numba.carray(start, read, np.int64)
-            for i in range(read):
-                part[i] = int64s[i]
+            _copy(numba.carray(start, read, np.int64), part, read)
         if repeat > 1:
             value = part[0]
             for i in range(run):
@@ -100,21 +98,13 @@ def _store(row: Array, count: int, tensor: Array, first: int) -> None:
     width = tensor[1]
     start = _pointer(tensor[0] + first * width)
     if width == 1:
-        int8s = numba.carray(start, count, np.int8)
-        for i in range(count):
-            int8s[i] = row[i]
+        _copy(row, numba.carray(start, count, np.int8), count)
     elif width == 2:
-        int16s = numba.carray(start, count, np.int16)
-        for i in range(count):
-            int16s[i] = row[i]
+        _copy(row, numba.carray(start, count, np.int16), count)
     elif width == 4:
-        int32s = numba.carray(start, count, np.int32)
-        for i in range(count):
-            int32s[i] = row[i]
+        _copy(row, numba.carray(start, count, np.int32), count)
     else:
-        int64s = numba.carray(start, count, np.int64)
-        for i in range(count):
-            int64s[i] = row[i]
+        _copy(row, numba.carray(start, count, np.int64), count)
 
 
 @compiled

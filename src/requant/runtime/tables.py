@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 
 from requant.ir import Builder, Graph, Node, Stage, Type
 from requant.ir.program import Part
@@ -12,10 +13,25 @@ from requant.numerics.encoding import Array
 from requant.ops import Table
 from requant.options import Options
 from requant.quantize.statistics import SATURATED
-from requant.report.data import TablePlot, short
 from requant.targets.registry import find_target
 
 _POINTS = 86  # Every third code of an 8-bit table.
+
+
+class TablePlot(BaseModel, frozen=True):
+    """A function at evenly spaced inputs from `low` to `high`, and what its table gives there."""
+
+    title: str
+    low: float
+    high: float
+    function: tuple[float | None, ...]  # None where it is not finite.
+    table: tuple[float, ...]
+    largest_error: float  # In output steps, over every input code whose true result is in range.
+
+
+def short(number: float) -> float:
+    """Four digits are enough to plot."""
+    return float(f"{number:.4g}")
 
 
 def tables_of(graph: Graph) -> tuple[TablePlot, ...]:

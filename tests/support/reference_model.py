@@ -17,7 +17,7 @@ import numpy as np
 from requant.errors import ToolError
 from requant.numerics.encoding import Array
 from requant.targets.tosa.deserialize import boundary
-from requant.targets.tosa.tensors import checked_input
+from requant.targets.tosa.simulate.simulator import checked_input
 
 
 def run_reference(tosa: bytes, samples: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
