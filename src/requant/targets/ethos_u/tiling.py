@@ -18,6 +18,8 @@ from requant.ops.normalize import AlongAxis
 # An axis, and the number of pieces along it.
 Cut = tuple[int, int]
 
+_TILED = Elementwise | Convert | AlongAxis | ops.ChannelAffine | ops.Linear | ops.MatMul
+
 
 def tile_tokens(graph: Graph, most_bytes: int) -> Graph:
     """Runs with a linear layer, so that each such layer reads at most `most_bytes`.
@@ -54,15 +56,10 @@ def tile_heads(graph: Graph, most_bytes: int) -> Graph:
     return _in_pieces(graph, _plan(graph, head_axis, needed))
 
 
-def _row_wise(node: Node) -> bool:
-    if isinstance(node.op, AlongAxis | ops.ChannelAffine):
-        return node.op.axis == node.rank - 1
-    return node.is_real and isinstance(node.op, Elementwise | Convert | ops.Linear | ops.MatMul)
-
-
 def _plan(graph: Graph, axis_of: Callable[[Node], int | None], needed: Callable[[Node], int]) -> dict[Node, Cut]:
     """A run is a connected set of operators with the same rows. It takes the most pieces that any of them needs."""
-    axes = {node: axis for node in graph.operations if _row_wise(node) and (axis := axis_of(node)) is not None}
+    tiled = (node for node in graph.operations if node.is_real and isinstance(node.op, _TILED))
+    axes = {node: axis for node in tiled if (axis := axis_of(node)) is not None and node.operand_axes(axis)}
     plan: dict[Node, Cut] = {}
     while axes:
         first, axis = axes.popitem()
@@ -87,10 +84,10 @@ def _in_pieces(graph: Graph, plan: dict[Node, Cut]) -> Graph:
         if node not in plan:
             return builder.copy(node, operands)
         axis, count = plan[node]
-        size = node.shape[axis]
+        size, cut = node.shape[axis], [node.inputs[index] for index in node.operand_axes(axis) or ()]
 
         def piece(old: Node, whole: Node, index: int, start: int, stop: int) -> Node:
-            if (old.is_constant and isinstance(node.op, ops.Linear | ops.ChannelAffine)) or old.shape[axis] == 1:
+            if old not in cut:
                 return whole
             if plan.get(old) == plan[node]:
                 return pieces[old][index]

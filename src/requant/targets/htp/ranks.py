@@ -29,9 +29,10 @@ def lower_rank(builder: Builder, node: Node) -> Node | None:
         return None
     if isinstance(op, ops.Permute):
         return _permute(builder, node, op)
-    if (named := _named_axes(op, node.rank)) is None:
-        return None
     tensors = node.inputs[:1] if op.role is Role.WEIGHTED or isinstance(op, ops.Gather) else node.inputs
+    maps = (op.axis_map(axis, *(x.type for x in node.inputs)) for axis in range(node.rank))
+    # The operator treats these in its own way, so they stay as they are.
+    named = {axis for axis, sources in enumerate(maps) if sources != dict.fromkeys(range(len(tensors)), axis)}
 
     def treatment(axis: int) -> Hashable:
         return axis if axis in named else tuple(x.shape[axis] == 1 for x in tensors)
@@ -47,22 +48,6 @@ def lower_rank(builder: Builder, node: Node) -> Node | None:
     return builder.add(
         ops.Reshape(node.shape), builder.add(_regrouped(op, groups), *operands, *node.inputs[len(tensors) :])
     )
-
-
-def _named_axes(op: Op, rank: int) -> set[int] | None:
-    """The axes that must stay as they are."""
-    match op:
-        case ops.Elementwise() | ops.Expand() | ops.Pin():
-            return set()
-        case ops.Reduce(axes):
-            return set(axes)
-        case ops.Pad(amounts):
-            return {axis for axis, amount in enumerate(amounts) if any(amount)}
-        case ops.MatMul():
-            return {rank - 2, rank - 1}
-        case ops.Linear():
-            return {rank - 1}
-    return {op.axis} if hasattr(op, "axis") else None
 
 
 def _regrouped(op: Any, groups: Sequence[Sequence[int]]) -> Op:
