@@ -59,7 +59,9 @@ class CpuTarget(Target):
         return DecoderScheme()
 
     def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
-        parts = [replace(part, graph=rewrite(part.graph, cancel_row_scales)) for part in parts]
+        parts = [
+            replace(part, graph=trace("cancel_row_scales", rewrite(part.graph, cancel_row_scales))) for part in parts
+        ]
         return [self._checked(written) for written in write(parts, CpuWriter)]
 
     def _checked(self, written: Written) -> Built:

@@ -12,6 +12,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Builder, DType, Node, Rule
 from requant.ir.types import with_size
+from requant.simplify.decompositions import sum_by_doubling
 from requant.targets.htp.ranks import lower_rank
 from requant.targets.onnx.legalize import COMMON_RULES
 
@@ -61,15 +62,10 @@ def join_integer_padding(builder: Builder, node: Node) -> Node | None:
 
 
 def double_cumulative_sum(builder: Builder, node: Node) -> Node | None:
-    """The HTP's CumSum gives wrong sums on some axes. Adding shifted copies takes log2(size) steps."""
+    """The HTP's CumSum gives wrong sums on some axes."""
     if not isinstance(node.op, ops.CumSum) or not node.type.static:
         return None
-    (x,), axis = node.inputs, node.op.axis
-    size = x.shape[axis]
-    for shift in (1 << step for step in range((size - 1).bit_length())):
-        amounts = tuple((shift * (other == axis), 0) for other in range(x.rank))
-        x = builder.add(ops.Add(), x, builder.add(ops.Pad(amounts), builder.add(ops.Slice(axis, 0, size - shift), x)))
-    return x
+    return sum_by_doubling(builder, node.inputs[0], node.op.axis)
 
 
 def stage_long_sum(builder: Builder, node: Node) -> Node | None:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-import torch
-from torch.nn import functional
-
 from requant import ops
 from requant.ir import Builder, DType, Node, Rule
+from requant.simplify.decompositions import nearest_indices
 
 _ARITHMETIC_TYPES = DType.FLOAT, DType.INT32, DType.INT64
 
@@ -45,9 +43,8 @@ def gather_uneven_resize(builder: Builder, node: Node) -> Node | None:
     if not x.type.static or all(node.shape[axis] % x.shape[axis] == 0 for axis in (2, 3)):
         return None
     for axis in (2, 3):
-        positions = torch.arange(x.shape[axis], dtype=torch.float32)[None, None]
-        chosen = functional.interpolate(positions, node.shape[axis]).int().flatten().numpy()
-        x = builder.add(ops.Gather(axis), x, builder.constant(chosen))
+        chosen = nearest_indices(x.shape[axis], node.shape[axis])
+        x = builder.add(ops.Gather(axis), x, builder.constant(chosen, dtype=DType.INT32))
     return x
 
 

@@ -14,6 +14,7 @@ from requant.ir import Builder, Graph, Node, rewrite_to_fixed_point
 from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Window
 from requant.simplify import fuse_tables
+from requant.simplify.decompositions import nearest_indices, sum_by_doubling
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.lower.convolution import MAX_KERNEL_AREA, MAX_KERNEL_HEIGHT, MAX_STRIDE
 
@@ -136,11 +137,7 @@ def running_sum(builder: Builder, node: Node) -> Node | None:
     length = x.shape[axis]
     if node.is_real and length <= _LONGEST_TRIANGLE:
         return _along(builder, x, axis, _exact(builder, np.tri(length), 1.0))
-    for power in range((length - 1).bit_length()):
-        amounts = tuple((1 << power if other == axis else 0, 0) for other in range(x.rank))
-        earlier = builder.add(ops.Slice(axis, 0, length - (1 << power)), x)
-        x = builder.add(ops.Add(), x, builder.add(ops.Pad(amounts), earlier))
-    return x
+    return sum_by_doubling(builder, x, axis)
 
 
 def resize(builder: Builder, node: Node, chip: Chip) -> Node | None:
@@ -159,13 +156,12 @@ def resize(builder: Builder, node: Node, chip: Chip) -> Node | None:
     if whole and factors == [2, 2]:
         return _smoothed(builder, builder.add(replace(node.op, mode="nearest"), x))
     for axis in (3, 2):
-        if x.shape[axis] != node.shape[axis]:
-            basis = torch.eye(x.shape[axis]).reshape(1, x.shape[axis], 1, x.shape[axis])
-            matrix = replace(node.op, size=(1, node.shape[axis])).evaluate(basis)[0, :, 0].T.numpy()
-            if node.op.mode == "nearest":
-                x = builder.add(ops.Gather(axis), x, builder.constant(matrix.argmax(1)))
-            else:
-                x = _along(builder, x, axis, builder.constant(matrix))
+        size, new_size = x.shape[axis], node.shape[axis]
+        if size != new_size and node.op.mode == "nearest":
+            x = builder.add(ops.Gather(axis), x, builder.constant(nearest_indices(size, new_size)))
+        elif size != new_size:
+            matrix = replace(node.op, size=(1, new_size)).evaluate(torch.eye(size).reshape(1, size, 1, size))
+            x = _along(builder, x, axis, builder.constant(matrix[0, :, 0].T.numpy()))
     return x
 
 
