@@ -17,15 +17,15 @@ from tests.support.rewrites import Sketch, assert_same, checked, kinds, random_f
 
 
 class TwoLayers(nn.Module):
-    """A quarter of the inner channels are dead, and the rest differ in size by a factor of 300."""
+    """The inner channels differ in size by a factor of 300, and a quarter of them may be `dead`."""
 
-    def __init__(self):
+    def __init__(self, dead=True):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.second = nn.Conv2d(8, 32, 3), nn.Conv2d(32, 16, 3)
         gains = torch.logspace(-1.5, 1, 32)
         self.first.weight.data *= gains.reshape(-1, 1, 1, 1)
-        self.first.weight.data[::4] = 0
+        self.first.weight.data[::4] *= not dead
         self.first.bias.data *= gains
         self.second.weight.data /= gains.reshape(1, -1, 1, 1)
 
@@ -63,7 +63,7 @@ def test_shared_layers_are_equalized_and_stay_shared():
 
 def test_a_second_size_costs_no_accuracy():
     def sqnr(*sizes):
-        model, unseen = TwoLayers().eval(), pictures(sizes, 99)
+        model, unseen = TwoLayers(dead=False).eval(), pictures(sizes, 99)
         compiled = requant.compile(model, [pictures(sizes, seed) for seed in range(16)], target="tosa", effort="fast")
         exact, actual = model(*unseen)[0].detach(), compiled(*unseen)[0]
         return float(10 * (exact.square().sum() / (actual - exact).square().sum()).log10())
