@@ -1,8 +1,15 @@
-"""`compile` on several ranks."""
+"""`compile` on a device, and on several ranks."""
+
+from contextlib import ExitStack
 
 import numpy as np
+import pytest
+import torch
 
 import requant
+from requant import request
+from tests.support.device import DEVICE, Accelerator
+from tests.support.programs import encoder, sentences
 from tests.support.ranks import on_two_ranks
 from tests.support.small_models import cnn, detector_with_memory, draws
 
@@ -55,3 +62,18 @@ def test_two_ranks_give_what_one_process_gives_and_a_lone_rank_does_not_hang(tmp
         # Hessians are summed in another order, which may move a few codes and biases.
         assert (program(name) != program(f"{name}-0")).mean() < 0.01
     np.testing.assert_array_equal(program("lone-0"), program("cnn"))
+
+
+@pytest.mark.parametrize(
+    ("model", "samples"), [(cnn, draws(8, 1, 3, 8, 8)), (detector_with_memory, sequences()), (encoder, sentences()[:4])]
+)
+def test_compile_calibrates_and_rounds_on_the_device(model, samples, monkeypatch):
+    on_host = requant.compile(model(), samples, "cpu", precision="a8w8")
+    accelerator, capture = Accelerator(), request.Request.capture
+    with ExitStack() as stack:
+        # Tracing takes no other mode beside its own, so the device appears once the model is captured.
+        monkeypatch.setattr(request, "checked_device", torch.device)
+        monkeypatch.setattr(request.Request, "capture", lambda x: (capture(x), stack.enter_context(accelerator))[0])
+        on_device = requant.compile(model(), samples, "cpu", precision="a8w8", device=DEVICE)
+    assert {"amax", "linalg_cholesky_ex", "round_"} <= accelerator.kinds
+    assert on_device._runner.files == on_host._runner.files
