@@ -1,5 +1,6 @@
 """Overrides, recipes and the debug folder."""
 
+import json
 from pathlib import Path
 
 import onnx
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import requant
+from requant.llm import quantize
 from tests.support.decoders import compiled, decoder, texts, tokenizer, tokens
 from tests.support.small_models import draws, mlp, sqnr
 
@@ -51,6 +53,27 @@ def test_every_pass_is_written_to_the_debug_folder(tmp_path):
     passes = iter(path.stem.partition("-")[2] for path in sorted(tmp_path.iterdir()))
     expected = "export tabulate_positions simplify legalize rotate_stream rotate_values equalize_keys as_rows pin_cache"
     assert all(name in passes for name in (*expected.split(), "with_rounded", "materialize", "decode_graph"))
+
+
+def test_a_recipe_replays_to_the_same_files_and_an_argument_wins(tmp_path, monkeypatch):
+    first = compiled("tosa", small(), precision="a16w4", cache_bits=16, overrides={"*.up_proj": "a16w8"}, shards=2)
+    first.save(tmp_path)
+    monkeypatch.setattr(quantize, "sensitivities", lambda _: pytest.fail("the recipe has the layers"))
+    again = replayed(tmp_path)
+    assert len(first.report.layers_at_8_bits) > 1
+    assert (again.report, again._runner.files) == (first.report, first._runner.files)
+
+    recipe = json.loads((tmp_path / "recipe.json").read_text())
+    recipe["llm"]["layers_at_8_bits"] = ["model.layers.0.mlp.gate_proj"]
+    report = replayed(recipe, context=16, cache_bits=8).report
+    assert (report.context, report.cache_bits, report.precision) == (16, 8, "a16w4")
+    assert report.layers_at_8_bits == ("model.layers.0.mlp.gate_proj",)
+
+    with pytest.raises(requant.Error, match="for another architecture"):
+        replayed(recipe, small(intermediate_size=32))
+    recipe["llm"]["layers_at_8_bits"] = ["model.layers.1.mlp.gate_proj"]
+    with pytest.raises(requant.Error, match=r"'model.layers.1.mlp.gate_proj' at 8 bits.*no such linear layer"):
+        replayed(recipe)
 
 
 def test_a_released_recipe_replays():

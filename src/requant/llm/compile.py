@@ -117,7 +117,8 @@ def compile_llm(
     with step("Building"):
         artifact = build(quantized.graph, layout, settings.target, settings.options, calibration[0], trace)
     program = artifact.files
-    files |= {LAYOUT: json_bytes(layout.model_dump()), RECIPE: json_bytes(settings.recipe())}
+    saved = settings.recipe(quantized.kept, quantized.architecture)
+    files |= {LAYOUT: json_bytes(layout.model_dump()), RECIPE: json_bytes(saved)}
     llm = LanguageModel(Runner(manifest_of(artifact), files | program), layout)
 
     accuracy = Accuracy.of(

@@ -30,6 +30,7 @@ from requant.quantize.precisions import idle_overrides, overridden
 from requant.quantize.ranges import RangePolicy
 from requant.quantize.statistics import Statistics, calibrate
 from requant.recover.rounding import Limits, fit, with_rounded
+from requant.search.recipe import architecture
 from requant.simplify import simplify
 
 _SENSITIVITY_PASSAGES = 4
@@ -41,6 +42,7 @@ _LIMITS = Limits(moment_bytes=math.inf, weights=1 << 22, every_row=True)
 class Quantized:
     graph: Graph
     layout: Layout
+    architecture: str
     rewrites: tuple[str, ...]
     kept: tuple[str, ...]  # The layers that keep 8 bits where the others have 4.
     notes: tuple[str, ...]
@@ -55,7 +57,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
     with step("Exporting"):
         graph, layout = export(decoder, settings.context, settings.chunk)
         settings.check(graph)
-        graph = simplified(graph, layout, trace)
+        digest, graph = architecture(graph), simplified(graph, layout, trace)
         legal = trace.run(target.legalize, graph)
         _refuse_operators(decoder, legal, settings)
         check(legal, layout, decoder, passages[0])
@@ -90,7 +92,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
     refuse_uncalibrated(final.uncalibrated)
     names = tuple(name for node, name in layer_names(graph).items() if node in kept)
     notes = (*rewritten.notes, *final.notes, *_notes(final, settings))
-    return Quantized(trace.run(materialize, final), layout, rewritten.applied, names, notes)
+    return Quantized(trace.run(materialize, final), layout, digest, rewritten.applied, names, notes)
 
 
 def _notes(plan: Plan, settings: Settings) -> Iterator[str]:

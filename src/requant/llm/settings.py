@@ -102,10 +102,15 @@ class Settings:
         unwrapped = (replace(node, source=replace(node.source, module=module_of(node))) for node in exported.nodes)
         check_overrides(replace(exported, nodes=tuple(unwrapped)), self.options.overrides)
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self, kept: tuple[str, ...], architecture: str) -> dict[str, Any]:
         """What recipe.json holds."""
-        asked = {"context": self.context, "cache_bits": self.cache_bits, "calibration_tokens": self.calibration_tokens}
-        return {"format_version": 1, "options": self.options.saved(), "llm": asked}
+        llm = Choices(
+            context=self.context,
+            cache_bits=self.cache_bits,
+            calibration_tokens=self.calibration_tokens,
+            layers_at_8_bits=kept if self.precision.weights == 4 else None,
+        )
+        return DecoderRecipe(options=self.options.saved(), llm=llm, architecture=architecture).model_dump()
 
 
 def _options(given: dict[str, Any]) -> tuple[Target, Options]:
