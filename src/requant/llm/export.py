@@ -27,8 +27,6 @@ from requant.llm.resize import resized
 from requant.llm.source import not_a_decoder, with_attention
 from requant.numerics.encoding import Array
 
-WRAPPER = "model"  # What `_Chunk` calls the decoder, and so the start of each module's path in the graph.
-
 _ATTENTION = "requant"
 _DECODED = 3  # Tokens of the check.
 _TOLERANCE = 1e-3  # Of a token's logits. Float32 sums in another order stay far below it.
@@ -77,6 +75,14 @@ class _Chunk(nn.Module):
             return torch.cat([keys[layer], key], 3), torch.cat([values[layer], value], 2), keep[self.mask_of[layer]]
 
         return {LOGITS: _logits(self.model, tokens, positions, join), "new_keys": new_keys, "new_values": new_values}
+
+
+WRAPPER = "model"  # What `_Chunk` calls the decoder, and so the start of each module's path in the graph.
+
+
+def module_of(node: Node) -> str:
+    """As the decoder itself names it."""
+    return node.source.module.removeprefix(WRAPPER).removeprefix(".")
 
 
 def eager_logits(decoder: Any, tokens: Sequence[int]) -> Array:
@@ -148,11 +154,6 @@ def export(decoder: Any, context: int, chunk: int) -> tuple[Graph, Layout]:
         masks=dict(zip(inputs, sorted(set(windows)), strict=False)),
         cache=tuple(Cached.model_validate({"input": past, "output": new, **form}) for past, new, form in cache),
     )
-
-
-def module_of(node: Node) -> str:
-    """As the decoder itself names it."""
-    return node.source.module.removeprefix(WRAPPER).removeprefix(".")
 
 
 def evaluate(graph: Graph, feed: Mapping[str, Array | Tensor]) -> dict[str, Array]:
