@@ -427,3 +427,11 @@ def test_eval_asks_for_the_order_of_numbered_class_folders(tmp_path):
     command(f"compile user_nets.py:Masked --calibration {tmp_path}/data --target tosa --effort fast -o {tmp_path}/out")
     assert f"--classes {','.join(order)}" in command(f"eval {tmp_path}/out {tmp_path}/data", 2).stderr
     assert command(f"eval {tmp_path}/out {tmp_path}/data --classes {','.join(order)} --json")["accuracy"] == 1
+
+
+def test_the_device_applies_to_any_model_and_only_the_first_rank_saves(monkeypatch, tmp_path):
+    line = f"compile user_nets.py:cnn --calibration x.npy --target tosa --effort fast -o {tmp_path}/out --device"
+    assert "nowhere" in command(f"{line} nowhere", 2).stderr
+    monkeypatch.setattr("requant.cli.compile.rank", lambda: 1)
+    assert not command(f"{line} cpu").stdout
+    assert not (tmp_path / "out").exists()

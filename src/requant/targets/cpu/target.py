@@ -24,7 +24,7 @@ from requant.targets.cpu.scheme import CpuScheme, DecoderScheme
 from requant.targets.cpu.writer import NO_OPTIONS, CpuWriter
 from requant.targets.onnx.integer_checks import checked
 from requant.targets.onnx.legalize import COMMON_RULES
-from requant.targets.onnx.model import Written, write
+from requant.targets.onnx.model import write
 from requant.targets.onnx.runtime import SessionEngine, open_session
 from requant.targets.onnx.schemes import BLOCK
 
@@ -59,45 +59,34 @@ class CpuTarget(Target):
         return DecoderScheme()
 
     def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
-        parts = [
-            replace(part, graph=trace("cancel_row_scales", rewrite(part.graph, cancel_row_scales))) for part in parts
-        ]
-        return [self._checked(written) for written in write(parts, CpuWriter)]
-
-    def _checked(self, written: Written) -> Built:
-        built = written.built
-        kernels, unfused = _optimized(written)
-        notes = list(built.notes)
-        if unfused:
-            notes.append(
-                f"onnxruntime has no integer kernel for {len(unfused)} quantized layers, the first in "
-                f"{unfused[0].source}. They run no faster than in float."
-            )
-        tools = {"onnxruntime": version("onnxruntime"), "session_config": {}, "kernels": kernels}
-        return replace(
-            built, cost=Cost(flash_bytes=sum(map(len, built.files.values()))), tools=tools, notes=tuple(notes)
-        )
+        graphs = (trace("cancel_row_scales", rewrite(part.graph, cancel_row_scales)) for part in parts)
+        written, authors = write([replace(part, graph=x) for part, x in zip(parts, graphs, strict=True)], CpuWriter)
+        return [_with_kernels(built, authors) for built in written]
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         config = {} if NO_OPTIONS.encode() in files[file] else _CONFIG_OF_EARLIER_FILES
         return checked(SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", config)), file, files)
 
 
-def _optimized(written: Written) -> tuple[dict[str, int], list[Node]]:
-    """The kernels that onnxruntime chooses on any processor, and the layers whose weights it dequantizes instead."""
+def _with_kernels(built: Built, authors: Mapping[str, Node]) -> Built:
+    """With the kernels that onnxruntime chooses on any processor, and a note if it dequantizes weights instead."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "optimized.onnx")
         config = {"session.disable_prepacking": "1"}
-        open_session(written.built.file, written.built.files, "ORT_ENABLE_EXTENDED", config, path)
+        open_session(built.file, built.files, "ORT_ENABLE_EXTENDED", config, path)
         nodes = list(onnx.load(path).graph)
     weights = (node.inputs[1] for node in nodes if node.op_type.removeprefix("Fused") in ("Conv", "Gemm"))
     sources = (weight.producer() for weight in weights if weight is not None)
-    unfused = [
-        written.authors[x.name.partition("_token_")[0]]
-        for x in sources
-        if x and x.name and x.op_type == "DequantizeLinear"
-    ]
-    return dict(sorted(Counter(node.op_type for node in nodes).items())), unfused
+    unfused = [x.name.partition("_token_")[0] for x in sources if x and x.name and x.op_type == "DequantizeLinear"]
+    notes = list(built.notes)
+    if unfused:
+        notes.append(
+            f"onnxruntime has no integer kernel for {len(unfused)} quantized layers, the first in "
+            f"{authors[unfused[0]].source}. They run no faster than in float."
+        )
+    kernels = dict(sorted(Counter(node.op_type for node in nodes).items()))
+    tools = {"onnxruntime": version("onnxruntime"), "session_config": {}, "kernels": kernels}
+    return replace(built, cost=Cost(flash_bytes=sum(map(len, built.files.values()))), tools=tools, notes=tuple(notes))
 
 
 TARGETS = [CpuTarget()]

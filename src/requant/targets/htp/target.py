@@ -83,7 +83,7 @@ class HtpTarget(Target):
 
     def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
         """All parts get one context binary. The last carries its files, figures and notes."""
-        written = write(parts, lambda graph: HtpWriter(graph, self.chip))
+        written, authors = write(parts, lambda graph: HtpWriter(graph, self.chip))
         memory.release()
         chip_options = self.chip.provider_options(options.vtcm_mb)
         tools = {
@@ -91,14 +91,13 @@ class HtpTarget(Target):
             "provider_options": qnn.PROVIDER_OPTIONS | chip_options,
             "session_config": qnn.SESSION_CONFIG,
         }
-        *earlier, built = (replace(x.built, tools=tools) for x in written)
+        *earlier, built = (replace(x, tools=tools) for x in written)
         if not qnn.installed():
             note = f"There is no context binary, and Qualcomm's compiler has not checked {built.file}. {qnn.INSTALL}"
             return [*earlier, replace(built, notes=(*built.notes, note))]
 
-        files = {name: data for x in written for name, data in x.built.files.items()}
-        authors = {name: node for x in written for name, node in x.authors.items()}
-        context = qnn.compile_context([x.built.file for x in written], files, chip_options, authors)
+        files = {name: data for x in written for name, data in x.files.items()}
+        context = qnn.compile_context([x.file for x in written], files, chip_options, authors)
         needs = f"QAIRT {context.qairt} or newer, and {chip_options['vtcm_mb']} MB of VTCM"
         notes = [*built.notes, f"On the device, the context binary needs {needs}."]
         if context.half_precision:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as onnx
@@ -25,21 +25,22 @@ _SMALLEST_BYTES = 1024  # Shapes and axes must stay in the graph.
 _ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
-class Written:
-    built: Built
-    authors: Mapping[str, Node] = field(repr=False)  # The node that each ONNX node comes from, by the latter's name.
+def write(parts: Sequence[Part], writer: Callable[[Graph], Writer]) -> tuple[list[Built], dict[str, Node]]:
+    """The files and, by its name, the node that each ONNX node comes from.
 
-
-def write(parts: Sequence[Part], writer: Callable[[Graph], Writer]) -> list[Written]:
-    """Several parts keep their large constants once, in a file that has their shard's suffix."""
+    Several parts keep their large constants once, in a file that has their shard's suffix.
+    """
     shared = _SharedData(f"weights{parts[0].name.removeprefix(parts[0].entry)}.data")
-    written = [_write(part, writer(part.graph), shared if len(parts) > 1 else None) for part in parts]
+    written = []
+    authors: dict[str, Node] = {}
+    for part in parts:
+        written.append(_write(part, w := writer(part.graph), shared if len(parts) > 1 else None))
+        authors |= w.authors
     data = shared.files()
-    return [replace(x, built=replace(x.built, files={**x.built.files, **data})) for x in written]
+    return [replace(built, files={**built.files, **data}) for built in written], authors
 
 
-def _write(part: Part, w: Writer, shared: _SharedData | None) -> Written:
+def _write(part: Part, w: Writer, shared: _SharedData | None) -> Built:
     graph = part.graph
     boundary = _Boundary(w, set(part.integers))
     inputs = {name: boundary.enter(name, node) for name, node in graph.inputs.items()}
@@ -67,8 +68,7 @@ def _write(part: Part, w: Writer, shared: _SharedData | None) -> Written:
         shared.take(body)
     files = _serialized(model, file)
     unread = frozenset(name for name, value in w.inputs.items() if not value.uses())
-    built = Built(file, files, inputs, outputs, unread, dict(operators), notes=tuple(boundary.notes))
-    return Written(built, w.authors)
+    return Built(file, files, inputs, outputs, unread, dict(operators), notes=tuple(boundary.notes))
 
 
 class _SharedData:
@@ -123,12 +123,8 @@ class _Boundary:
         else:
             x = self._last_copy.get(node) or w[node]
         port = self._port(name, node, x.encoding)
-        if (
-            x.encoding
-            and not w.passes_codes
-            and not node.is_constant
-            and (_is_input(node) or (port.scale and x.value in self.results))
-        ):
+        needs_copy = _is_input(node) or (port.scale and x.value in self.results)
+        if needs_copy and x.encoding and not (w.passes_codes or node.is_constant):
             x = self._last_copy[node] = w.select("Max", x, x)
         if x.encoding and port.scale is None:
             x = w.dequantize(x, shared=False)

@@ -121,7 +121,7 @@ class Image:
 
 
 def whole_lines(size: int) -> int:
-    """The driver invalidates whole regions in the cache. One that ended inside a line would lose others' bytes."""
+    """The driver invalidates whole regions in the data cache, so a region must share no line with its neighbour."""
     return size + -size % CACHE_LINE
 
 

@@ -122,7 +122,7 @@ def gather_elements(emit: Emitter, node: Node, op: ops.GatherElements, x: Node, 
 
 @lowers(ops.Resize)
 def resize(emit: Emitter, node: Node, op: ops.Resize, x: Node) -> Node:
-    """`prepare` leaves only enlargements by whole factors, with pixel centres aligned."""
+    """Legalization leaves only enlargements by whole factors, with pixel centres aligned."""
     rows, columns = (node.shape[axis] // x.shape[axis] for axis in (1, 2))
     if op.mode == "nearest" and not (rows == columns and rows in (2, 4) and min(x.shape[1:3]) > 1):
         batch, height, width, channels = x.shape
