@@ -122,9 +122,11 @@ def calibrated(
 def _diagnose(result: Result, validator: Validator, splits: Splits) -> Diagnosis:
     exact, quantized, measurement = result.decision.exact.graph, result.artifact.quantized, result.measurement
     large = sum(node.data.size for node in quantized.nodes if node.is_constant) > _LARGE_MODEL
+    traced = validator.traced[:1] if large else validator.traced
     return Diagnosis(
         measurement.emulator or validator.on_emulator(measurement.runner, exact),
-        sqnrs_so_far(exact, quantized, validator.traced[:1] if large else validator.traced),
+        result.noise_by_layer(traced),
+        sqnrs_so_far(exact, quantized, traced),
         tables_of(quantized) if result.artifact.target.tabulates else (),
         calibration_warnings(splits, result.plan),
     )

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import requant
-from tests.support.small_models import cnn, draws, seeded
+from requant.search import sensitivity
+from tests.support.small_models import cnn, draws, module, seeded
 
 IMAGES = draws(16, 1, 3, 8, 8)
 
@@ -33,12 +34,35 @@ def test_a_layer_with_one_huge_weight_is_named_first(name):
 
 
 @pytest.mark.parametrize("effort", ["fast", "normal"])
-@pytest.mark.parametrize("place", [(1,), (1, 0, 0, 0)])
-def test_an_outlier_is_named_first_though_equalization_hands_it_on(place, effort):
+@pytest.mark.parametrize(("place", "worst"), [((1, 0, 0, 0), "0"), ((1,), "2")])
+def test_an_outlier_is_a_note_and_does_not_change_the_ranking(place, worst, effort):
+    """A whole channel that is huge rounds well once it is equalized, and the layer that reads it pays."""
     model = cnn()
     model[0].weight.data[place] = 100
     report = report_of(model, effort=effort)
-    assert report.worst_layers[0].module == "0" and "holds an outlier" in str(report)
+    assert report.worst_layers[0].module == worst
+    assert report.worst_layers[0].own_sqnr == min(x.own_sqnr for x in report.layers if x.own_sqnr is not None)
+    assert any("One channel of 0 has a parameter" in note for note in report.notes)
+
+
+def test_a_layer_that_rounds_badly_but_hardly_reaches_the_output_is_not_named_first():
+    parts = seeded(lambda: nn.ModuleDict({name: nn.Linear(16, 16) for name in ("main", "side")}))
+    model = module(lambda m, x: m.main(x) + m.side(x).tanh() * 1e-3, **parts)
+    report = report_of(model, draws(16, 4, 16), overrides={"side": "a8w4"})
+    own = {layer.module: layer.own_sqnr for layer in report.layers if layer.weight_bits}
+    assert own["side"] > own["main"] + 20 and report.worst_layers[0].module != "side"
+
+
+def test_a_saturated_softmax_does_not_hide_the_worst_layer():
+    model = seeded(lambda: nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4), nn.Softmax(-1)))
+    model[2].weight.data *= 1e4
+    assert report_of(model, draws(16, 1, 16), overrides={"0": "a8w4"}).worst_layers[0].module == "0"
+
+
+def test_values_that_wait_in_a_file_give_the_same_figures(monkeypatch):
+    in_memory = [layer.own_sqnr for layer in report_of(cnn()).layers]
+    monkeypatch.setattr(sensitivity, "_HELD_BYTES", 0)
+    assert [layer.own_sqnr for layer in report_of(cnn()).layers] == pytest.approx(in_memory, abs=0.02)
 
 
 def test_4_bits_are_named_first_after_the_weights_have_been_fitted():

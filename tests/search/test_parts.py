@@ -9,6 +9,7 @@ from torch import nn
 from requant.frontends.torch import capture
 from requant.options import Options
 from requant.precision import Precision
+from requant.quantize.materialize import materialize
 from requant.recover.evaluator import Evaluator, Score
 from requant.search import names
 from requant.search.layers import NARROW, WIDE, Layers
@@ -36,7 +37,8 @@ def test_one_backward_pass_predicts_the_emulated_noise(make, precision):
     feeds = [dict.fromkeys(graph.inputs, x) for x in samples]
     options = Options(target="tosa", precision=precision)
     candidate, uniform = calibrated(graph, feeds, options), Layers(target, options)
-    found = sensitivity(candidate.graph, candidate.plan(uniform, target.scheme), feeds, probes=2)
+    plan = candidate.plan(uniform, target.scheme)
+    found = sensitivity(candidate.graph, plan, materialize(plan), feeds, probes=2)
     predicted = -10 * math.log10(sum(found.operands.values()) + sum(found.weights.values()))
     assert predicted == pytest.approx(Evaluator(graph, feeds, target.scheme).score(candidate, uniform).sqnr, abs=2)
 

@@ -98,18 +98,26 @@ class Spool:
     def read(self) -> Iterator[Sample]:
         for index in count():
             if index + 1 < len(self._ends):
-                start, end = self._ends[index : index + 2]
-                self._file.seek(start)
-                yield safetensors.torch.load(self._file.read(end - start)) if end > start else RESET
+                yield self.load(index)
             elif (sample := next(self._source, None)) is not None:
-                self._keep(sample)
+                self.keep(sample)
                 yield sample
             else:
                 return
 
-    def _keep(self, sample: Sample) -> None:
+    def load(self, index: int) -> Sample:
+        start, end = self._ends[index : index + 2]
+        self._file.seek(start)
+        return safetensors.torch.load(self._file.read(end - start)) if end > start else RESET
+
+    def keep(self, sample: Sample) -> int:
+        """Returns its index."""
         # safetensors refuses tensors that share memory.
-        data = b"" if sample is RESET else safetensors.torch.save({name: x.clone() for name, x in sample.items()})
+        data = (
+            b""
+            if sample is RESET
+            else safetensors.torch.save({name: x.contiguous().clone() for name, x in sample.items()})
+        )
         try:
             self._file.seek(0, os.SEEK_END)
             self._file.write(data)
@@ -120,3 +128,4 @@ class Spool:
                 "Use fewer samples, or set TMPDIR to a folder with more room."
             ) from error
         self._ends.append(self._ends[-1] + len(data))
+        return len(self._ends) - 2

@@ -48,18 +48,13 @@ class Interpreter:
         self._last_reader = {node: readers[-1] for node, readers in graph.readers.items() if readers}
 
     def __call__(self, feed: Feed, observe: Observer | None = None) -> dict[str, Tensor]:
-        sizes = {
-            symbol: size
-            for name, node in self.graph.inputs.items()
-            for symbol, size in zip(node.shape, feed[name].shape, strict=True)
-            if isinstance(symbol, sympy.Symbol)
-        }
+        sizes = free_sizes(self.graph, feed)
         values = dict(self._constants)
         for node in self._steps:
             if isinstance(node.op, Input):
                 value = feed[node.op.name].float() if node.is_real else feed[node.op.name]
             else:
-                op = _bound(node.op, sizes) if sizes else node.op
+                op = bound(node.op, sizes) if sizes else node.op
                 try:
                     value = op.evaluate(*(values[operand] for operand in node.inputs))
                 except (IndexError, RuntimeError) as error:
@@ -94,7 +89,12 @@ class Interpreter:
             yield outputs
 
 
-def _bound(op: Op, sizes: Mapping[sympy.Symbol, int]) -> Op:
+def free_sizes(graph: Graph, feed: Feed) -> dict[sympy.Symbol, int]:
+    pairs = (pair for name, node in graph.inputs.items() for pair in zip(node.shape, feed[name].shape, strict=True))
+    return {symbol: size for symbol, size in pairs if isinstance(symbol, sympy.Symbol)}
+
+
+def bound(op: Op, sizes: Mapping[sympy.Symbol, int]) -> Op:
     """`op` with a number for each symbol in its attributes."""
 
     def bind(attribute: Any) -> Any:

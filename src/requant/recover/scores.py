@@ -11,7 +11,7 @@ from requant.ir import Graph, Node
 from requant.numerics.encoding import Array
 from requant.ops import Pointwise, Softmax, Table
 from requant.ops.boundary import parts_of
-from requant.quantize.widths import sources_of
+from requant.quantize.widths import returned, sources_of
 
 _FEW_CLASSES = 24  # Up to this many, scores need no peak to be taken for scores.
 _PEAK = 1.25  # How many times farther from the mean the largest of many scores lies than the smallest.
@@ -28,6 +28,12 @@ def probabilities(graph: Graph) -> set[tuple[str, int]]:
         for index, part in enumerate(parts_of(node))
         if sources[part] and all(map(_gives_probabilities, sources[part]))
     }
+
+
+def logits(graph: Graph) -> list[Node]:
+    """What the softmaxes and sigmoids at the outputs read."""
+    sources = sources_of(graph)
+    return [x.inputs[0] for node in returned(graph) for x in sources[node] if _gives_probabilities(x)]
 
 
 def _gives_probabilities(node: Node) -> bool:

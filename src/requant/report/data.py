@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Literal
 
 from pydantic import BaseModel
 
-from requant.quantize.sqnr import EXACT_DB
 from requant.recover.tally import OutputAccuracy
 from requant.runtime.emulator import EmulatorResult
 from requant.runtime.tables import TablePlot
@@ -31,7 +29,7 @@ class Layer(BaseModel, frozen=True):
     line: str = ""
     activation_bits: int | None = None
     weight_bits: int | None = None
-    own_sqnr: float | None = None  # Estimated, from its own rounding alone.
+    own_sqnr: float | None = None  # Of the outputs, to first order, if only this layer rounded.
     sqnr_so_far: float | None = None  # Emulated, with every earlier layer's error.
     clipped: float | None = None  # The share of calibration values outside its range.
     cycles: int | None = None
@@ -92,15 +90,3 @@ class Facts(BaseModel, frozen=True):
     layers: tuple[Layer, ...] = ()  # In the order in which they run.
     tables: tuple[TablePlot, ...] = ()
     search: tuple[SearchPoint, ...] = ()
-
-
-def worst_of(layers: tuple[Layer, ...], count: int = 5) -> tuple[Layer, ...]:
-    """The noisiest layer of each of the noisiest modules. An outlier goes first, unless 4 bits are to blame."""
-    modules: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    for index, layer in enumerate(layers):
-        if layer.own_sqnr is not None and layer.own_sqnr < EXACT_DB:
-            modules[layer.title].append((layer.own_sqnr, index))
-    worst = [layers[index] for _, index in sorted(map(min, modules.values()))]
-    if worst and (worst[0].weight_bits or 8) > 4:
-        worst.sort(key=lambda layer: -(layer.outlier or 0))
-    return tuple(worst[:count])

@@ -10,14 +10,13 @@ from typing import Any
 
 from requant.budget import floor, least_sqnr
 from requant.data.samples import Model
-from requant.ir import Convert, Graph, Role
+from requant.ir import Convert, Graph, Node, Role
 from requant.manifest import Manifest
 from requant.options import Options
 from requant.quantize.sqnr import EXACT_DB, bounded
 from requant.recover.splits import Splits
-from requant.report.data import Facts, Layer, worst_of
-from requant.report.layers import layers_of
-from requant.report.outliers import outliers
+from requant.report.data import Facts, Layer
+from requant.report.layers import layers_of, outliers, worst_of
 from requant.report.report import Report
 from requant.report.text import basis
 from requant.runtime.emulator import EmulatorCheck
@@ -33,6 +32,7 @@ class Diagnosis:
     """What is run once, on the final program, for the report alone."""
 
     emulator: EmulatorCheck
+    noises: Mapping[Node, float]
     sqnrs_so_far: Mapping[str, float]
     tables: Sequence[TablePlot]
     warnings: Sequence[str]  # Of the calibration data.
@@ -42,7 +42,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
     artifact, target, emulator = result.artifact, result.artifact.target, diagnosis.emulator
     manifest, accuracy = result.measurement.runner.manifest, result.measurement.accuracy
     huge = outliers(model.graph)
-    layers = layers_of(result, diagnosis.sqnrs_so_far, huge)
+    layers = layers_of(result, diagnosis.noises, diagnosis.sqnrs_so_far, huge)
     notes = (
         *model.notes,
         *result.decision.notes,

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from requant.ir import Role
+from requant.ir import Graph, Node, Role
 from requant.ir.graph import owner
 from requant.numerics.encoding import Encoding
-from requant.quantize.noise import own_sqnrs
-from requant.quantize.sqnr import bounded, fused_clamps
+from requant.quantize.sqnr import EXACT_DB, decibels, fused_clamps
 from requant.quantize.statistics import Statistics
 from requant.report.data import Histogram, Layer
 from requant.runtime.tables import short
 from requant.search.result import Result
 
 _BINS = 32
+_HUGE_RATIO = 16.0
 
 
-def layers_of(result: Result, so_far: Mapping[str, float], outliers: Mapping[str, float]) -> tuple[Layer, ...]:
+def layers_of(
+    result: Result, noises: Mapping[Node, float], so_far: Mapping[str, float], huge: Mapping[str, float]
+) -> tuple[Layer, ...]:
     """One for each node that rounds or takes cycles."""
     graph, exact = result.artifact.quantized, result.decision.exact.graph
-    own = {name: bounded(sqnr) for name, sqnr in own_sqnrs(result.plan, graph, exact).items()}
+    own = {node.name: decibels(1.0, noise) for node, noise in noises.items()}
     fused, seen = fused_clamps(exact), {node.name: x for node, x in result.plan.statistics.items()}
     cycles, macs, capacity = Counter[str](), Counter[str](), Counter[str]()
     known = {node.name for node in graph.nodes}
@@ -57,7 +59,7 @@ def layers_of(result: Result, so_far: Mapping[str, float], outliers: Mapping[str
                 macs=macs.get(name),
                 mac_use=round(macs[name] / capacity[name], 4) if macs[name] and capacity[name] else None,
                 histogram=histogram,
-                outlier=short(outliers[node.source.module]) if node.source.module in outliers else None,
+                outlier=short(huge[node.source.module]) if node.source.module in huge else None,
             )
         )
     return tuple(layers)
@@ -73,3 +75,26 @@ def _spread(statistics: Statistics, encoding: Encoding) -> tuple[Histogram, floa
         low=short(low), high=short(high), counts=tuple(binned.tolist()), range=(short(lowest), short(highest))
     )
     return histogram, short(counts[outside].sum() / counts.sum())
+
+
+def worst_of(layers: Iterable[Layer], count: int = 5) -> tuple[Layer, ...]:
+    """The noisiest layer of each of the noisiest modules."""
+    modules: dict[str, Layer] = {}
+    for layer in sorted(layers, key=lambda x: EXACT_DB if x.own_sqnr is None else x.own_sqnr):
+        if layer.own_sqnr is not None and layer.own_sqnr < EXACT_DB:
+            modules.setdefault(layer.title, layer)
+    return tuple(modules.values())[:count]
+
+
+def outliers(captured: Graph) -> dict[str, float]:
+    """By module: how many times larger one output channel's largest parameter is than any other channel's."""
+    found = {}
+    for node in captured.operations:
+        if node.op.role is Role.WEIGHTED and node.source.module and len(node.inputs[1].data) > 1:
+            _, weight, bias = node.inputs
+            if weight.type.encoding is None:
+                rows = weight.data.reshape(len(weight.data), -1)
+                second, largest = np.sort(np.max([rows.max(1), -rows.min(1), np.abs(bias.values)], 0))[-2:]
+                if largest > _HUGE_RATIO * second > 0:
+                    found[node.source.module] = float(largest) / float(second)
+    return found

@@ -73,7 +73,7 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
         how = f"the float model has {metric.float_model:.6g}, and max_drop is {metric.max_drop:g}"
         rows.append(("Metric", f"{metric.program:.6g}", how))
     for layer in facts.worst_layers[:1]:
-        why = "which holds an outlier" if layer.outlier else "by its own error"
+        why = "by its own error" + ", and it holds an outlier" * bool(layer.outlier)
         rows.append(("Worst layer", db(layer.own_sqnr), f"{layer.title} ({layer.kind}, {bits(layer)}), {why}"))
     if facts.cycles is not None:
         rows.append(("Cycles", f"{facts.cycles:,}", "Vela's estimate"))

@@ -12,6 +12,7 @@ from requant.budget import Budget
 from requant.data.dataset import Dataset
 from requant.precision import Precision
 from requant.progress import step
+from requant.quantize.materialize import materialize
 from requant.quantize.plan import Calibrated, Precisions
 from requant.recover.evaluator import Evaluator
 from requant.recover.splits import Splits
@@ -70,7 +71,9 @@ class Emulation:
         job, graph, of = self._job, self._exact.graph, ChosenPrecisions(self._job.layers, self.narrow)
         with step("Ranking the layers"):
             plan = self._rounded(of).plan(of, job.layers.target.scheme)
-            noise = sensitivity(graph, plan, job.calibration.head(self._pace.ranked), self._pace.probes)
+            noise = sensitivity(
+                graph, plan, materialize(plan), job.calibration.head(self._pace.ranked), self._pace.probes
+            )
         return GreedyOrder(graph, job.layers, noise, self._widths, *self._cost_model())
 
     def score(self, choice: Choice) -> tuple[float, ...]:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from requant.budget import Budget, Figures
 from requant.codegen.build import Artifact
+from requant.data.dataset import Sample
 from requant.errors import Error, TooLargeError
+from requant.ir import Node
 from requant.options import Options
 from requant.quantize.plan import Plan
+from requant.recover.scores import logits
 from requant.recover.splits import Splits
 from requant.recover.work import weight_count
 from requant.runtime.validator import Measurement
 from requant.search.decision import Decision
-from requant.search.sensitivity import limiting, sensitivity
+from requant.search.sensitivity import noise_by_layer, sensitivity
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,16 @@ class Result:
         cycles, flash = sum(x.cycles or 0 for x in costs) or None, sum(x.flash_bytes or 0 for x in costs)
         return replace(self.measurement.figures, cycles=cycles, flash=flash)
 
+    def noise_by_layer(self, samples: Iterable[Sample]) -> dict[Node, float]:
+        """The ratio of noise to signal that each layer's own rounding gives the outputs.
+
+        Logits count too: a saturated softmax has no gradient, yet an error that is large enough flips it.
+        """
+        exact = self.decision.exact.graph
+        return noise_by_layer(
+            exact, sensitivity(exact, self.plan, self.artifact.quantized, samples, also=logits(exact))
+        )
+
 
 def enforce_budget(result: Result, splits: Splits, options: Options, *, searched: bool) -> None:
     budget, figures, graph = Budget.of(options), result.figures, result.decision.exact.graph
@@ -59,8 +74,11 @@ def enforce_budget(result: Result, splits: Splits, options: Options, *, searched
         )
     if not replace(budget, min_sqnr=None).accurate(replace(figures, sqnr=None)):
         misses.append(f"lowers the metric by {figures.drop:.6g}, and max_drop is {budget.max_drop:g}")
-    worst = limiting(graph, sensitivity(graph, result.plan, splits.validation.head(8))) if splits.validation else []
-    layers = ", ".join(f"{place} ({share:.0%} of the noise)" for place, share in worst)
+    places: defaultdict[str, float] = defaultdict(float)
+    for node, noise in result.noise_by_layer(splits.validation.head(8)).items() if splits.validation else ():
+        places[node.source.module or (f"{node.name} in forward" if node.inputs else f"argument {node.name}")] += noise
+    worst = sorted(places, key=places.__getitem__, reverse=True)[:3]
+    layers = ", ".join(f"{place} ({places[place] / sum(places.values()):.0%} of the noise)" for place in worst)
     limits = [name for name in ("overrides", "max_sram", "max_flash") if getattr(options, name)]
     raise Error(
         f"The budget cannot be met. {program} {'; it '.join(misses)}. "

@@ -8,23 +8,26 @@ underrates errors that are too large for a straight line, and sees nothing throu
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from requant.data.dataset import Sample
+from requant.data.dataset import Sample, Spool
 from requant.ir import Graph, Node, Op, Role
-from requant.ir.evaluate import Interpreter, round_to
+from requant.ir.evaluate import Feed, Interpreter, bound, free_sizes, round_to
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Encoding
-from requant.ops import ChannelAffine, Conv, Gather, Opaque, Pin
-from requant.quantize.materialize import materialize
+from requant.ops import Gather, Pin
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import SATURATED
 from requant.quantize.widths import activations, follows, returned
+from requant.simplify.axes import channel_axis
 
+_HELD_BYTES = 32 << 20
 RETURNED = -1  # In place of an operand's position: the node's own result, as the caller gets it.
 
 
@@ -36,40 +39,104 @@ class Sensitivity:
     weights: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
-@dataclass(frozen=True, eq=False)
-class _Tap(Op):
-    call: Callable[..., Tensor]
+class _Values:
+    """One sample's values. Those beyond a limit wait in a file, so that a large model takes no more memory."""
 
-    def evaluate(self, *operands: Tensor) -> Tensor:
-        return self.call(*operands)
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._held: dict[Node, Tensor | int] = {}
+        self._bytes, self._spool = 0, Spool(iter(()))
+
+    def keep(self, node: Node, value: Tensor) -> None:
+        self._bytes += value.nbytes
+        # A copy of an input, which may have been made in inference mode.
+        value = value.detach() if node.inputs else value.detach().clone()
+        self._held[node] = value if self._bytes <= _HELD_BYTES else self._spool.keep({"value": value})
+
+    def __getitem__(self, node: Node) -> Tensor:
+        held = tensor_of(node) if node.is_constant else self._held[node]
+        return cast(Feed, self._spool.load(held))["value"] if isinstance(held, int) else held.detach()
 
 
-def sensitivity(exact: Graph, plan: Plan, samples: Iterable[Sample], probes: int = 1) -> Sensitivity:
-    """For the encodings in `plan`. Its graph is `exact`, with weights that may have been rounded since."""
-    found = Sensitivity()
-    roots = _roots(exact)
-    leaves: list[Tensor] = []
+def sensitivity(
+    exact: Graph, plan: Plan, quantized: Graph, samples: Iterable[Sample], probes: int = 1, also: Sequence[Node] = ()
+) -> Sensitivity:
+    """For the encodings in `plan`, of which `quantized` is made. Its graph is `exact`, but for rounded weights.
+
+    The noise in the values `also` counts like an output's.
+    """
+    found, roots = Sensitivity(), _roots(exact, also)
     coherent: dict[tuple[str, int], float] = defaultdict(float)
-    powers = dict.fromkeys(roots, 0.0)
-    with torch.no_grad():
-        for outputs in Interpreter(replace(exact, outputs={**roots, **exact.outputs})).stream(samples):
-            powers = {name: power + probes * _energy(_usable(outputs[name])) for name, power in powers.items()}
+    planned, rounded = ({node.name: node for node in graph.nodes} for graph in (plan.graph, quantized))
     generator = torch.Generator().manual_seed(0)
-    with torch.inference_mode(False), torch.enable_grad():
-        tapped = Interpreter(_tapped(exact, roots, plan, found, coherent, leaves))
-        for outputs in tapped.stream(samples, lambda node, value: None if node.inputs else value.detach().clone()):
-            for _ in range(probes):
-                terms = [
-                    (_usable(x) * (torch.randint(2, x.shape, generator=generator) * 2 - 1)).sum() / power**0.5
-                    for name, power in powers.items()
-                    if power and (x := outputs[name]).requires_grad
-                ]
-                if terms:
-                    torch.autograd.grad(torch.stack(terms).sum(), leaves, retain_graph=True, allow_unused=True)
-            leaves.clear()
+
+    def add_rounding(key: tuple[str, int], value: Tensor, encoding: Encoding, gradient: Tensor) -> None:
+        value = _usable(value.detach())
+        shares = round_to(value, encoding).sub_(value) * gradient
+        found.operands[key] += _energy(shares)
+        coherent[key] += _energy(shares.reshape(probes, -1).sum(1))
+
+    def backward(values: _Values, gradients: dict[Node, Tensor]) -> None:
+        """Each operator runs again, so autograd holds one at a time. A gradient has a leading axis of probes."""
+        sizes = free_sizes(exact, {name: values[node] for name, node in exact.inputs.items()})
+        for node in reversed(exact.operations):
+            if (gradient := gradients.pop(node, None)) is None:
+                continue
+            op, operands = bound(node.op, sizes) if sizes else node.op, [values[x] for x in node.inputs]
+            read = {} if follows(node) else dict(_read_as(plan, planned[node.name]))
+            # Rounding the rows that are looked up is the same as rounding the whole table, and far less work.
+            if isinstance(op, Gather) and (table := read.pop(0, None)):
+                add_rounding((node.name, 0), values[node], table, gradient)
+            if op.role is Role.WEIGHTED and (twin := rounded.get(node.name)) and twin.op == node.op:
+                # A weight's error is the same at every position, so those add up before they are squared.
+                error = op.evaluate(operands[0], *map(tensor_of, twin.inputs[1:])) - values[node]
+                shares = (gradient * error).movedim(channel_axis(node) + 1, 1)
+                found.weights[node.name] += _energy(shares.reshape(*shares.shape[:2], -1).sum(2))
+            wanted = [
+                index for index, x in enumerate(node.inputs) if index in read or (x.is_real and not x.is_constant)
+            ]
+            for index, passed in _gradients(op, operands, wanted, gradient).items():
+                if index in read:
+                    add_rounding((node.name, index), operands[index], read[index], passed)
+                if (operand := node.inputs[index]).inputs:
+                    gradients[operand] = gradients[operand] + passed if operand in gradients else passed
+
+    with torch.inference_mode(False), torch.no_grad():
+        forward, powers = Interpreter(replace(exact, outputs={**roots, **exact.outputs})), dict.fromkeys(roots, 0.0)
+        for outputs in forward.stream(samples):
+            powers = {name: power + probes * _energy(_usable(outputs[name])) for name, power in powers.items()}
+        values = _Values()
+        for outputs in forward.stream(samples, values.keep):
+            heard = {name: outputs[name] for name, power in powers.items() if power}
+            signs = [
+                {name: torch.randint(2, x.shape, generator=generator) for name, x in heard.items()}
+                for _ in range(probes)
+            ]
+            gradients = {}
+            for name, x in heard.items():
+                root, unit = roots[name], (x.abs() < SATURATED) / powers[name] ** 0.5
+                gradients[root] = torch.stack([unit * (2 * probe[name] - 1) for probe in signs])
+                if given := plan.returned.get(planned[root.name]):
+                    add_rounding((root.name, RETURNED), x, given, gradients[root])
+            backward(values, gradients)
+            values.clear()
     # Errors that lean one way, as when many small values all round to 0, add up before they are squared.
     found.operands.update({key: max(noise, found.operands[key]) for key, noise in coherent.items()})
     return found
+
+
+def _gradients(op: Op, operands: list[Tensor], wanted: list[int], gradient: Tensor) -> dict[int, Tensor]:
+    """Those at the `wanted` operands. A pinned rounding hands it on, and what has no derivative stops it."""
+    if isinstance(op, Pin):
+        return dict.fromkeys(wanted, gradient)
+    with torch.enable_grad(), suppress(RuntimeError):
+        leaves = [operands[index].requires_grad_() for index in wanted]
+        result = op.evaluate(*operands)
+        each = [torch.autograd.grad(result, leaves, x, retain_graph=True, materialize_grads=True) for x in gradient]
+        return {index: torch.stack(probes) for index, *probes in zip(wanted, *each, strict=True)}
+    return {}
 
 
 def _usable(x: Tensor) -> Tensor:
@@ -77,92 +144,10 @@ def _usable(x: Tensor) -> Tensor:
     return x if -SATURATED < low <= high < SATURATED else x.where(x.abs() < SATURATED, 0.0)
 
 
-def _roots(graph: Graph) -> dict[str, Node]:
+def _roots(graph: Graph, also: Sequence[Node]) -> dict[str, Node]:
     """The real outputs and their parts. If there are none, the real values from which the outputs are decided."""
     real = returned(graph) or [x for node in graph.operations if not node.is_real for x in node.inputs if x.is_real]
-    return {f"root {node.name}": node for node in real if not node.is_constant}
-
-
-def _tapped(
-    exact: Graph,
-    roots: dict[str, Node],
-    plan: Plan,
-    found: Sensitivity,
-    coherent: dict[tuple[str, int], float],
-    leaves: list[Tensor],
-) -> Graph:
-    """`exact` with a tap wherever a value is rounded. Each adds to `found` as the gradient passes it."""
-    planned = {node.name: node for node in plan.graph.nodes}
-    quantized = {node.name: node for node in materialize(plan).nodes}
-
-    def watched(x: Tensor, hook: Callable[[Tensor], None]) -> Tensor:
-        if not x.requires_grad:
-            leaves.append(x := x.detach().clone().requires_grad_())
-        (view := x.view_as(x)).register_hook(hook)  # type: ignore[no-untyped-call]
-        return view
-
-    def rounding(key: tuple[str, int], encoding: Encoding) -> _Tap:
-        def call(x: Tensor) -> Tensor:
-            def add(gradient: Tensor) -> None:
-                value = _usable(x.detach())
-                shares = round_to(value, encoding).sub_(value).mul_(gradient)
-                found.operands[key] += _energy(shares)
-                coherent[key] += _energy(shares.sum())
-
-            return watched(x, add)
-
-        return _Tap(call)
-
-    def weights(node: Node) -> _Tap:
-        rounded = [tensor_of(constant) for constant in quantized[node.name].inputs[1:]]
-
-        def call(y: Tensor, x: Tensor) -> Tensor:
-            given, expected = x.detach(), y.detach()
-
-            def add(gradient: Tensor) -> None:
-                # A weight's error is the same at every position, so those add up before they are squared.
-                error = node.op.evaluate(given, *rounded) - expected
-                shares = (gradient * error).movedim(_channel_axis(node), 0)
-                found.weights[node.name] += _energy(shares.reshape(len(shares), -1).sum(1))
-
-            return watched(y, add)
-
-        return _Tap(call)
-
-    made: dict[Node, Node] = {}
-    nodes: list[Node] = []
-
-    def emit(node: Node, op: Op, *inputs: Node) -> Node:
-        nodes.append(replace(node, op=op, inputs=inputs))
-        return nodes[-1]
-
-    for node in exact.nodes:
-        inputs = [made[operand] for operand in node.inputs]
-        read = dict(_read_as(plan, planned[node.name]) if node.inputs and not follows(node) else ())
-        # Rounding the rows that are looked up is the same as rounding the whole table, and far less work.
-        table = read.pop(0, None) if isinstance(node.op, Gather) else None
-        for index, encoding in read.items():
-            inputs[index] = emit(node.inputs[index], rounding((node.name, index), encoding), inputs[index])
-        if table is not None:
-            result = emit(node, rounding((node.name, 0), table), emit(node, node.op, *inputs))
-        elif isinstance(node.op, Opaque | Pin):  # Neither has a gradient of any use.
-            result = emit(node, node.op, *(emit(x, _Tap(Tensor.detach), x) for x in inputs))
-            if isinstance(node.op, Pin):
-                result = emit(node, _Tap(lambda y, x: x + (y - x).detach()), result, inputs[0])
-        else:
-            result = emit(node, node.op, *inputs)
-        if node.op.role is Role.WEIGHTED and node.name in quantized and quantized[node.name].op == node.op:
-            result = emit(node, weights(node), result, inputs[0])
-        made[node] = result
-
-    outputs = {}
-    for name, node in roots.items():
-        given = plan.returned.get(planned[node.name])
-        outputs[name] = emit(node, rounding((node.name, RETURNED), given), made[node]) if given else made[node]
-    outputs |= {name: made[node] for name, node in exact.outputs.items()}
-    return Graph(
-        exact.stage, tuple(nodes), {name: made[node] for name, node in exact.inputs.items()}, outputs, exact.state
-    )
+    return {f"root {node.name}": node for node in (*real, *also) if not node.is_constant}
 
 
 def _read_as(plan: Plan, node: Node) -> Iterator[tuple[int, Encoding]]:
@@ -172,28 +157,17 @@ def _read_as(plan: Plan, node: Node) -> Iterator[tuple[int, Encoding]]:
             yield index, min(encodings, key=lambda encoding: encoding.bits)
 
 
-def _channel_axis(node: Node) -> int:
-    return node.op.axis if isinstance(node.op, ChannelAffine) else 1 if isinstance(node.op, Conv) else -1
-
-
 def _energy(x: Tensor) -> float:
     return min(float(torch.linalg.vector_norm(x.nan_to_num(0.0, 0.0, 0.0))) ** 2, SATURATED)
 
 
-def limiting(exact: Graph, found: Sensitivity, count: int = 3) -> list[tuple[str, float]]:
-    """The places whose rounding adds the most noise, with their shares of it."""
+def noise_by_layer(exact: Graph, found: Sensitivity) -> dict[Node, float]:
+    """Each layer is charged with the rounding of its weights, its constants and its result."""
     nodes = {node.name: node for node in exact.nodes}
-    places: dict[str, float] = defaultdict(float)
-
-    def charge(node: Node, noise: float) -> None:
+    noises = defaultdict(float, {nodes[name]: noise for name, noise in found.weights.items()})
+    for (name, index), noise in found.operands.items():
+        node = nodes[name] if index == RETURNED or nodes[name].inputs[index].is_constant else nodes[name].inputs[index]
         while follows(node):
             node = next(operand for _, operand in activations(node) if not operand.is_constant)
-        places[node.source.module or (f"{node.name} in forward" if node.inputs else f"argument {node.name}")] += noise
-
-    for name, noise in found.weights.items():
-        charge(nodes[name], noise)
-    for (name, index), noise in found.operands.items():
-        source = nodes[name] if index == RETURNED else nodes[name].inputs[index]
-        charge(nodes[name] if source.is_constant else source, noise)
-    worst = sorted(places.items(), key=lambda place: -place[1])[:count]
-    return [(place, noise / sum(places.values())) for place, noise in worst if noise]
+        noises[node] += noise
+    return {node: noise for node, noise in noises.items() if noise}
