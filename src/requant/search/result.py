@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from requant.budget import Budget, Figures
 from requant.codegen.build import Artifact
-from requant.data.dataset import Sample
+from requant.data.dataset import Dataset
 from requant.errors import Error, TooLargeError
 from requant.ir import Node
+from requant.ir.evaluate import Feed
 from requant.options import Options
 from requant.quantize.plan import Plan
 from requant.recover.scores import logits
@@ -42,7 +43,7 @@ class Result:
         cycles, flash = sum(x.cycles or 0 for x in costs) or None, sum(x.flash_bytes or 0 for x in costs)
         return replace(self.measurement.figures, cycles=cycles, flash=flash)
 
-    def noise_by_layer(self, samples: Iterable[Sample]) -> dict[Node, float]:
+    def noise_by_layer(self, samples: Dataset | Sequence[Feed]) -> dict[Node, float]:
         """The ratio of noise to signal that each layer's own rounding gives the outputs.
 
         Logits count too: a saturated softmax has no gradient, yet an error that is large enough flips it.

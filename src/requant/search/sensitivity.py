@@ -16,7 +16,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from requant.data.dataset import Sample, Spool
+from requant.data.dataset import Dataset, Spool
 from requant.ir import Graph, Node, Op, Role
 from requant.ir.evaluate import Feed, Interpreter, bound, free_sizes, round_to
 from requant.ir.graph import tensor_of
@@ -61,7 +61,12 @@ class _Values:
 
 
 def sensitivity(
-    exact: Graph, plan: Plan, quantized: Graph, samples: Iterable[Sample], probes: int = 1, also: Sequence[Node] = ()
+    exact: Graph,
+    plan: Plan,
+    quantized: Graph,
+    samples: Dataset | Sequence[Feed],
+    probes: int = 1,
+    also: Sequence[Node] = (),
 ) -> Sensitivity:
     """For the encodings in `plan`, of which `quantized` is made. Its graph is `exact`, but for rounded weights.
 
@@ -82,7 +87,7 @@ def sensitivity(
         """Each operator runs again, so autograd holds one at a time. A gradient has a leading axis of probes."""
         sizes = free_sizes(exact, {name: values[node] for name, node in exact.inputs.items()})
         for node in reversed(exact.operations):
-            if (gradient := gradients.pop(node, None)) is None:
+            if (gradient := gradients.pop(node, None)) is None or not gradient.numel():
                 continue
             op, operands = bound(node.op, sizes) if sizes else node.op, [values[x] for x in node.inputs]
             read = {} if follows(node) else dict(_read_as(plan, planned[node.name]))
@@ -98,17 +103,19 @@ def sensitivity(
                 index for index, x in enumerate(node.inputs) if index in read or (x.is_real and not x.is_constant)
             ]
             for index, passed in _gradients(op, operands, wanted, gradient).items():
-                if index in read:
+                if index in read and passed.numel():
                     add_rounding((node.name, index), operands[index], read[index], passed)
                 if (operand := node.inputs[index]).inputs:
                     gradients[operand] = gradients[operand] + passed if operand in gradients else passed
 
     with torch.inference_mode(False), torch.no_grad():
         forward, powers = Interpreter(replace(exact, outputs={**roots, **exact.outputs})), dict.fromkeys(roots, 0.0)
-        for outputs in forward.stream(samples):
-            powers = {name: power + probes * _energy(_usable(outputs[name])) for name, power in powers.items()}
         values = _Values()
-        for outputs in forward.stream(samples, values.keep):
+        runs: Iterable[Feed] = forward.stream(samples, values.keep)
+        # The outputs' power over all samples comes first. A single sample need not run twice for it.
+        for outputs in (runs := list(runs)) if len(samples) == 1 else forward.stream(samples):
+            powers = {name: power + probes * _energy(_usable(outputs[name])) for name, power in powers.items()}
+        for outputs in runs:
             heard = {name: outputs[name] for name, power in powers.items() if power}
             signs = [
                 {name: torch.randint(2, x.shape, generator=generator) for name, x in heard.items()}
