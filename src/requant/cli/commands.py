@@ -11,6 +11,7 @@ import requant
 from requant.cli import options
 from requant.cli.options import FILE, PATH, Command, flag
 from requant.cli.output import Result, Streamed, prints
+from requant.errors import Error
 
 DATA_HELP = """DATA is .npy, .npz, .pt or .safetensors; a picture; text as .txt, .csv, .tsv or .jsonl; or a folder of
 any of those."""
@@ -129,11 +130,12 @@ def compare(**arguments: Any) -> Result:
 @flag("--seed", int, "N", "The same seed gives the same samples. Default: 0.")
 @engine_option
 @prints
-def generate(**arguments: Any) -> Streamed:
+def generate(folder: Path, prompt: str, **arguments: Any) -> Streamed:
     """Run a language model, and print its text as it comes."""
-    from requant.cli.language import generate_text
-
-    return generate_text(**arguments)
+    llm = requant.load(folder)
+    if not isinstance(llm, requant.LanguageModel):
+        raise Error(f"{folder} is not a language model. Compile one with --llm, or use `requant run`.")
+    return Streamed(llm.stream(prompt, **{name: value for name, value in arguments.items() if value is not None}))
 
 
 @main.command()

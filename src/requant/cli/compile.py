@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ import click
 import requant
 from requant.cli import options
 from requant.cli.job import open_job
-from requant.cli.language import compile_language_model
 from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
 from requant.compiled import Compiled
-from requant.errors import Error
+from requant.data.files import tables, texts
+from requant.data.files.listing import data_files
+from requant.data.files.reading import Reading
+from requant.errors import DataError, Error
+from requant.llm.compile import compile_llm
 from requant.llm.model import LanguageModel
 from requant.ranks import rank
 from requant.runtime.folder import MANIFEST, check_destination, listed_files
@@ -24,6 +28,9 @@ from requant.runtime.formats import formats_in
 from requant.search.recipe import Recipe, read_recipe
 from requant.targets.base import Target
 from requant.targets.registry import find_target
+
+_LLM_FLAGS = inspect.signature(compile_llm).parameters.keys() & {*options.COMPILE, *options.LANGUAGE}
+_READING = ("columns", "header", "delimiter", "encoding")
 
 
 def compile_and_save(
@@ -41,7 +48,7 @@ def compile_and_save(
         raise Error(f"--debug would write into {output}, which must stay empty until it is saved. Give another folder.")
     compiled: Compiled | LanguageModel
     if llm:
-        compiled = compile_language_model(model, {**flags, "format": formats, "name": name})
+        compiled = _compile_llm(model, {**flags, "format": formats, "name": name})
         save = compiled.save
     else:
         stored = read_recipe(flags["recipe"], Recipe).options if flags["recipe"] else {}
@@ -69,6 +76,33 @@ def _compile(model: str, stored: Mapping[str, Any], flags: dict[str, Any]) -> Co
     compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
     compiled.runner.files = {**compiled.runner.files, **steps_file(job)}
     return compiled
+
+
+def _compile_llm(model: str, flags: Mapping[str, Any]) -> LanguageModel:
+    given = {name: value for name, value in flags.items() if value not in (None, (), {})}
+    if unused := sorted(given.keys() - {*_LLM_FLAGS, *_READING, "calibration", "evaluation", "preprocessor"}):
+        raise Error(f"--{unused[0].replace('_', '-')} does not apply with --llm. Leave it out.")
+    if "calibration" not in given:
+        raise DataError("--llm needs --calibration: a file or folder of text like what the model will see.")
+    reading = Reading(**{name: given[name] for name in _READING if name in given})
+    calibration, evaluation = (
+        given.get(name) and _texts(given[name], reading) for name in ("calibration", "evaluation")
+    )
+    settings = {name: given[name] for name in _LLM_FLAGS if name in given}
+    return compile_llm(model, calibration or (), evaluation=evaluation, tokenizer=flags["preprocessor"], **settings)
+
+
+def _texts(path: Path, reading: Reading) -> Iterator[str]:
+    kind, files = data_files(path, None)
+    if kind != "texts":
+        raise DataError(f"{path} holds {kind}, and a language model needs text: {', '.join(texts.SUFFIXES)}.")
+
+    def read(file: Path) -> list[str]:
+        if file.suffix.lower() == ".txt":  # Its line ends are part of the text.
+            return tables.read_text(file, reading.encoding).splitlines(keepends=True)
+        return [f"{text}\n" for passage in texts.passages(file, reading) for text in passage.texts]
+
+    return (text for file in files for text in read(file))
 
 
 def _check_formats(output: Path, chosen: Sequence[str] | None, name: str | None, target: Target) -> None:

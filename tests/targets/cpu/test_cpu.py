@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 import requant
-from requant.targets.cpu import saturation
 from requant.targets.cpu import target as cpu
+from requant.targets.cpu import writer
 from requant.targets.onnx.runtime import open_session
 from tests.support import compiling
 from tests.support.onnx_programs import Program, normal_samples, samples
@@ -123,7 +123,7 @@ def test_the_largest_products_do_not_saturate_in_any_session(precision):
 def test_both_kinds_of_processor_get_the_same_integer_kernels_and_results(precision, monkeypatch):
     programs = []
     for exact in (True, False):
-        monkeypatch.setattr(saturation, "_signed_kernels_are_exact", lambda w, exact=exact: w.constant(exact))
+        monkeypatch.setattr(writer, "_signed_kernels_are_exact", lambda w, exact=exact: w.constant(exact))
         programs.append(largest_products(precision))
     signed, unsigned = programs
     assert kernels(signed) == kernels(unsigned)
@@ -142,7 +142,7 @@ def test_8_bit_blocks_do_not_saturate(rows):
 
 def test_a_file_of_the_first_release_gets_its_session_options(monkeypatch):
     monkeypatch.setattr("requant.targets.cpu.writer.CpuWriter.description", None)
-    monkeypatch.setattr(saturation, "_LARGEST_SAFE_WEIGHT", 128)
+    monkeypatch.setattr(writer, "_LARGEST_SAFE_WEIGHT", 128)
     program = largest_products("a8w8")
     assert cpu.NO_OPTIONS.encode() not in program.files["model.onnx"] and not program.nodes("If")
     assert min(program.scores()) > 40

@@ -9,8 +9,7 @@ from requant import ops
 from requant.ir import Convert, DType, Node, Op, Role
 from requant.numerics.encoding import Array
 from requant.precision import DYNAMIC, Precision
-from requant.targets.cpu.saturation import exactly, saturates
-from requant.targets.cpu.writer import CpuWriter
+from requant.targets.cpu.writer import CpuWriter, exactly, saturates
 from requant.targets.onnx import lower
 from requant.targets.onnx.lower.elementwise import with_constant
 from requant.targets.onnx.lower.pointwise import FORMULAS, domain_of, tabulated

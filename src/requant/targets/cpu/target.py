@@ -11,15 +11,15 @@ from pathlib import Path
 
 import onnx_ir as onnx
 
-from requant.ir import Graph, Node, rewrite, rewrite_to_fixed_point
+from requant.ir import Builder, Graph, Node, rewrite, rewrite_to_fixed_point
 from requant.ir.program import Part
 from requant.ir.trace import Trace
+from requant.ops import Clamp, Div, Linear, Mul
 from requant.options import Options
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
 from requant.targets.base import Built, Cost, DecoderSupport, Engine, Target
 from requant.targets.cpu import lower
-from requant.targets.cpu.legalize import cancel_row_scales
 from requant.targets.cpu.scheme import CpuScheme, DecoderScheme
 from requant.targets.cpu.writer import NO_OPTIONS, CpuWriter
 from requant.targets.onnx.integer_checks import checked
@@ -66,6 +66,21 @@ class CpuTarget(Target):
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         config = {} if NO_OPTIONS.encode() in files[file] else _CONFIG_OF_EARLIER_FILES
         return checked(SessionEngine(open_session(file, files, "ORT_ENABLE_ALL", config)), file, files)
+
+
+def cancel_row_scales(builder: Builder, node: Node) -> Node | None:
+    """`linear(x / s) * s` is `linear(x)`, for a positive `s` in each row of a layer that stayed float.
+
+    A search gives tokens their scales before it chooses the precisions, so this runs on the quantized graph.
+    """
+    match node:
+        case Node(Mul(), (Node(Linear(), (Node(Div(), (x, divisor)) as unit, weight, bias)) as layer, scale)):
+            positive = isinstance(scale.op, Clamp) and scale.op.low > 0
+            by_row = scale is divisor and scale.shape[-1] == 1 and x.shape == unit.shape
+            rounded = any(value.type.encoding for value in (unit, weight, layer, node))
+            if positive and by_row and not rounded and not bias.values.any():
+                return builder.add(layer.op, x, weight, bias)
+    return None
 
 
 def _with_kernels(built: Built, authors: Mapping[str, Node]) -> Built:

@@ -37,7 +37,11 @@ class EthosU(Tosa):
         Settings.of(self.device, options)
 
     def drops_unread_rows(self, options: Options) -> bool:
-        """Not where the SRAM is a cache: beside one-row layers, Vela's allocator can search for minutes and fail."""
+        """Not where the SRAM is a cache.
+
+        A last block of one row is not tiled, so the tiles before it are joined in SRAM, beside their largest tensor.
+        Vela budgets live bytes and not their packing, and its allocator then fails only after 99,999 tries.
+        """
         return not Settings.of(self.device, options).cached
 
     def build_part(self, part: Part, options: Options, trace: Trace) -> Built:

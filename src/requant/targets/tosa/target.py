@@ -20,7 +20,7 @@ from requant.targets.tosa.dialect import MAX_RANK
 from requant.targets.tosa.layout import Order, assign_layout
 from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.lower import lower, storage
-from requant.targets.tosa.lower.registry import LOWERINGS
+from requant.targets.tosa.lower.emitter import LOWERINGS
 from requant.targets.tosa.narrow_heads import merge_narrow_heads
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator

@@ -9,7 +9,7 @@ from requant.errors import Error, ToolError
 from requant.manifest import GraphFile, Manifest
 from requant.targets.ethos_u.deploy import c, pte, tflite
 from requant.targets.ethos_u.deploy.image import Image
-from requant.targets.ethos_u.stream import Placement, StreamError, StreamProgram
+from requant.targets.ethos_u.stream import StreamError
 from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
 from requant.targets.tosa.deserialize import deserialize
 
@@ -40,13 +40,9 @@ def export(format: str, manifest: Manifest, files: Mapping[str, bytes], name: st
 def _check_stream(image: Image) -> None:
     """For a folder from a release that did not check what Vela wrote."""
     graph = deserialize(image.tosa)
-    inputs, outputs = (
-        {x.name: Placement(x.offset, x.shape, x.dtype.itemsize) for x in side} for side in (image.inputs, image.outputs)
-    )
-    program = StreamProgram(image.commands, image.weights, image.arena_size, image.fast_arena_size, inputs, outputs)
     plain = {x.name for x in image.inputs if x.scale is None}
     try:
-        check_stream(graph, program, probe_inputs(graph, plain, image.first_call))
+        check_stream(graph, image.stream, probe_inputs(graph, plain, image.first_call))
     except StreamError as error:
         raise ToolError(
             f"This folder's command stream would give wrong results on a board. {error} "

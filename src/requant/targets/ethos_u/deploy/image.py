@@ -16,6 +16,7 @@ from safetensors.numpy import load
 from requant.errors import DataError
 from requant.manifest import Manifest, Port
 from requant.numerics.encoding import Array
+from requant.targets.ethos_u.stream import StreamProgram
 from requant.targets.ethos_u.vela import CACHE_LINE, Settings, settings_of
 
 # The numbers of the base addresses that a command stream refers to.
@@ -68,8 +69,7 @@ class Image:
     fast_arena_size: int
     example: Mapping[str, Array] = field(repr=False)  # One call's inputs, without the buffers.
     tosa: bytes = field(repr=False)
-    commands: bytes = field(repr=False)
-    weights: bytes = field(repr=False)
+    stream: StreamProgram
 
     @property
     def first_call(self) -> dict[str, Array]:
@@ -86,8 +86,8 @@ class Image:
     @classmethod
     def _read(cls, manifest: Manifest, files: Mapping[str, bytes]) -> Image:
         file = manifest.graphs[0].file
-        with np.load(io.BytesIO(files[file.removesuffix(".tosa") + "_vela.npz"])) as npz:
-            vela = dict(npz)
+        npz = files[file.removesuffix(".tosa") + "_vela.npz"]
+        vela = dict(np.load(io.BytesIO(npz)))
         regions = [int(vela["weight_region"]), int(vela["scratch_region"])]
         fast_region = int(vela["scratch_fast_region"]) if vela["scratch_fast_size"] else FAST_ARENA_REGION
         if [*regions, fast_region] != [WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION]:
@@ -115,8 +115,7 @@ class Image:
             whole_lines(int(vela["scratch_fast_size"])),
             load(files["example.safetensors"]),
             files[file],
-            vela["cmd_data"].tobytes(),
-            vela["weight_data"].tobytes(),
+            StreamProgram.from_npz(npz),
         )
 
 

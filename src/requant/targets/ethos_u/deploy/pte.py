@@ -36,8 +36,8 @@ def _payload(image: Image) -> bytes:
     """The blocks that the delegate's runtime reads: a 16-byte name, a length, 12 zero bytes, and padded data."""
     blocks = {
         "vela_bin_stream": b"",
-        "cmd_data": image.commands,
-        "weight_data": image.weights,
+        "cmd_data": image.stream.commands,
+        "weight_data": image.stream.weights,
         "scratch_size": struct.pack("<I", image.arena_size),
         "inputs": _places(image.inputs),
         "outputs": _places(image.outputs),

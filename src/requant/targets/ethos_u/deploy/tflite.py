@@ -26,8 +26,11 @@ _CONSTANT = -1  # In the memory plan.
 
 
 def write(image: Image) -> dict[str, bytes]:
-    file = Builder(len(image.commands) + len(image.weights) + 4096)
-    constants = {"ethos_u_command_stream": image.commands, "read_only": image.weights or bytes(_ALIGNMENT)}
+    file = Builder(len(image.stream.commands) + len(image.stream.weights) + 4096)
+    constants = {
+        "ethos_u_command_stream": image.stream.commands,
+        "read_only": image.stream.weights or bytes(_ALIGNMENT),
+    }
     arenas = {"scratch": (0, image.arena_size)}
     if image.fast_arena_size:
         arenas["scratch_fast"] = image.arena_size, image.fast_arena_size

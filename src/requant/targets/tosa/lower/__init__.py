@@ -19,8 +19,7 @@ from requant.targets.tosa.lower import (  # noqa: F401
     softmax,
     table,
 )
-from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.registry import LOWERINGS
+from requant.targets.tosa.lower.emitter import LOWERINGS, Emitter
 
 
 def storage(type: Type) -> DType:

@@ -13,8 +13,7 @@ from requant.numerics.encoding import Encoding
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8
-from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 
 
 @dataclass(frozen=True)

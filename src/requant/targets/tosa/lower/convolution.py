@@ -15,9 +15,8 @@ from requant.numerics.encoding import Array, Encoding
 from requant.ops import Window
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I32, I48
-from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 from requant.targets.tosa.lower.movement import strided
-from requant.targets.tosa.lower.registry import lowers
 
 MAX_STRIDE = 3
 MAX_KERNEL_AREA, MAX_KERNEL_HEIGHT = 4096, 64

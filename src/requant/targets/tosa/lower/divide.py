@@ -10,8 +10,7 @@ from requant.numerics.tables import HIGHEST, limit_steps, sample
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I16
 from requant.targets.tosa.lower import floating
-from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 from requant.targets.tosa.lower.rows import leading_zeros, power_of_two
 
 

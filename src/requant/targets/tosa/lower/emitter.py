@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from requant.ir import Builder, DType, Node, Stage
+from requant.ir import Builder, DType, Node, Op, Stage
 from requant.ir.types import with_size
 from requant.numerics.encoding import Encoding
 from requant.numerics.fixed_point import multiplier_and_shift
@@ -178,3 +180,30 @@ class Emitter(Builder):
         """As a concatenation: Vela folds a PAD of code 0 into the next layer, as if that were its zero point."""
         sides = [self.constant(np.full(with_size(x.shape, axis, n), code), dtype=x.dtype) for n in (before, after)]
         return self.concat([part for part in (sides[0], x, sides[1]) if part.shape[axis]], axis)
+
+
+# (emitter, node of the quantized graph, its operator, its lowered operands...) -> its codes, in the node's shape.
+# Reals are int8 or int16, booleans are int8 holding 0 or 1, and every plain integer is int32.
+Lower = TypeVar("Lower", bound=Callable[..., Node])
+
+# (node of the float graph, the width at which it works, chip) -> why it cannot run there.
+Limit = Callable[[Node, int, Chip], str | None]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """With the limit under which it works. Refusals and the table of operators come from these."""
+
+    lower: Callable[..., Node]
+    limit: Limit | None
+
+
+LOWERINGS: dict[type[Op], Lowering] = {}
+
+
+def lowers(*kinds: type[Op], limit: Limit | None = None) -> Callable[[Lower], Lower]:
+    def register(lower: Lower) -> Lower:
+        LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, limit)))
+        return lower
+
+    return register

@@ -11,8 +11,7 @@ from requant import ops
 from requant.ir import DType, Node
 from requant.targets.tosa.dialect import I8, I32
 from requant.targets.tosa.lower.arithmetic import Term, combine
-from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 
 _INT8_CODES = np.arange(-128, 128)
 _RELATIONS = {"eq": _INT8_CODES == 0, "gt": _INT8_CODES > 0, "ge": _INT8_CODES >= 0}

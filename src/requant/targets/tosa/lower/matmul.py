@@ -9,9 +9,8 @@ from requant.ir import Node
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8
-from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 from requant.targets.tosa.lower.movement import expanded
-from requant.targets.tosa.lower.registry import lowers
 
 _DEEPEST = 2**15  # So many products of two bytes fill an int32.
 

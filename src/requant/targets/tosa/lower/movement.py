@@ -12,8 +12,7 @@ from requant.ir.types import with_size
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I32
-from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 
 # Up to this many runs of constant indices, slices are cheaper than GATHER.
 _FEW_RUNS = 8

@@ -16,8 +16,7 @@ from requant.ir import Input, Node
 from requant.numerics.tables import CELL, HIGHEST, KNOTS
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower import floating
-from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 from requant.targets.tosa.lower.rows import (
     LARGEST_TOTAL,
     along_depth,

@@ -15,8 +15,7 @@ from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower.convolution import MAX_KERNEL_HEIGHT, Filter, convolve
-from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 
 _SMALLEST_POOLED_PLANE = 32
 _LONGEST_SUM = 2**14  # Of int16 codes, this many stay within 2**29.

@@ -17,10 +17,9 @@ from requant.numerics.encoding import Array
 from requant.numerics.tables import CELL, HIGHEST, LOWEST, tabulate
 from requant.targets.tosa.dialect import I16
 from requant.targets.tosa.lower import floating
-from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 from requant.targets.tosa.lower.logic import gate
 from requant.targets.tosa.lower.reduce import row_sums
-from requant.targets.tosa.lower.registry import lowers
 from requant.targets.tosa.lower.rows import along_depth, as_rows, difference, row_largest, row_total
 
 # One index of each table, in nats. At the lowest index both round to 0.

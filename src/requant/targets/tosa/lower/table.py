@@ -16,8 +16,7 @@ from requant.numerics.piecewise import CODES, Piece, Problem, Staircase, approxi
 from requant.numerics.tables import HIGHEST, LOWEST, ideal_codes, limit_steps, sample
 from requant.ops.pointwise import FUNCTIONS
 from requant.targets.tosa.dialect import I8, I16, I32
-from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.registry import lowers
+from requant.targets.tosa.lower.emitter import Emitter, lowers
 
 _BYTE_CODES = np.arange(-128, 128)
 _ROUNDINGS = "ceil", "floor", "round", "trunc"
