@@ -12,7 +12,7 @@ from requant.llm.rewrites import rewrite_for_accuracy
 from requant.llm.rows import as_rows
 from requant.llm.source import open_decoder
 from requant.ops import Pointwise, Scale, Softmax
-from tests.support.decoders import CONTEXT, compiled, decoder, float_graph, tokenizer, tokens, transformers
+from tests.support.decoders import CONTEXT, compiled, decoder, float_graph, settings, tokenizer, tokens, transformers
 
 ALL = ("residual rotation", "value rotation", "key equalization")
 SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
@@ -37,7 +37,7 @@ def test_a_family_equals_its_eager_self_with_its_rewrites(family):
     changes, rewrites = FAMILIES[family]
     model = open_decoder(decoder(family, **{"num_hidden_layers": 1} | changes), False)
     graph, layout = float_graph(model)
-    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], torch.device("cpu"), Trace(), integer_cache=True)
+    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], settings("tosa"), Trace())
 
     assert rewritten.applied == rewrites
     assert len(rewritten.notes) == len(ALL) - len(rewrites)
@@ -58,7 +58,7 @@ def test_the_rewrites_spread_outliers():
         model.model.layers[0].self_attn.q_proj.weight[[3, 15, 27, 39]] /= 10
         model.model.layers[0].self_attn.v_proj.weight[7] *= 100
     graph, layout = float_graph(open_decoder(model, False))
-    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], torch.device("cpu"), Trace(), integer_cache=True).graph
+    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], settings("tosa"), Trace()).graph
     before, after = (evaluate(x, layout.first_feed(tokens(layout.chunk))) for x in (graph, rewritten))
 
     for cached in layout.cache:

@@ -116,10 +116,9 @@ def compile_llm(
     layout = quantized.layout.model_copy(update={"stop_tokens": ends, "tokenizer": tuple(files)})
     with step("Building"):
         artifact = build(quantized.graph, layout, settings.target, settings.options, calibration[0], trace)
-    program = artifact.files
     saved = settings.recipe(quantized.kept, quantized.architecture)
     files |= {LAYOUT: json_bytes(layout.model_dump()), RECIPE: json_bytes(saved)}
-    llm = LanguageModel(Runner(manifest_of(artifact), files | program), layout)
+    llm = LanguageModel(Runner(manifest_of(artifact), files | artifact.files), layout)
 
     accuracy = Accuracy.of(
         (torch.tensor(passage), torch.from_numpy(eager_logits(decoder, passage)), llm.logits([passage])[0])
@@ -147,7 +146,7 @@ def compile_llm(
         "rewrites": quantized.rewrites,
         "layers_at_8_bits": quantized.kept,
         "cycles_per_token": _cycles(artifact, layout.chunk),
-        "files": {file: len(data) for file, data in sorted(program.items())},
+        "files": {file: len(data) for file, data in sorted(artifact.files.items())},
         "notes": tuple(dict.fromkeys(notes)),
         "warning": _warning(accuracy),
     }

@@ -1,4 +1,4 @@
-"""A compiled language model."""
+"""A compiled language model, and `load`, which tells its folder from any other program's."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from requant import api
+from requant.compiled import Compiled
 from requant.errors import DataError
 from requant.llm.layout import LAYOUT, LOGITS, Conversation, Layout
 from requant.llm.report import Report
@@ -20,7 +22,7 @@ from requant.llm.source import saved_tokenizer
 from requant.llm.texts import encode, encode_chat
 from requant.numerics.encoding import Array
 from requant.runtime.convert import from_file
-from requant.runtime.folder import PAGE, REPORT, json_bytes, parse, write_folder
+from requant.runtime.folder import PAGE, REPORT, json_bytes, parse, read_folder, read_manifest, write_folder
 from requant.runtime.formats import with_formats
 from requant.runtime.runner import Runner
 
@@ -34,15 +36,6 @@ class LanguageModel:
 
     def __init__(self, runner: Runner, layout: Layout) -> None:
         self._runner, self._layout = runner, layout
-
-    @classmethod
-    def _load(cls, folder: Path, runner: Runner) -> LanguageModel:
-        layout = parse(Layout, folder / LAYOUT, runner.files[LAYOUT])
-        if missing := [name for name in layout.tokenizer if name not in runner.files]:
-            raise DataError(f"{folder} is damaged: its manifest lacks {missing[0]}. Copy it again, or compile again.")
-        loaded = cls(runner, layout)
-        loaded.report = parse(Report, folder / REPORT, runner.files[REPORT])
-        return loaded
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -183,3 +176,17 @@ class LanguageModel:
                 given = whole
         if text[given:]:
             yield text[given:]
+
+
+def load(folder: str | os.PathLike[str]) -> Compiled | LanguageModel:
+    """Open a folder that `save` wrote. This runs no code from it, and reads nothing outside it."""
+    path = Path(folder)
+    if LAYOUT not in read_manifest(path).files:
+        return api.load(path)
+    manifest, files = read_folder(path)
+    layout = parse(Layout, path / LAYOUT, files[LAYOUT])
+    if missing := [name for name in layout.tokenizer if name not in files]:
+        raise DataError(f"{path} is damaged: its manifest lacks {missing[0]}. Copy it again, or compile again.")
+    loaded = LanguageModel(Runner(manifest, files), layout)
+    loaded.report = parse(Report, path / REPORT, files[REPORT])
+    return loaded

@@ -61,7 +61,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
         legal = trace.run(target.legalize, graph)
         _refuse_operators(decoder, legal, settings)
         check(legal, layout, decoder, passages[0])
-    rewritten = rewrite_for_accuracy(graph, layout, passages, settings.device, trace, integer_cache=bits is not None)
+    rewritten = rewrite_for_accuracy(graph, layout, passages, settings, trace)
     # Both names, to free the earlier weights.
     graph = legal = trace.run(target.legalize, trace.run(as_rows, rewritten.graph))
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from requant.ir import Graph
 from requant.ir.trace import Trace
 from requant.llm.export import agree, evaluate
@@ -14,6 +12,7 @@ from requant.llm.heads import equalize_keys, key_peaks, rotate_values
 from requant.llm.layout import LOGITS, Layout
 from requant.llm.resize import by_block
 from requant.llm.rotate import UnsuitedError, rotate_stream
+from requant.llm.settings import Settings
 from requant.llm.texts import Passage
 
 _KEY_PASSAGES = 2
@@ -27,20 +26,14 @@ class Rewritten:
 
 
 def rewrite_for_accuracy(
-    graph: Graph,
-    layout: Layout,
-    passages: Sequence[Passage],
-    device: torch.device,
-    trace: Trace,
-    *,
-    integer_cache: bool,
+    graph: Graph, layout: Layout, passages: Sequence[Passage], settings: Settings, trace: Trace
 ) -> Rewritten:
     rewrites: dict[str, Callable[[Graph], Graph]] = {
         "residual rotation": lambda graph: trace.run(rotate_stream, graph),
         "value rotation": lambda graph: trace.run(rotate_values, graph, layout),
     }
-    if integer_cache:
-        peaks = key_peaks(by_block(graph, layout, passages[:_KEY_PASSAGES], device), layout)
+    if settings.cache_bits is not None:
+        peaks = key_peaks(by_block(graph, layout, passages[:_KEY_PASSAGES], settings.device), layout)
         rewrites["key equalization"] = lambda graph: trace.run(equalize_keys, graph, layout, peaks)
     feed = layout.first_feed(passages[0][: layout.chunk])
     expected = evaluate(graph, feed)[LOGITS]
