@@ -9,8 +9,8 @@ import pytest
 from torch import nn
 
 import requant
-from requant.report.data import SearchPoint
 from requant.report.report import page
+from requant.search.result import SearchPoint
 from tests.support.small_models import cnn, draws
 
 MARKUP = "<img src=x onerror=alert(1)>"

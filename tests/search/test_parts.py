@@ -11,8 +11,8 @@ from requant.options import Options
 from requant.precision import Precision
 from requant.quantize.materialize import materialize
 from requant.recover.evaluator import Evaluator, Score
-from requant.search import names
 from requant.search.layers import NARROW, WIDE, Layers
+from requant.search.recipe import NamedPrecisions, names_of, written
 from requant.search.sensitivity import sensitivity
 from requant.targets.registry import find_target
 from tests.support.compiling import calibrated
@@ -54,12 +54,12 @@ def test_a_recipe_names_repeated_blocks_once_and_reads_back(seed):
     nodes = layers.open(graph)
 
     regular = {x: WIDE if x.source.module.endswith("down") and "3" not in x.source.module else NARROW for x in nodes}
-    assert names.written(nodes, regular) == {"*": "a8w8", "blocks.*.down": "a16w8", "blocks.3.down": "a8w8"}
+    assert written(nodes, regular) == {"*": "a8w8", "blocks.*.down": "a16w8", "blocks.3.down": "a8w8"}
     chooser = random.Random(seed)
     mixed = {node: chooser.choice([NARROW, WIDE, Precision(8, 5)]) for node in nodes}
     for precisions in (regular, mixed):
-        assert names.NamedPrecisions(layers, names.written(nodes, precisions)).of(graph).items() >= precisions.items()
+        assert NamedPrecisions(layers, written(nodes, precisions)).of(graph).items() >= precisions.items()
 
 
 def test_a_star_may_stand_for_the_first_number_alone():
-    assert {"blocks.*.mlp.*", "blocks.*.mlp.0", "blocks.3.mlp.0"} <= set(names.names_of("blocks.3.mlp.0"))
+    assert {"blocks.*.mlp.*", "blocks.*.mlp.0", "blocks.3.mlp.0"} <= set(names_of("blocks.3.mlp.0"))

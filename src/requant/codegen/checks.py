@@ -46,24 +46,20 @@ def check_model(graph: Graph, options: Options) -> None:
 
 def _check_names(graph: Graph, options: Options) -> None:
     tensors = {**graph.inputs, **graph.outputs}
+    fed_back = {state.input for state in graph.state}
+    if state := [name for name in options.inputs if name in fed_back]:
+        raise Error(f"inputs names {state[0]!r}, which is state: the program itself writes it. Leave it out.")
     fitting = {
-        "channels_last": ("rank-4", [name for name, node in tensors.items() if node.rank == 4]),
-        "quantized_io": ("float", [name for name, node in tensors.items() if node.is_real]),
+        "channels_last": ("rank-4 input or output", [name for name, node in tensors.items() if node.rank == 4]),
+        "quantized_io": ("float input or output", [name for name, node in tensors.items() if node.is_real]),
+        "inputs": ("float input", [name for name, x in graph.inputs.items() if x.is_real and name not in fed_back]),
     }
     for option, (kind, known) in fitting.items():
         names = getattr(options, option)
         for name in () if isinstance(names, bool) else names:
             if name not in known:
                 choices = f"Those are {', '.join(known)}." if known else "The model has none."
-                raise Error(f"{option} names {name!r}, which is not a {kind} input or output. {choices}")
-    fed_back = {state.input for state in graph.state}
-    known = [name for name, node in graph.inputs.items() if node.is_real and name not in fed_back]
-    for name in options.inputs:
-        if name in fed_back:
-            raise Error(f"inputs names {name!r}, which is state: the program itself writes it. Leave it out.")
-        if name not in known:
-            choices = f"Those are {', '.join(known)}." if known else "The model has none."
-            raise Error(f"inputs names {name!r}, which is not a float input. {choices}")
+                raise Error(f"{option} names {name!r}, which is not a {kind}. {choices}")
 
 
 def asked_precisions(graph: Graph, options: Options) -> dict[Node, Precision]:

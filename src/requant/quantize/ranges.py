@@ -119,13 +119,6 @@ def least_squared_error(statistics: Statistics, steps: int, *, clip: bool = True
     return float(lows[low, 0]), float(highs[0, high])
 
 
-def squared_error(statistics: Statistics, covered: Range, step: float) -> float:
-    """The mean squared error of rounding to `step` within `covered`."""
-    values, counts = statistics.histogram
-    clipping = (values - values.clip(*covered)) ** 2 @ counts
-    return float((clipping + _rounding_error(values, counts, np.array(step))) / counts.sum())
-
-
 def _rounding_error(values: Array, counts: Array, steps: Array) -> Array:
     """A value loses step^2 / 12 on average, or all of itself where that is less."""
     order = np.argsort(np.abs(values))

@@ -10,6 +10,7 @@ from requant.recover.tally import OutputAccuracy
 from requant.runtime.emulator import EmulatorResult
 from requant.runtime.tables import TablePlot
 from requant.runtime.validator import MetricResult
+from requant.search.result import SearchPoint
 from requant.targets.base import StreamCheck
 
 
@@ -41,12 +42,6 @@ class Layer(BaseModel, frozen=True):
     @property
     def title(self) -> str:
         return f"argument {self.node}" if self.kind == "Input" else self.module or f"{self.node} in forward"
-
-
-class SearchPoint(BaseModel, frozen=True):
-    cost: float
-    sqnr: float
-    label: str = ""
 
 
 class GraphCost(BaseModel, frozen=True):

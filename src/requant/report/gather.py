@@ -13,7 +13,7 @@ from requant.data.samples import Model
 from requant.ir import Convert, Graph, Node, Role
 from requant.manifest import Manifest
 from requant.options import Options
-from requant.quantize.sqnr import EXACT_DB, bounded
+from requant.quantize.sqnr import EXACT_DB
 from requant.recover.splits import Splits
 from requant.report.data import Facts, Layer
 from requant.report.layers import layers_of, outliers, worst_of
@@ -70,7 +70,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "emulator": emulator.result,
             "stream_check": StreamCheck.of(artifact.built),
             "techniques": result.decision.recipe.techniques,
-            "search": [{**vars(point), "sqnr": bounded(point.sqnr)} for point in result.curve],
+            "search": result.curve,
             "notes": list(dict.fromkeys(notes)),
             "worst_layers": worst_of(layers),
             "layers": layers,

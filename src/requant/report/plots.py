@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from requant.report.data import Histogram, SearchPoint
+from requant.report.data import Histogram
 from requant.runtime.tables import TablePlot
+from requant.search.result import SearchPoint
 
 
 @dataclass(frozen=True)

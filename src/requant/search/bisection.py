@@ -14,12 +14,13 @@ from requant.precision import Precision
 from requant.progress import step
 from requant.quantize.materialize import materialize
 from requant.quantize.plan import Calibrated, Precisions
+from requant.quantize.sqnr import bounded
 from requant.recover.evaluator import Evaluator
 from requant.recover.splits import Splits
 from requant.search.cost_model import CostModel
 from requant.search.greedy import GreedyOrder, Limits, Step, has_free_weights
 from requant.search.layers import NARROW, Choice, ChosenPrecisions, Layers
-from requant.search.result import Point
+from requant.search.result import SearchPoint
 from requant.search.sensitivity import sensitivity
 
 _NEAR_DB = 0.5  # Where the aim is out of reach, a program this near the best will do.
@@ -55,7 +56,7 @@ class Emulation:
         job: Job,
         exact: Calibrated,
         rounded: Callable[[Precisions], Calibrated],
-        cost_model: Callable[[], tuple[CostModel, float]],
+        cost_model: Callable[[], CostModel],
         widths: Sequence[int],
     ) -> None:
         self._job, self._exact, self._rounded, self._cost_model, self._widths = job, exact, rounded, cost_model, widths
@@ -68,13 +69,11 @@ class Emulation:
 
     @cached_property
     def order(self) -> GreedyOrder:
-        job, graph, of = self._job, self._exact.graph, ChosenPrecisions(self._job.layers, self.narrow)
+        job, pace, graph, of = self._job, self._pace, self._exact.graph, ChosenPrecisions(self._job.layers, self.narrow)
         with step("Ranking the layers"):
             plan = self._rounded(of).plan(of, job.layers.target.scheme)
-            noise = sensitivity(
-                graph, plan, materialize(plan), job.calibration.head(self._pace.ranked), self._pace.probes
-            )
-        return GreedyOrder(graph, job.layers, noise, self._widths, *self._cost_model())
+            noise = sensitivity(graph, plan, materialize(plan), job.calibration.head(pace.ranked), pace.probes)
+        return GreedyOrder(graph, job.layers, noise, self._widths, self._cost_model())
 
     def score(self, choice: Choice) -> tuple[float, ...]:
         """The SQNR, what other data can be expected to reach, and then `Score.weakest`."""
@@ -119,11 +118,11 @@ class Emulation:
             if not passes(top_of(steps)):
                 return found
 
-    def curve(self) -> list[Point]:
+    def curve(self) -> list[SearchPoint]:
         if "order" not in vars(self):
             return []
         choices = ((dict(zip(self.narrow, key, strict=True)), sqnr) for key, (sqnr, *_) in self._scores.items())
-        return [Point(round(self.order.cost(choice)), sqnr, f"Emulated, {summary(choice)}") for choice, sqnr in choices]
+        return [point("Emulated", choice, round(self.order.cost(choice)), sqnr) for choice, sqnr in choices]
 
 
 def choice_at(steps: Sequence[Step], index: int) -> Choice:
@@ -147,8 +146,6 @@ def bisect(steps: Sequence[Step], passes: Callable[[Choice], bool], tolerance: f
     return low, high
 
 
-def summary(choice: Choice) -> str:
-    return (
-        ", ".join(f"{count} at {name}" for name, count in Counter(map(str, choice.values())).most_common())
-        or "as given"
-    )
+def point(kind: str, choice: Choice, cost: float, sqnr: float) -> SearchPoint:
+    counts = ", ".join(f"{count} at {name}" for name, count in Counter(map(str, choice.values())).most_common())
+    return SearchPoint(cost=cost, sqnr=bounded(sqnr), label=f"{kind}, {counts or 'as given'}")

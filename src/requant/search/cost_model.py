@@ -26,6 +26,8 @@ _MACS_PER_BYTE = 64
 class CostModel:
     """The proxy."""
 
+    flash_cost = 0.0  # Of one byte.
+
     def __init__(self, scheme: Scheme) -> None:
         self._scheme = scheme
 
@@ -71,20 +73,23 @@ class Profile:
 class CycleModel(CostModel):
     """From builds at a8w8 and at a16w8, and at `thin_bits`-wide weights. Without the second, 16 bits cost double."""
 
-    def __init__(self, graph: Graph, narrow: Profile, wide: Profile | None, thin: Profile, thin_bits: int) -> None:
+    def __init__(
+        self, graph: Graph, narrow: Profile, wide: Profile | None, thin: Profile, thin_bits: int, flash_worth: float
+    ) -> None:
+        """`flash_worth` is that of all the flash, as a share of the cycles."""
+        self.flash_cost = flash_worth * sum(narrow.cycles.values()) / max(narrow.flash, 1)
         self._narrow, self._thin, self._thin_bits = narrow, thin, thin_bits
         wide_cycles = wide.cycles if wide else {name: 2 * cycles for name, cycles in narrow.cycles.items()}
-        extra = {node: max(wide_cycles.get(node.name, 0) - narrow.cycles.get(node.name, 0), 0) for node in graph.nodes}
+        self._extra = {x: max(wide_cycles.get(x.name, 0) - narrow.cycles.get(x.name, 0), 0) for x in graph.nodes}
         # A pass over a tensor, as a conversion is, costs about what the model's cheaper passes do for each element.
         rates = sorted(wide_cycles[x.name] / elements(x) for x in graph.operations if wide_cycles.get(x.name))
         self._rate = min(rates[len(rates) // 4], 3.0) if rates else 1.0
-        self._extra = extra
         self._moving: Counter[Node] = Counter()
         for node in reversed(graph.operations):
             if follows(node):
                 operands = [x for x in node.inputs if x.is_real and not x.is_constant]
                 for operand in operands:
-                    self._moving[operand] += (extra[node] + self._moving[node]) // len(operands)
+                    self._moving[operand] += (self._extra[node] + self._moving[node]) // len(operands)
         weights = sum(map(weight_count, graph.operations))
         saved = (narrow.flash - thin.flash) / (8 - thin_bits) if thin_bits < 8 else 0.0
         self._flash_per_bit = max(saved, 0.0) / max(weights, 1)

@@ -15,8 +15,7 @@ from requant.recover.improve import equalize_ranges, round_weights
 from requant.recover.splits import Splits
 from requant.recover.work import weight_count
 from requant.search.layers import NARROW, ChosenPrecisions, EqualizingPrecisions, Layers
-from requant.search.names import NamedPrecisions, idle, written
-from requant.search.recipe import Recipe
+from requant.search.recipe import NamedPrecisions, Recipe, idle, written
 
 EVALUATED = {"normal": 32, "thorough": 128}  # Samples.
 _REFITTED_WEIGHTS = 1 << 22  # Up to this many are rounded again on all the samples, once the techniques are chosen.

@@ -56,19 +56,13 @@ def footprint(node: Node) -> int:
 
 
 class GreedyOrder:
-    """`widths` are those that weights may have, ascending. A byte of flash costs `flash_cost`."""
+    """`widths` are those that weights may have, ascending."""
 
     def __init__(
-        self,
-        graph: Graph,
-        layers: Layers,
-        noise: Sensitivity,
-        widths: Sequence[int],
-        cost_model: CostModel,
-        flash_cost: float,
+        self, graph: Graph, layers: Layers, noise: Sensitivity, widths: Sequence[int], costs: CostModel
     ) -> None:
-        self._layers, self._cost_model, self._noise = layers, cost_model, noise
-        self._widths, self._flash_cost, self._scheme = widths, flash_cost, layers.target.scheme
+        self._layers, self._costs, self._noise = layers, costs, noise
+        self._widths, self._scheme = widths, layers.target.scheme
         self._start = dict(self._scheme.adjust(graph, layers.base(graph)))
         self._open = layers.open(graph)
         self._nodes = [node for node in graph.nodes if not (node.is_constant or follows(node))]
@@ -94,7 +88,7 @@ class GreedyOrder:
         """The first step is `choice` itself."""
         state = self._state(choice)
         cost, flash, _ = self._totals(state, self._nodes)
-        steps = [Step(choice, cost + self._flash_cost * flash)]
+        steps = [Step(choice, cost + self._costs.flash_cost * flash)]
         options = list(self._changes(limits))
         near: dict[Node, list[int]] = defaultdict(list)
         for index, (members, _) in enumerate(options):
@@ -109,7 +103,7 @@ class GreedyOrder:
             state.update(changes)
             costlier, larger, noisier = (a - b for a, b in zip(self._totals(state, touched), before, strict=True))
             state.update(kept)
-            costlier += self._flash_cost * larger
+            costlier += self._costs.flash_cost * larger
             return (min(noisier, 0.0) / max(costlier, 1e-9), costlier), changes, costlier, larger
 
         queue = [(appraise(index)[0], index) for index in range(len(options))]
@@ -180,10 +174,8 @@ class GreedyOrder:
         for node in nodes:
             precision = state[node]
             if node.inputs:
-                cost += self._cost_model.layer(node, precision)
-                flash += self._cost_model.flash(node, precision.weights) - self._cost_model.flash(
-                    node, self._start[node].weights
-                )
+                cost += self._costs.layer(node, precision)
+                flash += self._costs.flash(node, precision.weights) - self._costs.flash(node, self._start[node].weights)
             if precision.weights:
                 noise += self._noise.weights.get(node.name, 0.0) * (127 / (2 ** (precision.weights - 1) - 1)) ** 2
             if precision.activations == 8:
@@ -195,8 +187,8 @@ class GreedyOrder:
                 ]
                 wanted = {bits for bits, _ in reads}
                 made = self._made_at(node, precision, wanted)
-                cost += self._cost_model.tensor(node, made)
-                cost += sum(self._cost_model.conversion(node, made, bits) for bits in wanted - {made})
+                cost += self._costs.tensor(node, made)
+                cost += sum(self._costs.conversion(node, made, bits) for bits in wanted - {made})
                 noise += sum(share for bits, share in reads if min(bits, made) == 8)
                 noise += self._returned.get(node, 0.0) if made == 8 else 0.0
         return cost, flash, noise

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pydantic import BaseModel
+
 from requant.budget import Budget, Figures
 from requant.codegen.build import Artifact
 from requant.data.dataset import Dataset
@@ -22,11 +24,10 @@ from requant.search.decision import Decision
 from requant.search.sensitivity import noise_by_layer, sensitivity
 
 
-@dataclass(frozen=True)
-class Point:
+class SearchPoint(BaseModel, frozen=True):
     cost: float
     sqnr: float
-    label: str
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Result:
     plan: Plan
     artifact: Artifact
     measurement: Measurement
-    curve: tuple[Point, ...] = ()  # The choices that a search tried.
+    curve: tuple[SearchPoint, ...] = ()  # The choices that a search tried.
 
     @property
     def figures(self) -> Figures:

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
 
 from requant.budget import AUTO_DB, Budget, Figures
 from requant.codegen.build import build
@@ -26,7 +25,7 @@ from requant.recover.evaluator import Evaluator
 from requant.recover.improve import equalize_ranges
 from requant.recover.splits import Splits
 from requant.recover.work import samples_within, weight_count
-from requant.search.bisection import PACES, Emulation, Job, bisect, summary, top_of
+from requant.search.bisection import PACES, Emulation, Job, bisect, point, top_of
 from requant.search.cost_model import CostModel, CycleModel, Profile
 from requant.search.decision import EVALUATED, Decision, Roundings
 from requant.search.greedy import GreedyOrder, Limits, footprint, has_free_weights
@@ -39,7 +38,7 @@ from requant.search.layers import (
     wide_modules,
     widenable,
 )
-from requant.search.result import Point, Result
+from requant.search.result import Result
 from requant.search.sensitivity import Sensitivity
 
 # Builds and measures a decision. What is not final is built quickly.
@@ -76,7 +75,7 @@ def cheapest(calibrated: Calibrated, layers: Layers, splits: Splits, realize: Re
 def _equalized(job: Job, calibrated: Calibrated) -> tuple[Calibrated, tuple[str, ...] | None]:
     """With the modules that were wide meanwhile."""
     scheme, effort = job.layers.target.scheme, job.layers.options.effort
-    rough = Emulation(job, calibrated, lambda _: calibrated, lambda: (CostModel(scheme), 0.0), (8,))
+    rough = Emulation(job, calibrated, lambda _: calibrated, lambda: CostModel(scheme), (8,))
     aim = job.budget.aim or AUTO_DB
     choice = rough.cheapest(aim - _RECOVERABLE_DB, -math.inf, rough.base, Limits(), tolerance=0.05)
     of = EqualizingPrecisions(job.layers, wide_modules(calibrated.graph, job.layers, choice))
@@ -90,7 +89,7 @@ class Search:
 
     def __init__(self, job: Job, exact: Calibrated, wide: tuple[str, ...] | None, realize: Realize) -> None:
         self._job, self._exact, self._wide, self._realize = job, exact, wide, realize
-        self._target, self._options = job.layers.target, job.layers.options
+        self._layers, self._target, self._options = job.layers, job.layers.target, job.layers.options
         self._profiles: dict[Precision, Profile] = {}
         self._limits = Limits()
         self._tried: Choice = {}  # The last that was built.
@@ -122,7 +121,7 @@ class Search:
         if budget.accurate(result.figures):
             result = self._plainer(result.figures) or result
         cost, sqnr = result.figures.cycles or self._proxy(), result.figures.sqnr
-        real = [] if sqnr is None else [Point(cost, sqnr, f"The program, {summary(self._tried)}")]
+        real = [] if sqnr is None else [point("The program", self._tried, cost, sqnr)]
         return replace(result, curve=(*emulation.curve(), *real))
 
     def _by_sqnr(self, base: Choice) -> Result:
@@ -189,22 +188,14 @@ class Search:
 
     def _plainer(self, found: Figures) -> Result | None:
         """Costs are estimates for a mix, but exact for one precision. Never be slower than one that would do."""
-        budget, kept = self._job.budget, self._tried
-        weakest = min(budget.weakest_aim, found.weakest)
-        for cycles, precision in sorted(
-            ((sum(x.cycles.values()), key) for key, x in self._profiles.items()), key=itemgetter(0)
-        ):
-            choice = self._uniform(precision)
-            if (
-                cycles >= (found.cycles or 0)
-                or choice == kept
-                or (precision.weights != 8 and not budget.binds_accuracy)
-            ):
+        budget, emulation, kept = self._job.budget, self._emulation, self._tried
+        aim, weakest = budget.aim, min(budget.weakest_aim, found.weakest)
+        cycles = {precision: sum(profile.cycles.values()) for precision, profile in self._profiles.items()}
+        for precision in sorted(cycles, key=cycles.__getitem__):
+            choice, allowed = self._uniform(precision), precision.weights == 8 or budget.binds_accuracy
+            if cycles[precision] >= (found.cycles or 0) or choice == kept or not allowed:
                 continue
-            emulation = self._emulation
-            if budget.aim is None or (
-                emulation.score(choice)[1] >= budget.aim and emulation.weakest(choice) >= weakest
-            ):
+            if aim is None or (emulation.score(choice)[1] >= aim and emulation.weakest(choice) >= weakest):
                 if precision == NARROW and budget.min_sqnr is not None and budget.max_drop is None:
                     only_weights = replace(self._limits, elements=0)
                     choice = emulation.cheapest(budget.min_sqnr, budget.weakest_aim, emulation.base, only_weights)
@@ -218,10 +209,8 @@ class Search:
         return None
 
     def _confirm(self, choice: Choice, *, final: bool) -> Result:
-        self._tried, of = choice, ChosenPrecisions(self._job.layers, choice)
-        return self._realize(
-            Decision.of(self._job.layers, of, self._exact, self._roundings.under(of), self._wide), final
-        )
+        self._tried, of = choice, ChosenPrecisions(self._layers, choice)
+        return self._realize(Decision.of(self._layers, of, self._exact, self._roundings.under(of), self._wide), final)
 
     def _narrow_the_largest(self) -> bool:
         """Keep the largest of the wide layers narrow from now on. False if none is wide."""
@@ -253,26 +242,25 @@ class Search:
         if self._target.estimates_cycles:
             return binding or self._short_of_flash()
         # Beside floats, 4 bits are slower than 8.
-        return binding and not self._job.layers.has_floats and self._target.scheme.weight_codes(4, 8).bits < 8
+        return binding and not self._layers.has_floats and self._target.scheme.weight_codes(4, 8).bits < 8
 
     def _short_of_flash(self) -> bool:
         limit = self._job.budget.max_flash
         return limit is not None and self._profile(NARROW).flash > 0.98 * limit
 
-    def _cost_model(self) -> tuple[CostModel, float]:
+    def _cost_model(self) -> CostModel:
         if not self._target.estimates_cycles:
-            return CostModel(self._target.scheme), 0.0
+            return CostModel(self._target.scheme)
         narrow, wide = self._profile(NARROW), None
         with suppress(TooLargeError, ToolError):
             wide = self._profile(Precision(16, 8))
         thin = self._profile(Precision(8, self._widths[0]))
         worth = 1.0 if self._short_of_flash() else _FLASH_WORTH
-        cost_model = CycleModel(self._exact.graph, narrow, wide, thin, self._widths[0])
-        return cost_model, worth * sum(narrow.cycles.values()) / max(narrow.flash, 1)
+        return CycleModel(self._exact.graph, narrow, wide, thin, self._widths[0], worth)
 
     def _profile(self, precision: Precision) -> Profile:
         if precision not in self._profiles:
-            of = ChosenPrecisions(self._job.layers, self._uniform(precision))
+            of = ChosenPrecisions(self._layers, self._uniform(precision))
             candidate = self._roundings.under(of) if precision.weights != 8 else self._exact
             # A draft is built for its figures alone, and a wide one need not fit.
             changes = {"effort": "fast", "max_sram": self._options.max_sram if precision.activations == 8 else None}
@@ -284,11 +272,9 @@ class Search:
         if precision.activations == 8:
             able = set(filter(has_free_weights, self._open))
         else:
-            able = set(widenable(self._exact.graph, self._job.layers))
-        return {x.name: self._job.layers.accepted(x, precision) if x in able else NARROW for x in self._open}
+            able = set(widenable(self._exact.graph, self._layers))
+        return {x.name: self._layers.accepted(x, precision) if x in able else NARROW for x in self._open}
 
     def _proxy(self) -> float:
-        order = GreedyOrder(
-            self._exact.graph, self._job.layers, Sensitivity(), (8,), CostModel(self._target.scheme), 0.0
-        )
+        order = GreedyOrder(self._exact.graph, self._layers, Sensitivity(), (8,), CostModel(self._target.scheme))
         return round(order.cost(self._tried))
