@@ -41,3 +41,12 @@ def test_a_float_model_that_gives_nan_is_refused(at):
     samples = [-x if index == at else x for index, x in enumerate(samples)]
     with pytest.raises(requant.Error, match="float model gives NaN in output"):
         requant.compile(model, samples, "tosa", evaluation=evaluation)
+
+
+def test_calibration_samples_are_scored_from_all_over_the_data():
+    """Only the later half is beyond what the input's pinned encoding holds."""
+    samples = [x * (0.2 if index < 64 else 1.0) for index, x in enumerate(draws(128, 1, 6))]
+    pinned = {"input": requant.Input(scale=1 / 128)}
+    with pytest.warns(requant.AccuracyWarning, match="far from the float model"):
+        report = requant.compile(linear(), samples, "tosa", effort="fast", inputs=pinned).report
+    assert report.samples == 32

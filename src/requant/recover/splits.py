@@ -41,7 +41,7 @@ class Splits:
             return cls(graph, samples, evaluation, "calibration" if evaluation is samples else "evaluation", evaluation)
         if not options.searches or (shares := samples.split()) is None:
             affordable = samples_within(graph, _SCORED_WORK // 2 if options.effort == "fast" else _SCORED_WORK)
-            scored = samples.head(min(max(affordable, _FEWEST_SCORED), _MOST_SCORED))
+            scored = samples.spread(min(max(affordable, _FEWEST_SCORED), _MOST_SCORED))
             return cls(graph, samples, scored, "calibration", samples)
         try:  # Here a refusal can still give the sample's own number.
             samples.check_finite()
