@@ -7,6 +7,7 @@ from torch import nn
 
 import requant
 from requant import pipeline
+from requant.runtime.integer_model import IntegerModel
 from requant.search import decision, search
 from requant.targets.registry import find_target
 from tests.support.small_models import draws, module, seeded, sqnr
@@ -185,7 +186,7 @@ def test_a_bad_sample_keeps_its_number_though_some_are_held_out():
 
 def test_ctrl_c_is_not_swallowed():
     def metric(run):
-        if isinstance(run, requant.Compiled):
+        if isinstance(run, IntegerModel):
             raise KeyboardInterrupt
         return 1.0
 
@@ -307,7 +308,7 @@ def test_a_recipes_budget_binds():
     with pytest.raises(requant.Error, match=r"max_drop=0\.5, which needs its metric"):
         requant.compile(bulky(), SAMPLES, recipe=recipe)
     with pytest.raises(requant.Error, match=r"lowers the metric by 1, and max_drop is 0\.5"):
-        requant.compile(bulky(), SAMPLES, recipe=recipe, metric=lambda run: not isinstance(run, requant.Compiled))
+        requant.compile(bulky(), SAMPLES, recipe=recipe, metric=lambda run: not isinstance(run, IntegerModel))
 
 
 @pytest.mark.parametrize(
