@@ -41,6 +41,7 @@ class Call:
     name: str  # Without overload, and without the marks of in-place and copying variants.
     node: fx.Node
     sizes: Sizes
+    arguments: dict[str, Any]  # All of them, by their names in the schema.
 
     @property
     def example(self) -> Tensor:
@@ -67,12 +68,8 @@ class Call:
 def bound_arguments(node: fx.Node) -> dict[str, Any]:
     """An operator's arguments by name, in the schema's order and with its defaults."""
     assert isinstance(node.target, OpOverload)
-    return {
-        argument.name: node.args[index]
-        if index < len(node.args)
-        else node.kwargs.get(argument.name, argument.default_value)
-        for index, argument in enumerate(node.target._schema.arguments)
-    }
+    defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 @cache

@@ -197,7 +197,7 @@ class Translator:
                 return self._cond(*arguments, source=source)
             self._builder.at(name, source)
             return python_arithmetic(self._builder, node.target, arguments)
-        arguments = self.value(fx.node.map_arg(list(bound_arguments(node).values()), read), source)
+        named = {key: self.value(fx.node.map_arg(x, read), source) for key, x in bound_arguments(node).items()}
         examples = _flat([node.meta.get("val"), *(operand.meta.get("val") for operand in node.all_input_nodes)])
         table = COMPLEX_CONVERTERS if any(isinstance(x, Tensor) and x.is_complex() for x in examples) else CONVERTERS
         names = operator_names(node.target)
@@ -205,7 +205,7 @@ class Translator:
         if converter is None:
             return NotImplemented
         self._builder.at(name, source)
-        return Call(self._builder, names[-1], node, self._sizes).run(converter, *arguments)
+        return Call(self._builder, names[-1], node, self._sizes, named).run(converter, *named.values())
 
     def _cond(self, condition: Any, *branches: Any, source: Source) -> Any:
         if_true, if_false, operands = branches

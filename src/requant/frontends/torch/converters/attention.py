@@ -13,10 +13,6 @@ from requant.frontends.value import Value, arange, number_in
 from requant.ir import DType
 
 
-def attend(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: Any = None) -> Value:
-    return matmul(_weights(q, _for_each_head(k, q), mask, causal, scale), _for_each_head(v, q))
-
-
 def _for_each_head(x: Value, q: Value) -> Value:
     """Keys or values that groups of query heads share, repeated for each."""
     if min(x.rank, q.rank) < 3 or 1 in (x.shape[-3], q.shape[-3]):
@@ -40,16 +36,13 @@ def _weights(q: Value, k: Value, mask: Value | None, causal: bool = False, scale
     return scores.apply(ops.Softmax(scores.rank - 1), keep.with_rank(scores.rank).agreeing(scores.shape))
 
 
-@converts("scaled_dot_product_attention")
-def attention(
-    call: Call, q: Value, k: Value, v: Value, mask: Value | None, _: float, causal: bool, scale: Any
-) -> Value:
-    return attend(q, k, v, mask, causal, scale)
+@converts("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu")
+def attention(call: Call, q: Value, k: Value, v: Value) -> Any:
+    def attend() -> Value:
+        mask, causal, scale = (call.arguments[name] for name in ("attn_mask", "is_causal", "scale"))
+        return matmul(_weights(q, _for_each_head(k, q), mask, causal, scale), _for_each_head(v, q))
 
-
-@converts("_scaled_dot_product_flash_attention_for_cpu")
-def flash_attention(call: Call, q: Value, k: Value, v: Value, _: float, causal: bool, mask: Value, scale: Any) -> Any:
-    return with_statistics(call, lambda: attend(q, k, v, mask, causal, scale))
+    return with_statistics(call, attend)
 
 
 def _multi_head(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional
 
 from requant import ops
 from requant.frontends.products import along, matmul
-from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, bound_arguments, converts
+from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, converts
 from requant.frontends.torch.converters.movement import padded
 from requant.frontends.torch.decompose import operator_names
 from requant.frontends.value import NoCounterpartError, Value, concat, stack
@@ -71,7 +72,7 @@ def _product(call: Call, x: Any, y: Any, times: Callable[[Any, Any], Value] = Va
     "flip roll repeat index index_select gather sum mean cumsum neg pad constant_pad_nd cat concat stack copy "
     "slice_scatter select_scatter where masked_fill zeros zeros_like new_zeros split split_with_sizes chunk unbind"
 )
-def each_part(call: Call, *arguments: Any) -> Any:
+def each_part(call: Call) -> Any:
     """Operators that treat the real and the imaginary part alike."""
     assert isinstance(call.node.target, torch._ops.OpOverload)
     converter = next(CONVERTERS[name] for name in operator_names(call.node.target) if name in CONVERTERS)
@@ -84,8 +85,9 @@ def each_part(call: Call, *arguments: Any) -> Any:
             return getattr(argument, name)
         return getattr(_pair(call, argument), name) if is_data else argument
 
-    keys = list(bound_arguments(call.node))
-    real, imag = (call.run(converter, *map(partial(part, name), keys, arguments)) for name in ("real", "imag"))
+    real, imag = (
+        call.run(converter, *starmap(partial(part, name), call.arguments.items())) for name in ("real", "imag")
+    )
     if isinstance(real, list):
         return [lambda a=a, b=b: Complex(a(), b()) for a, b in zip(real, imag, strict=True)]
     return Complex(real, imag)
@@ -194,23 +196,23 @@ def inverse_real_transform(call: Call, x: Complex, axes: Sequence[int], norm: in
     return along(concat([x.real, x.imag], last), last, _inverse_basis(x.real.fixed(last), size, norm))
 
 
-def _framing(call: Call, arguments: Sequence[Any]) -> tuple[dict[str, Any], int, int, Tensor]:
-    """A short-time transform's arguments by name, its frame size, its hop, and its window at the frame's size."""
-    named = dict(zip(bound_arguments(call.node), arguments, strict=True))
+def _framing(call: Call) -> tuple[int, int, Tensor]:
+    """A short-time transform's frame size, its hop, and its window at the frame's size."""
+    named = call.arguments
     size = named["n_fft"]
     if isinstance(named["window"], Complex) or named.get("align_to_window"):
         raise NoCounterpartError("it takes a real window, centred in its frame")
     window = torch.ones(named["win_length"] or size) if named["window"] is None else named["window"].tensor
     missing = size - len(window)
     window = functional.pad(window.double(), (missing // 2, missing - missing // 2))
-    return named, size, named["hop_length"] or size // 4, window
+    return size, named["hop_length"] or size // 4, window
 
 
 @converts("stft")
 @complex_converts("stft")
-def stft(call: Call, *arguments: Any) -> Any:
+def stft(call: Call) -> Any:
     """A convolution over blocks of one hop, whose samples are the channels: its stride is 1 and its kernel short."""
-    named, size, hop, window = _framing(call, arguments)
+    named, (size, hop, window) = call.arguments, _framing(call)
     if isinstance(named["self"], Complex):
         raise NoCounterpartError("it takes a real signal")
     x = named["self"].with_rank(2)
@@ -232,9 +234,9 @@ def stft(call: Call, *arguments: Any) -> Any:
 
 
 @complex_converts("istft")
-def istft(call: Call, *arguments: Any) -> Value:
+def istft(call: Call) -> Value:
     """A transposed convolution overlaps and adds the frames; the overlap of the squared windows is divided out."""
-    named, size, hop, window = _framing(call, arguments)
+    named, (size, hop, window) = call.arguments, _framing(call)
     if named["return_complex"]:
         raise NoCounterpartError("it gives a real signal")
     bins = size // 2 + 1

@@ -29,37 +29,14 @@ def sweeps(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) -> 
     return result
 
 
-@converts("convolution _convolution")
-def convolution(
-    call: Call,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    _: Any,
-    groups: int,
-) -> Value:
-    axes = sweeps(weight.rank - 2, weight.shape[2:], stride, padding, dilation)
+@converts("convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+def convolution(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+    named = call.arguments
+    axes = sweeps(weight.rank - 2, weight.shape[2:], named["stride"], named["padding"], named["dilation"])
     x = x.with_rank(weight.rank)
-    if transposed:
-        return convolve_transposed(x, weight, bias, axes, groups, call.shape[-len(axes) :])
-    return convolve(x, weight, bias, axes, groups)
-
-
-@converts("conv1d conv2d conv3d")
-def conv(
-    call: Call, x: Value, weight: Value, bias: Value, stride: Any, padding: Any, dilation: Any, groups: int
-) -> Value:
-    return convolution(call, x, weight, bias, stride, padding, dilation, False, 0, groups)
-
-
-@converts("conv_transpose1d conv_transpose2d conv_transpose3d")
-def conv_transpose(call: Call, x: Value, weight: Value, bias: Value, *geometry: Any) -> Value:
-    stride, padding, extra, groups, dilation = geometry
-    return convolution(call, x, weight, bias, stride, padding, dilation, True, extra, groups)
+    if "transpose" in call.name or named.get("transposed"):
+        return convolve_transposed(x, weight, bias, axes, named["groups"], call.shape[-len(axes) :])
+    return convolve(x, weight, bias, axes, named["groups"])
 
 
 @converts("im2col")

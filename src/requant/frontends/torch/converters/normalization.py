@@ -11,7 +11,7 @@ import torch
 from requant import ops
 from requant.errors import DataError
 from requant.frontends.products import affine
-from requant.frontends.torch.call import Call, bound_arguments, converts
+from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.movement import repeated
 from requant.frontends.torch.source import source_of
 from requant.frontends.value import NoCounterpartError, Value
@@ -54,7 +54,7 @@ def _with_running_statistics(
     "_native_batch_norm_legit_functional _batch_norm_no_update instance_norm"
 )
 def batch_norm(call: Call, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> Any:
-    epsilon = bound_arguments(call.node)["eps"]
+    epsilon = call.arguments["eps"]
     if isinstance(rest[0], Value):
         mean, variance = rest[:2]
         y = with_statistics(call, lambda: _with_running_statistics(call, x, weight, bias, mean, variance, epsilon))

@@ -49,13 +49,12 @@ def max_pool(call: Call, x: Value, kernel: Any, stride: Any, padding: Any, dilat
 
 
 @converts("avg_pool1d avg_pool2d avg_pool3d")
-def avg_pool(call: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil_mode: bool, *counting: Any) -> Value:
-    counts_padding = counting[0]
-    divisor: int | None = counting[1] if len(counting) > 1 else None
+def avg_pool(call: Call, x: Value, kernel: Any, stride: Any, padding: Any, ceil_mode: bool) -> Value:
+    counts_padding = call.arguments["count_include_pad"]
     stated = sweeps(_rank(call), kernel, stride or kernel, padding, 1)
     axes = _overhung(call, x, stated, ceil_mode)
-    if divisor:
-        return pool(x, axes, ops.AvgPool) * (math.prod(axis.kernel for axis in axes) / divisor)
+    if divisor := call.arguments.get("divisor_override"):
+        return pool(x, axes, ops.AvgPool) * (math.prod(axis.kernel for axis in axes) / int(divisor))
     if counts_padding and axes != stated:
         # The stated padding counts and the overhang does not, so only the overhang stays in the window.
         x = x.pad({index: (axis.before, axis.after) for index, axis in enumerate(stated, -len(axes))})

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from requant import ops
 from requant.errors import DataError
-from requant.frontends.torch.call import Call, bound_arguments, converts
+from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.weights import is_packed
 from requant.frontends.value import NoCounterpartError, Value, dtype_of, lift
 from requant.ir import Builder, DType, Node, Type
@@ -50,10 +50,9 @@ def _encoding(codes: Codes, scales: Tensor, zeros: Tensor | None, shape: Any, bl
     return Encoding(codes, scale_array[np.ix_(*others)], zero_array[np.ix_(*others)], axis, block[axis])
 
 
-def _stated(call: Call, arguments: Sequence[Any]) -> Encoding | None:
+def _stated(call: Call, x: Value) -> Encoding | None:
     """The encoding that a quantize or dequantize operator names, or None if that is chosen at run time."""
-    named = dict(zip(bound_arguments(call.node), arguments, strict=True))
-    x = arguments[0]
+    named = call.arguments
     scales, zeros = (named.get(name, named.get(f"{name}s")) for name in ("scale", "zero_point"))
     if any(isinstance(value, Value) and not value.is_constant for value in (scales, zeros)):
         return None
@@ -102,9 +101,8 @@ def _real_source(codes: Node, encoding: Encoding) -> Node | None:
 
 
 @converts(" ".join(f"quantized_decomposed::quantize_{form}" for form in _FORMS) + " torchao::quantize_affine")
-def quantize(call: Call, *arguments: Any) -> Value:
-    x: Value = arguments[0]
-    encoding = _stated(call, arguments)
+def quantize(call: Call, x: Value) -> Value:
+    encoding = _stated(call, x)
     if encoding is None:
         # It stands only until its dequantize, which reads through it.
         reason = "its scale is chosen at run time, and its integers are read"
@@ -116,9 +114,8 @@ def quantize(call: Call, *arguments: Any) -> Value:
 
 
 @converts(" ".join(f"quantized_decomposed::dequantize_{form}" for form in _FORMS) + " torchao::dequantize_affine")
-def dequantize(call: Call, *arguments: Any) -> Value:
-    codes = arguments[0]
-    encoding = _stated(call, arguments)
+def dequantize(call: Call, codes: Value) -> Value:
+    encoding = _stated(call, codes)
     if encoding is None:
         if not isinstance(codes.node.op, ops.Opaque) or "::quantize" not in codes.node.op.name:
             raise NoCounterpartError("its scale is chosen at run time")
@@ -144,11 +141,11 @@ def dequantize(call: Call, *arguments: Any) -> Value:
 @converts(
     "fake_quantize_per_tensor_affine fake_quantize_per_channel_affine quantized_decomposed::fake_quant_per_channel"
 )
-def fake_quantize(call: Call, *arguments: Any) -> Value:
-    encoding = _stated(call, arguments)
+def fake_quantize(call: Call, x: Value) -> Value:
+    encoding = _stated(call, x)
     if encoding is None:
         raise NoCounterpartError("its scale is chosen at run time")
-    return _pinned(arguments[0], encoding)
+    return _pinned(x, encoding)
 
 
 converts("quantized_decomposed::convert_element_type")(lambda call, x: x)

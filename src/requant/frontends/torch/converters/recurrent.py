@@ -23,23 +23,18 @@ class _Cell:
     hidden_bias: Value | None = None
     projection: Value | None = None
 
-    def _gate(self, tensor: Value | None, index: int) -> Any:
-        size = self.input_weight.fixed(0) // _GATES[self.kind]
-        return None if tensor is None else tensor.slice(0, index * size, (index + 1) * size)
+    def _gates(self, x: Value, weight: Value, bias: Value | None) -> list[Value]:
+        size = weight.fixed(0) // _GATES[self.kind]
+        rows = [(start, start + size) for start in range(0, weight.fixed(0), size)]
+        return [linear(x, weight.slice(0, *ends), None if bias is None else bias.slice(0, *ends)) for ends in rows]
 
     def project(self, x: Value) -> list[Value]:
         """Each gate's share of the input, for all steps at once."""
-        return [
-            linear(x, self._gate(self.input_weight, index), self._gate(self.input_bias, index))
-            for index in range(_GATES[self.kind])
-        ]
+        return self._gates(x, self.input_weight, self.input_bias)
 
     def step(self, inputs: Sequence[Value], state: Sequence[Value]) -> list[Value]:
         hidden = state[0]
-        fed_back = [
-            linear(hidden, self._gate(self.hidden_weight, index), self._gate(self.hidden_bias, index))
-            for index in range(len(inputs))
-        ]
+        fed_back = self._gates(hidden, self.hidden_weight, self.hidden_bias)
         sums = [x + h for x, h in zip(inputs, fed_back, strict=True)]
         if self.kind == "lstm":
             admit, keep, show = (sums[index].function("sigmoid") for index in (0, 1, 3))

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from requant import ops
-from requant.frontends.torch.call import Call, bound_arguments, converts
+from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import Value, combine, stack
 from requant.ir import Dim, DType
 
 
 def _axes(call: Call, x: Value) -> list[int]:
     """The operator's `dim`, wherever its overload has it. None or none mean all."""
-    arguments = bound_arguments(call.node)
-    axes = arguments.get("dim", arguments.get("dims"))
+    axes = call.arguments.get("dim", call.arguments.get("dims"))
     return [axes] if isinstance(axes, int) else list(axes or range(x.rank))
 
 
@@ -56,8 +56,8 @@ def extreme_with_index(call: Call, x: Value, axis: int) -> Any:
 
 @converts("var std var_mean std_mean")
 def spread(call: Call, x: Value) -> Any:
-    axes, arguments = _axes(call, x), bound_arguments(call.node)
-    correction = arguments.get("correction", arguments.get("unbiased"))
+    axes = _axes(call, x)
+    correction = call.arguments.get("correction", call.arguments.get("unbiased"))
     correction = 1 if correction is None else correction
     mean, count = x.reduce(ops.Mean, axes), _count(x, axes)
 
@@ -83,11 +83,9 @@ def _length(x: Value, axes: Sequence[int], order: float | None) -> Value:
     x = x.function("abs")
     if math.isinf(order):
         return x.reduce(ops.Amax if order > 0 else ops.Amin, axes)
-    return (
-        x.reduce(ops.Sum, axes)
-        if order == 1
-        else x.function("pow", order).reduce(ops.Sum, axes).function("pow", 1 / order)
-    )
+    if order == 1:
+        return x.reduce(ops.Sum, axes)
+    return x.function("pow", order).reduce(ops.Sum, axes).function("pow", 1 / order)
 
 
 @converts("logsumexp special_logsumexp")
@@ -130,11 +128,10 @@ def _ordered(x: Value, axis: int, count: int | None, largest: bool) -> Any:
 def top(call: Call, x: Value, count: int, axis: int, largest: bool) -> Any:
     if count != 1:
         return _ordered(x, axis, count, largest)
-    return extreme_with_index(Call(call.builder, "max" if largest else "min", call.node, call.sizes), x, axis)
+    return extreme_with_index(replace(call, name="max" if largest else "min"), x, axis)
 
 
 @converts("sort argsort")
 def sort(call: Call, x: Value) -> Any:
-    arguments = bound_arguments(call.node)
-    results = _ordered(x, arguments["dim"], None, arguments["descending"])
+    results = _ordered(x, call.arguments["dim"], None, call.arguments["descending"])
     return results[1]() if call.name == "argsort" else results
