@@ -21,7 +21,7 @@ from requant.data.example import example_for
 from requant.data.files.dataset import Dataset
 from requant.data.files.fitting import Inputs, Slot, convert, reorder
 from requant.data.files.hub import Preprocessors
-from requant.data.files.reading import Reading, show_shape
+from requant.data.files.reading import Reading
 from requant.data.files.shapes import first_arrays, settle, slot_dtype
 from requant.data.files.source import Source
 from requant.errors import DataError
@@ -115,7 +115,7 @@ def open_job(
         settled = source and settle(source, inputs, try_call, shape)
         if settled and not inputs.slots:
             inputs = replace(settled, required=tuple(settled.slots))
-            found = ", ".join(f"{name} {slot.dtype}{show_shape(slot.shape)}" for name, slot in inputs.slots.items())
+            found = ", ".join(f"{name} {slot.dtype}{list(slot.shape)}" for name, slot in inputs.slots.items())
             click.echo(f"Inputs: {found}." + ("" if shape else " --shape sets others."), err=True)
         if not source or not settled:
             samples.append(None)

@@ -105,7 +105,7 @@ def _without_label(
         return args, []
 
     def runs(given: tuple[Any, ...]) -> bool:
-        return _trial(model, _in_model_dtypes(model, (given, {}), explicit=True)[0]) is not None
+        return _results(model, _in_model_dtypes(model, (given, {}), explicit=True)[0]) is not None
 
     if found == "label" or (not runs(args) and runs(args[:-1])):
         return args[:-1], [f"The last item of each sample was dropped as a label: it cannot be {parameter.name}."]
@@ -133,9 +133,9 @@ def _in_model_dtypes(model: nn.Module, call: Call, explicit: bool) -> tuple[Call
     call = pytree.tree_map_only((Tensor, np.ndarray), own, call)
     for kinds in _PIXELS, _IDS:
         widened = _widened(call, kinds, real)
-        if widened is None or (as_real := _trial(model, widened)) is None:
+        if widened is None or (as_real := _results(model, widened)) is None:
             continue
-        if (as_given := _trial(model, call)) is None:
+        if (as_given := _results(model, call)) is None:
             return widened, ["Integer samples were converted to float as they are, with no scaling."]
         if kinds is _PIXELS and not explicit and not all(map(_close, as_given, as_real)):
             raise DataError(
@@ -150,15 +150,15 @@ def _in_model_axes(model: nn.Module, call: Call) -> tuple[Call, list[str]]:
     first = next(leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor))
     unbatched = any(weight.ndim > first.ndim for weight in model.parameters())
     channels_last = first.ndim in (3, 4) and first.shape[-1] in _COLOURS and first.shape[-3] not in _COLOURS
-    if not (unbatched or channels_last) or _trial(model, call) is not None:
+    if not (unbatched or channels_last) or _results(model, call) is not None:
         return call, []
     batch = pytree.tree_map_only(Tensor, lambda x: x[None], call)
-    if _trial(model, batch) is not None:
+    if _results(model, batch) is not None:
         return batch, ["The samples were given a batch axis, which the model needs."]
     turned = pytree.tree_map_only(
         Tensor, lambda x: x.movedim(-1, 1) if x.ndim == 4 else x, batch if first.ndim == 3 else call
     )
-    if channels_last and _trial(model, turned) is not None:
+    if channels_last and _results(model, turned) is not None:
         raise DataError(
             f"The samples, {list(first.shape)}, have their channels last (NHWC), and the model takes NCHW. "
             "Pass x.movedim(-1, -3). channels_last=True makes the saved program take NHWC all the same."
@@ -174,7 +174,7 @@ def _widened(call: Call, kinds: tuple[torch.dtype, ...], real: torch.dtype) -> C
     return args, kwargs
 
 
-def _trial(model: nn.Module, call: Call) -> list[Tensor] | None:
+def _results(model: nn.Module, call: Call) -> list[Tensor] | None:
     """The tensors that a copy of the model returns, or None if it fails."""
     args, kwargs = copy.deepcopy(call)
     try:
@@ -193,12 +193,19 @@ def _close(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first.double(), second.double(), 1e-3, 1e-5, equal_nan=True)
 
 
+def program_parameters(program: ExportedProgram) -> list[str]:
+    """The names of the arguments that it was exported with: the positional ones, then the keywords."""
+    signature = program.module_call_graph[0].signature
+    assert signature is not None
+    args, kwargs = signature.in_spec.unflatten([None] * signature.in_spec.num_leaves)
+    positional = signature.forward_arg_names or [f"input_{index}" for index in range(len(args))]
+    return [*positional[: len(args)], *kwargs]
+
+
 def _like(program: ExportedProgram, exported: Call, sample: Any) -> Call:
     """The program's own inputs, with the sample's tensors in their places."""
     args, kwargs = exported
-    signature = program.module_call_graph[0].signature
-    positional = (signature and signature.forward_arg_names) or [f"input_{index}" for index in range(len(args))]
-    names = [*positional[: len(args)], *kwargs]
+    names = program_parameters(program)
     own = dict(zip(names, (*args, *kwargs.values()), strict=True))
     items = sample if isinstance(sample, tuple | list) else (sample,)
     by_name = isinstance(sample, Mapping) and any(name in sample for name in names)

@@ -18,17 +18,8 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.quantize.statistics import Statistics, passes_through
-from requant.recover.estimate import (
-    EIGHT_BITS,
-    LARGE_GAIN,
-    STRENGTHS,
-    Reader,
-    Steps,
-    best_option,
-    channel_ends,
-    room_to_grow,
-)
-from requant.recover.smooth import smoothable
+from requant.recover.estimate import LARGE_GAIN, STRENGTHS, Steps, best_option, channel_ends, room_to_grow
+from requant.recover.smooth import readers_of, smoothable
 from requant.simplify.axes import along, channel_axis
 from requant.simplify.channels import ChannelTrace, is_free_layer
 from requant.simplify.edit import per_input, times
@@ -70,11 +61,7 @@ def equalize(
     factors = np.ones(len(room))
     for sinks in _regions(trace):
         channels = {sink: trace.maps[sink.inputs[0]].channels for sink in sinks}
-        readers = [
-            Reader(sink, statistics[sink.inputs[0].name], *ends, (steps or {}).get(sink, EIGHT_BITS))
-            for sink in sinks
-            if (ends := channel_ends(statistics, sink.inputs[0]))
-        ]
+        readers = readers_of(sinks, statistics, steps)
         region = np.unique(np.concatenate(list(channels.values())))
         if not readers or (steps is None and 20 * math.log10(room[region].max()) < threshold):
             continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -43,11 +43,7 @@ def smooth(
     """
     copies: dict[str, tuple[Array, Array]] = {}
     for layers in _groups(graph, steps):
-        readers = [
-            Reader(layer, statistics[layer.inputs[0].name], *ends, (steps or {}).get(layer, EIGHT_BITS))
-            for layer in layers
-            if (ends := channel_ends(statistics, layer.inputs[0]))
-        ]
+        readers = readers_of(layers, statistics, steps)
         if len(readers) < len(layers):
             continue
         low, high = np.min([x.low for x in readers], 0), np.max([x.high for x in readers], 0)
@@ -70,6 +66,17 @@ def smooth(
         return remake(builder, layer, copy, weight, builder.constant(bias.data + response(layer, middle)))
 
     return rewrite(graph, read_copy) if copies else graph
+
+
+def readers_of(
+    layers: Iterable[Node], statistics: Mapping[str, Statistics], steps: Mapping[Node, Steps] | None
+) -> list[Reader]:
+    """Those of the layers whose operand's channels were watched."""
+    return [
+        Reader(layer, statistics[layer.inputs[0].name], *ends, (steps or {}).get(layer, EIGHT_BITS))
+        for layer in layers
+        if (ends := channel_ends(statistics, layer.inputs[0]))
+    ]
 
 
 def _groups(graph: Graph, chosen: Container[Node] | None) -> Iterator[list[Node]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from requant.data.arguments import role
 from requant.data.files.pictures import MODES, normalize
-from requant.data.files.reading import LABEL_NAMES, Reading, Record, show_shape
+from requant.data.files.reading import LABEL_NAMES, Reading, Record
 from requant.errors import DataError
 from requant.numerics.encoding import Array
 
@@ -50,9 +50,7 @@ class Inputs:
 def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Array], Array | None]:
     """The arrays by input name, and the labels."""
     arrays, labels = dict(record.arrays), record.labels
-    holds = (
-        f"{record.where} holds {', '.join(f'{key} {show_shape(a.shape)}' for key, a in arrays.items()) or 'nothing'}"
-    )
+    holds = f"{record.where} holds {', '.join(f'{key} {list(a.shape)}' for key, a in arrays.items()) or 'nothing'}"
     wanted = [reading.labels] if reading.labels else [name for name in LABEL_NAMES if name not in inputs.names]
     keys = {str(key).casefold(): key for key in arrays if key not in reading.columns}
     keys |= {f"arr_{key}": key for key in arrays if isinstance(key, int)}
@@ -95,7 +93,7 @@ def _ends_with_labels(arrays: Sequence[Array], inputs: Inputs, labelled: bool, w
     if (found := role(parameter, arrays[-1], arrays[0].shape)) == "unclear":
         names = [f"arr_{index}" for index in range(len(arrays))]
         raise DataError(
-            f"The last array of {where}, {show_shape(arrays[-1].shape)}, could be the labels or the model's "
+            f"The last array of {where}, {list(arrays[-1].shape)}, could be the labels or the model's "
             f"{parameter}. --columns {','.join(names[:-1])} leaves it out, and --columns {','.join(names)} passes it."
         )
     return found == "label"
@@ -114,12 +112,12 @@ def as_rows(array: Array, name: str, slot: Slot, reading: Reading, where: str) -
     if _fits(array.shape, slot.shape):
         if reading.layout is None and len(slot.shape) == 4 and slot.shape[1] == slot.shape[2] == slot.shape[3] > 1:
             warnings.warn(
-                f"The shape of {name}, {show_shape(slot.shape)}, reads as NCHW and as NHWC. The data is taken as NCHW; "
+                f"The shape of {name}, {list(slot.shape)}, reads as NCHW and as NHWC. The data is taken as NCHW; "
                 "--layout nchw or --layout nhwc settles it.",
                 stacklevel=1,
             )
         return array.reshape(-1, *slot.shape[1:])
-    problem = f"{where} has shape {show_shape(array.shape)}, and the model takes {name} as {show_shape(slot.shape)}."
+    problem = f"{where} has shape {list(array.shape)}, and the model takes {name} as {list(slot.shape)}."
     if reading.layout == "nhwc":
         raise DataError(f"{problem} That is after --layout nhwc moved the last axis.")
     if array.ndim >= 3 and _fits(np.moveaxis(array, -1, -3).shape, slot.shape):

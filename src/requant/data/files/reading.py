@@ -62,7 +62,3 @@ def first_line(error: BaseException) -> str:
 def folded(name: str) -> str:
     """For comparing names. macOS encodes a file's accents otherwise than a keyboard does."""
     return unicodedata.normalize("NFKC", name).casefold()
-
-
-def show_shape(shape: tuple[int, ...]) -> str:
-    return f"[{', '.join(map(str, shape))}]"

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from requant.data.files.fitting import Inputs, Slot, bind, reorder
-from requant.data.files.reading import first_line, show_shape
+from requant.data.files.reading import first_line
 from requant.data.files.source import Source
 from requant.errors import DataError
 from requant.numerics.encoding import Array
@@ -26,17 +26,18 @@ READINGS: tuple[Callable[[Shape], Shape], ...] = (
     lambda shape: (1, 1, *shape),
     lambda shape: shape,
 )
-Trial = Callable[[Mapping[str, Array]], object]  # Raises if the model cannot take these inputs.
+TryCall = Callable[[Mapping[str, Array]], object]  # Raises if the model cannot take these inputs.
 
 
 def first_arrays(source: Source, inputs: Inputs, channels: int = 3) -> tuple[dict[str, Array], str]:
     """The first record's arrays by input name, and where they are from."""
-    for record in source.records(inputs, channels):
+    for _, read in source.parts(inputs, channels):
+        record = read()
         return bind(record, inputs, source.array_reading)[0], record.where
     raise DataError(f"{source.path} holds no samples.")
 
 
-def settle(source: Source, inputs: Inputs, trial: Trial, shapes: Sequence[Shape] = ()) -> Inputs:
+def settle(source: Source, inputs: Inputs, try_call: TryCall, shapes: Sequence[Shape] = ()) -> Inputs:
     """`inputs` with a slot for each one that the data gives. `shapes` are the user's, in the inputs' order."""
     if inputs.slots:
         given, _ = first_arrays(source, inputs)
@@ -45,9 +46,9 @@ def settle(source: Source, inputs: Inputs, trial: Trial, shapes: Sequence[Shape]
     failures = []
     for slots, arrays, where in _candidates(source, inputs, shapes):
         try:
-            trial({name: np.resize(arrays[name][:1].astype(s.dtype), s.shape) for name, s in slots.items()})
+            try_call({name: np.resize(arrays[name][:1].astype(s.dtype), s.shape) for name, s in slots.items()})
         except Exception as error:
-            tried = ", ".join(f"{name} {show_shape(slot.shape)}" for name, slot in slots.items())
+            tried = ", ".join(f"{name} {list(slot.shape)}" for name, slot in slots.items())
             failures.append(f"The model does not run on {where}. With {tried} it fails: {first_line(error)}.")
         else:
             return replace(inputs, slots=slots)
@@ -85,10 +86,6 @@ def _candidates(
 
 def slot_dtype(array: Array, integer: str = "int64") -> str:
     """What a model is given for such an array. uint8 is pixels."""
-    return (
-        "bool"
-        if array.dtype == bool
-        else integer
-        if array.dtype.kind in "iu" and array.dtype != np.uint8
-        else "float32"
-    )
+    if array.dtype == bool:
+        return "bool"
+    return integer if array.dtype.kind in "iu" and array.dtype != np.uint8 else "float32"

@@ -15,7 +15,7 @@ from requant.data.files.fitting import Inputs, Slot
 from requant.data.files.hub import Preprocessors, Tokenizer
 from requant.data.files.labels import labels_from_file
 from requant.data.files.listing import Kind, check_no_annotations, data_files
-from requant.data.files.reading import LABEL_NAMES, Reading, Record, show_shape
+from requant.data.files.reading import LABEL_NAMES, Reading, Record
 from requant.errors import DataError
 from requant.numerics.encoding import Array
 
@@ -62,9 +62,6 @@ class Source:
     def array_reading(self) -> Reading:
         """What is left to do once the records are read."""
         return self.reading if self.kind == "arrays" else Reading()
-
-    def records(self, inputs: Inputs, channels: int = 3) -> Iterator[Record]:
-        return (read() for _, read in self.parts(inputs, channels))
 
     def parts(self, inputs: Inputs, channels: int = 3) -> Iterator[Part]:
         """`channels` is for pictures, while the model's shape is not known."""
@@ -119,7 +116,7 @@ class Source:
         size, last = None, slot is not None and slot.channel_axis == -1
         if slot is not None:
             if len(slot.shape) != 4 or slot.shape[slot.channel_axis] not in pictures.MODES:
-                raise DataError(f"{self.path} holds pictures, but the model takes {show_shape(slot.shape)}. Use .npy.")
+                raise DataError(f"{self.path} holds pictures, but the model takes {list(slot.shape)}. Use .npy.")
             channels, size = slot.shape[slot.channel_axis], slot.shape[1:3] if last else slot.shape[2:]
         picture = pictures.open_picture(file, channels)
         values = pictures.fitted(picture, size, self.reading.resize, str(file))

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from requant.data.example import program_parameters
 from requant.errors import DataError, Error
 from requant.frontends.torch.sizes import Sizes
 from requant.frontends.value import Value, dtype_of
@@ -47,15 +48,6 @@ def parameter_names(model: nn.Module | ExportedProgram, count: int) -> tuple[str
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             names.append(parameter.name)
     return tuple(names[:count])
-
-
-def program_parameters(program: ExportedProgram) -> list[str]:
-    """The names of the arguments that it was exported with: the positional ones, then the keywords."""
-    signature = program.module_call_graph[0].signature
-    assert signature is not None
-    args, kwargs = signature.in_spec.unflatten([None] * signature.in_spec.num_leaves)
-    positional = signature.forward_arg_names or [f"input_{index}" for index in range(len(args))]
-    return [*positional[: len(args)], *kwargs]
 
 
 def as_exported(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

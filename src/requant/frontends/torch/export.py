@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from torch.utils import _pytree as pytree
 from requant.errors import DataError, Error, UnsupportedError
 from requant.frontends.torch.archive import load_program
 from requant.frontends.torch.source import recording_helpers, users_line
-from requant.frontends.torch.stand_in import attribute, inference, run, stand_in, with_own
+from requant.frontends.torch.stand_in import inference, run, stand_in, with_own
 from requant.frontends.torch.weights import is_packed
 from requant.ir import Source
 from requant.ir.limits import check_call
@@ -98,7 +99,7 @@ def _remembers(model: nn.Module, args: Any, kwargs: Any, read: list[str]) -> boo
             path, _, last = name.rpartition(".")
             setattr(probe.get_submodule(path), last, buffer.clone())
         with torch.random.fork_rng(devices=[]):
-            seen = [attribute(probe, name) for name in read], run(probe, args, kwargs)
+            seen = [attrgetter(name)(probe) for name in read], run(probe, args, kwargs)
         return [leaf.double() for leaf in pytree.tree_leaves(seen) if isinstance(leaf, Tensor)]
 
     pairs = zip(observe(), observe(), strict=False)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 from unittest.mock import patch
@@ -18,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 def stand_in(model: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Module:
     """A copy in eval mode that shares the model's tensors, except those whose id has a replacement."""
-    attributes = list(_leaves(vars(module) for module in model.modules()))
+    attributes = list(flat(vars(module) for module in model.modules()))
     shared = {id(leaf): leaf for leaf in attributes if isinstance(leaf, Tensor)} | dict(replacements)
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -33,13 +34,8 @@ def stand_in(model: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Module:
 
 def with_own(model: nn.Module, names: Collection[str]) -> nn.Module:
     """A stand-in with its own copy of the named tensors."""
-    tensors = [attribute(model, name) for name in names]
+    tensors = [attrgetter(name)(model) for name in names]
     return stand_in(model, {id(t): copy.deepcopy(t) if t.is_leaf else t.detach().clone() for t in tensors})
-
-
-def attribute(model: nn.Module, name: str) -> Any:
-    path, _, last = name.rpartition(".")
-    return getattr(model.get_submodule(path), last)
 
 
 def run(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -69,9 +65,10 @@ def _as_stated(mask: Tensor | None, is_causal: bool | None = None, size: int | N
     return bool(is_causal)
 
 
-def _leaves(items: Iterable[Any]) -> Iterator[Any]:
+def flat(items: Iterable[Any]) -> Iterator[Any]:
+    """The items of nested dicts, lists and tuples, and of their subclasses, which pytree would not open."""
     for item in items:
         if isinstance(item, dict | list | tuple):
-            yield from _leaves(item.values() if isinstance(item, dict) else item)
+            yield from flat(item.values() if isinstance(item, dict) else item)
         else:
             yield item

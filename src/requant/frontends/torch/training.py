@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 
 import torch
 from torch import fx
@@ -15,7 +14,8 @@ _INFERENCE = {"train": False, "training": False, "use_input_stats": False, "drop
 
 
 def trains(module: fx.GraphModule) -> bool:
-    return any(_switches(node) for graph in _graphs(module) for node in graph.nodes)
+    graphs = (child.graph for child in module.modules() if isinstance(child, fx.GraphModule))
+    return any(_switches(node) for graph in graphs for node in graph.nodes)
 
 
 def for_inference(module: fx.GraphModule) -> fx.GraphModule:
@@ -42,10 +42,6 @@ def for_inference(module: fx.GraphModule) -> fx.GraphModule:
             result.graph.erase_node(node)
     result.recompile()
     return result
-
-
-def _graphs(module: fx.GraphModule) -> Iterator[fx.Graph]:
-    return (child.graph for child in module.modules() if isinstance(child, fx.GraphModule))
 
 
 def _switches(node: fx.Node) -> list[str]:

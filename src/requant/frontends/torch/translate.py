@@ -26,6 +26,7 @@ from requant.frontends.torch.converters import Complex, python_arithmetic, weigh
 from requant.frontends.torch.decompose import decomposition, is_random, operator_names
 from requant.frontends.torch.sizes import DataDependentError, Sizes
 from requant.frontends.torch.source import source_of
+from requant.frontends.torch.stand_in import flat
 from requant.frontends.torch.weights import is_packed
 from requant.frontends.value import NoCounterpartError, Value, dtype_of, lift
 from requant.ir import Builder, DType, Node, Source, Type
@@ -96,8 +97,8 @@ class Translator:
 
     def _call_or_carry(self, node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
         """One Opaque stands for each step from a shape that depends on data to a value of a fixed shape."""
-        leaves = _flat(map(read, node.all_input_nodes))
-        leaves = _flat([leaf.real, leaf.imag] if isinstance(leaf, Complex) else leaf for leaf in leaves)
+        leaves = flat(map(read, node.all_input_nodes))
+        leaves = flat([leaf.real, leaf.imag] if isinstance(leaf, Complex) else leaf for leaf in leaves)
         operands = [leaf.node for leaf in leaves if isinstance(leaf, Value)]
         cause = next((self._unsized[operand] for operand in operands if operand in self._unsized), node)
         if cause is node:
@@ -138,7 +139,7 @@ class Translator:
         if isinstance(node.target, HigherOrderOperator) and _short_name(node) in _WRAPPERS:
             body, *operands = args[_WRAPPERS[_short_name(node)] :]
             return self.run(body, operands)
-        if not any(map(_is_symbolic, _flat([args, list(kwargs.values())]))) and self._is_constant(node):
+        if not any(map(_is_symbolic, flat([args, kwargs]))) and self._is_constant(node):
             return self._evaluate(node, args, kwargs)
         stem = (
             self._decomposing[0][1] if self._decomposing else ".".join(filter(None, (source.module, _short_name(node))))
@@ -198,7 +199,7 @@ class Translator:
             self._builder.at(name, source)
             return python_arithmetic(self._builder, node.target, arguments)
         named = {key: self.value(fx.node.map_arg(x, read), source) for key, x in bound_arguments(node).items()}
-        examples = _flat([node.meta.get("val"), *(operand.meta.get("val") for operand in node.all_input_nodes)])
+        examples = flat([node.meta.get("val"), *(operand.meta.get("val") for operand in node.all_input_nodes)])
         table = COMPLEX_CONVERTERS if any(isinstance(x, Tensor) and x.is_complex() for x in examples) else CONVERTERS
         names = operator_names(node.target)
         converter = next((table[key] for key in names if key in table), None)
@@ -257,7 +258,7 @@ class Translator:
 
     def _bind(self, example: Any, result: Any) -> None:
         """Learn the sizes that PyTorch could not, because they depend on the data of constants."""
-        for traced, known in zip(_flat([example]), _flat([result]), strict=False):
+        for traced, known in zip(flat([example]), flat([result]), strict=False):
             if isinstance(traced, Tensor) and len(traced.shape) == len(known.shape):
                 for size, meaning in zip(traced.shape, known.shape, strict=True):
                     self._sizes.bind(size, meaning)
@@ -299,10 +300,6 @@ def _short_name(node: fx.Node) -> str:
 
 def _label(node: fx.Node) -> str:
     return str(getattr(node.target, "overloadpacket", _short_name(node)))
-
-
-def _flat(items: Iterable[Any]) -> list[Any]:
-    return [leaf for item in items for leaf in (_flat(item) if isinstance(item, list | tuple) else [item])]
 
 
 def _is_symbolic(operand: object) -> bool:
