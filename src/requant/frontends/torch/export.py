@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 import re
 import traceback
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
+from importlib.util import find_spec
 from io import StringIO
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from pickle import UnpicklingError
+from typing import Any, BinaryIO
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +26,6 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from requant.errors import DataError, Error, UnsupportedError
-from requant.frontends.torch.archive import load_program
 from requant.frontends.torch.source import recording_helpers, users_line
 from requant.frontends.torch.stand_in import inference, run, stand_in, with_own
 from requant.frontends.torch.weights import is_packed
@@ -31,6 +35,9 @@ from requant.ir.limits import check_call
 _HOW_TO_SAVE = "Pass the nn.Module, or save it with torch.export.save(torch.export.export(model, example), 'model.pt2')"
 _OTHER_FORMATS = {".onnx": "an ONNX model", ".tflite": "a TensorFlow Lite model", ".safetensors": "weights alone"}
 _ASSIGNED = re.compile(r"The tensor attributes? (.*) w(?:as|ere) assigned during export")
+_RESULT_MODULES = re.compile(r"\b(transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+))\.\w+Output")
+# PyTorch loads these with no restriction: compiled libraries, and objects that are no tensors.
+_CODE = re.compile(r"/aotinductor/|/(?:opaque|custom)_obj_", re.IGNORECASE)
 
 
 def open_model(model: object) -> nn.Module | ExportedProgram:
@@ -47,7 +54,7 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
         raise DataError(f"{path} holds {_OTHER_FORMATS[path.suffix.lower()]}; requant reads PyTorch. {_HOW_TO_SAVE}.")
     try:
         with path.open("rb") as file, _quietly():
-            return load_program(path, file)
+            return _load_program(path, file)
     except DataError:
         raise
     except OSError as error:
@@ -57,6 +64,40 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
             f"{path} is not a program that this PyTorch can load ({_summary(error)}). "
             f"A checkpoint from torch.save is not one. {_HOW_TO_SAVE}."
         ) from error
+
+
+def _load_program(path: Path, file: BinaryIO) -> ExportedProgram:
+    """A .pt2 file is checked against its checksums, and no pickled code in it is run."""
+    with zipfile.ZipFile(file) as archive:
+        if damaged := archive.testzip():
+            raise DataError(f"{path} is damaged: {damaged} in it fails its checksum. Copy or export it again.")
+        if any(map(_CODE.search, archive.namelist())):
+            raise _holds_code(path)
+        _import_definitions(archive)
+    file.seek(0)
+    try:
+        # This is the only switch that reaches the calls of torch.load inside.
+        with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="0"):
+            return torch.export.load(file)
+    except UnpicklingError as error:
+        raise _holds_code(path) from error
+
+
+def _holds_code(path: Path) -> DataError:
+    return DataError(
+        f"{path} holds pickled objects or compiled code, and loading those can run anything. If you trust the file, "
+        "open it with torch.export.load and pass the program, or a function that returns it."
+    )
+
+
+def _import_definitions(archive: zipfile.ZipFile) -> None:
+    """A program loads only once the operators, result classes and packed tensors that it names are defined."""
+    names = (name for name in archive.namelist() if "/models/" in name or name.endswith("_config.json"))
+    text = b"".join(map(archive.read, names)).decode()
+    modules = {"torch.ao.quantization.fx._decomposed", *_RESULT_MODULES.findall(text)}
+    packed = '"use_pickle": true' in text and find_spec("torchao") is not None
+    for module in sorted(modules | ({"torchao.quantization"} if packed or "torch.ops.torchao." in text else set())):
+        importlib.import_module(module)
 
 
 def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:
