@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -85,9 +84,8 @@ def each_part(call: Call) -> Any:
             return getattr(argument, name)
         return getattr(_pair(call, argument), name) if is_data else argument
 
-    real, imag = (
-        call.run(converter, *starmap(partial(part, name), call.arguments.items())) for name in ("real", "imag")
-    )
+    keys, arguments = call.arguments.keys(), call.arguments.values()
+    real, imag = (call.run(converter, *map(partial(part, name), keys, arguments)) for name in ("real", "imag"))
     if isinstance(real, list):
         return [lambda a=a, b=b: Complex(a(), b()) for a, b in zip(real, imag, strict=True)]
     return Complex(real, imag)
