@@ -204,3 +204,32 @@ def test_a_stack_or_a_data_set_gets_the_batch_axis_that_the_model_needs(form):
 def test_samples_with_their_channels_last_are_named(shape):
     with pytest.raises(requant.Error, match=r"NHWC.*movedim"):
         requant.compile(normalized_cnn(), draws(2, *shape), "tosa")
+
+
+class Masked(torch.nn.Module):
+    def forward(self, x, attention_mask=None, labels=None):
+        return x if attention_mask is None else x * attention_mask
+
+
+class MaskedWithOptions(Masked):
+    def forward(self, x, attention_mask=None, **options):
+        return super().forward(x, attention_mask)
+
+
+@pytest.mark.parametrize("model", [Masked(), MaskedWithOptions()])
+@pytest.mark.parametrize("key", ["attention_masks", "Attention_Mask", "attention-mask"])
+def test_a_key_that_nearly_names_a_missing_parameter_is_refused(model, key):
+    with pytest.raises(requant.Error, match=f"has {key}, .* lacks attention_mask,"):
+        requant.compile(model, [{"x": ROWS, key: ROWS}], target="cpu")
+
+
+def test_other_keys_are_dropped():
+    unrelated = dict.fromkeys(("x", "label", "idx", "special_tokens_mask"), ROWS)
+    assert list(example_for(Masked(), unrelated, explicit=False).kwargs) == ["x"]
+    both = dict.fromkeys(("x", "attention_mask", "attention_masks"), ROWS)
+    assert list(example_for(Masked(), both, explicit=False).kwargs) == ["x", "attention_mask"]
+
+
+def test_an_example_may_pass_any_key_to_kwargs():
+    sample = dict.fromkeys(("x", "attention_masks"), ROWS)
+    assert example_for(MaskedWithOptions(), sample, explicit=True).kwargs.keys() == sample.keys()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 _PIXELS = torch.uint8, torch.int8, torch.int16, torch.uint16
 _IDS = torch.int32, torch.int64
 _COLOURS = 1, 3, 4
+# A model takes these only to compute its loss, so a sample is right not to give them.
+_FOR_TRAINING = "label", "labels", "target", "targets"
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def example_for(model: nn.Module | ExportedProgram, sample: Any, *, explicit: bo
         follows = sample is not None and (explicit or bool(model.range_constraints))
         return Example(*(_like(model, exported, sample) if follows else exported))
     forward = inspect.signature(model.forward)
-    (args, kwargs), dropped = _arguments(forward, sample)
+    (args, kwargs), dropped = _arguments(forward, sample, explicit)
     if not explicit and not dropped:
         args, dropped = _without_label(model, forward, args)
     call, cast = _in_model_dtypes(model, (args, kwargs), explicit)
@@ -53,7 +56,18 @@ def example_for(model: nn.Module | ExportedProgram, sample: Any, *, explicit: bo
     return Example(*call, positions, (*dropped, *cast, *stacked))
 
 
-def _arguments(forward: inspect.Signature, sample: Any) -> tuple[Call, list[str]]:
+def check_keys(subject: str, unknown: Iterable[object], missing: Iterable[str], way_out: str = "") -> None:
+    """Refuses a key that nearly names a `missing` parameter: the model would run without that input."""
+    names = {name.casefold(): name for name in missing if name not in _FOR_TRAINING}
+    for key in unknown:
+        if close := get_close_matches(str(key).casefold(), names, 1, cutoff=0.8):
+            raise DataError(
+                f"{subject} has {key}, which the model does not take, and lacks {names[close[0]]}, which it does. "
+                f"Rename {key} to that, or remove it if it is something else.{way_out}"
+            )
+
+
+def _arguments(forward: inspect.Signature, sample: Any, explicit: bool) -> tuple[Call, list[str]]:
     def takes(*args: Any, **kwargs: Any) -> bool:
         try:
             forward.bind_partial(*args, **kwargs)
@@ -67,6 +81,11 @@ def _arguments(forward: inspect.Signature, sample: Any) -> tuple[Call, list[str]
         # If no key names a parameter, the dict is itself the one argument.
         kwargs = {key: value for key, value in sample.items() if isinstance(key, str) and takes(**{key: value})}
         args = () if kwargs else (dict(sample),)
+        if named := kwargs.keys() & forward.parameters.keys():
+            # **kwargs takes any key, and may ignore it. Only example= says that the model reads it.
+            unknown = [key for key in sample if key not in (kwargs if explicit else named)]
+            way_out = " If forward reads it from **kwargs, pass a sample as example=." if kwargs.keys() - named else ""
+            check_keys("The sample", unknown, [name for name in forward.parameters if name not in named], way_out)
         if kwargs and (unused := [str(key) for key in sample if key not in kwargs]):
             notes.append(f"The samples' {', '.join(unused)} went unused: forward has no such parameter.")
     elif len(args) > 1 and not takes(*args) and takes(*args[:-1]):

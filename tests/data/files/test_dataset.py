@@ -9,8 +9,8 @@ from PIL import Image
 import requant
 from requant.data.files.classes import class_indices
 from requant.data.files.dataset import Dataset
-from requant.data.files.fitting import Inputs, Slot
-from requant.data.files.reading import Reading
+from requant.data.files.fitting import Inputs, Slot, bind
+from requant.data.files.reading import Reading, Record
 from requant.data.files.source import Source
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 3, 4, 6), dtype=np.uint8)
@@ -356,3 +356,8 @@ def test_a_recording_is_a_sequence_and_so_is_a_folder_of_single_steps(tmp_path):
     for name in "ab":
         photos(tmp_path / "video" / name)
     assert restarts(tmp_path / "video") == [12]
+
+
+def test_an_array_that_nearly_names_an_optional_input_is_refused():
+    with pytest.raises(requant.Error, match=r"a\.npz has Masks, .* lacks mask,"):
+        bind(Record("a.npz", {"x": X, "Masks": X}), Inputs(("x", "mask"), ("x",)), Reading())

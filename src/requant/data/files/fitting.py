@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from requant.data.arguments import role
+from requant.data.example import check_keys
 from requant.data.files.pictures import MODES, normalize
 from requant.data.files.reading import LABEL_NAMES, Reading, Record
 from requant.errors import DataError
@@ -66,6 +67,7 @@ def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Ar
     named = {name: arrays[name] for name in inputs.names if name in arrays}
     if named and set(inputs.required) <= set(named):
         if unused := [str(key) for key in arrays if key not in named]:
+            check_keys(record.where, unused, [name for name in inputs.names if name not in named])
             warnings.warn(f"The data's {', '.join(unused)} went unused: the model has no such input.", stacklevel=1)
         return named, labels
 
