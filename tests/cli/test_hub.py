@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from click.testing import CliRunner
 from PIL import Image
 
 import requant
+from requant.cli import main
 from requant.cli.job import open_job
 from requant.cli.models import load_model
 from requant.llm.source import open_decoder
@@ -32,6 +34,26 @@ def test_text_goes_through_the_models_own_tokenizer(tmp_path):
     assert job.model(ids, mask).logits.shape == (1, 2)
     with pytest.raises(requant.Error, match="takes 4 tokens, not 6"):
         open_job(str(tmp_path / "model"), calibration=tmp_path / "a.csv", max_length=6, **UNSET | {"shape": [(1, 4)]})
+
+
+def test_each_command_counts_the_texts_that_it_cuts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = transformers.DistilBertConfig(vocab_size=8, dim=8, n_layers=0, n_heads=1, hidden_dim=8)
+    transformers.DistilBertForSequenceClassification(config).save_pretrained("model")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "film"]
+    transformers.DistilBertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("model")
+    (tmp_path / "a.csv").write_text("text,label\ngood film,1\ngood good film,1\nfilm,0\nfilm film film film,0\n")
+
+    def notices(command):
+        result = CliRunner().invoke(main, command)
+        assert result.exit_code == 0, result.output
+        return [line for line in result.stderr.splitlines() if "were cut" in line]
+
+    line = "Warning: {} texts in a.csv were cut to 4 tokens. Compile with a larger --max-length to keep more."
+    assert notices("compile model --calibration a.csv --max-length 4 --target cpu -o out") == [line.format("2 of 4")]
+    assert notices("eval out a.csv --preprocessor model") == [line.format("2 of 4")]
+    assert notices("run out a.csv --preprocessor model --limit 3 -o three.npz") == [line.format("1 of 3")]
+    assert notices("run out a.csv --preprocessor model --limit 1 -o one.npz") == []
 
 
 def test_pictures_go_through_the_models_own_processor(tmp_path):

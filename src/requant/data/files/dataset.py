@@ -28,6 +28,7 @@ class Batch:
     rows: int  # Those of the first input that are the user's. A last batch is filled with copies of its last row.
     labels: list[Any]  # One for each of those rows; None where the data gives none.
     restarts: bool = False  # Whether it starts a sequence other than the first.
+    cut: int = 0  # How many of its rows are texts that lost their end.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,16 @@ class Dataset:
     from_start: bool = False  # Whether a limit takes the first samples, and not some from all over the data.
 
     def __iter__(self) -> Iterator[Batch]:
-        return islice(self._batches(), self.source.reading.limit)
+        cut = rows = 0
+        for batch in islice(self._batches(), self.source.reading.limit):
+            cut, rows = cut + batch.cut, rows + batch.rows
+            yield batch
+        if cut:
+            warnings.warn(
+                f"{cut} of {rows} texts in {self.source.path} were cut to {self._lead[1].shape[-1]} tokens. "
+                "Compile with a larger --max-length to keep more.",
+                stacklevel=1,
+            )
 
     @property
     def _lead(self) -> tuple[str, Slot]:
@@ -85,8 +95,8 @@ class Dataset:
             raise DataError(f"{record.where} holds unequal numbers of samples: {counts}.")
         return stacks, labels
 
-    def _rows(self) -> Iterator[tuple[int, dict[str, Array], Any]]:
-        """Each chosen row of the first input: its number, what it has of each input, and its label."""
+    def _rows(self) -> Iterator[tuple[int, dict[str, Array], Any, bool]]:
+        """Each chosen row of the first input: its number, what it has of each input, its label, and if it was cut."""
         slots, reading, (first, lead) = self.inputs.slots.items(), self.source.array_reading, self._lead
         listed = self.source.listed_labels if isinstance(self.source.listed_labels, list) else None
         if listed is not None and len(listed) != (total := sum(length for _, length in self._lengths)):
@@ -109,7 +119,7 @@ class Dataset:
                     # Inputs whose first axes differ advance in proportion.
                     rows = stacks[name][index * slot.rows // lead.rows : (index + 1) * slot.rows // lead.rows]
                     row[name] = convert(rows, name, slot, reading, where)
-                yield count + index, row, labels[index] if labels else None
+                yield count + index, row, labels[index] if labels else None, record.cut
             count += length
         if not count:
             raise DataError(f"{self.source.path} holds no samples.")
@@ -117,7 +127,7 @@ class Dataset:
     def _batches(self) -> Iterator[Batch]:
         slots, (first, lead), rows = self.inputs.slots.items(), self._lead, self._rows()
         while group := list(islice(rows, lead.rows)):
-            numbers, arrays, labels = zip(*group, strict=True)
+            numbers, arrays, labels, cut = zip(*group, strict=True)
             short, fillable = len(group) < lead.rows, len({slot.rows for _, slot in slots}) == 1
             if self._restarts.intersection(numbers[1:]) or (short and not (self.independent_rows and fillable)):
                 what = f"A sequence in {self.source.path}" if self._restarts else self.source.path
@@ -129,7 +139,7 @@ class Dataset:
                     stacklevel=1,
                 )
             filled = {name: _filled([row for held in arrays for row in held[name]], slot) for name, slot in slots}
-            yield Batch(filled, len(group), list(labels), numbers[0] > 0 and numbers[0] in self._restarts)
+            yield Batch(filled, len(group), list(labels), numbers[0] > 0 and numbers[0] in self._restarts, sum(cut))
 
 
 def spread(total: int, count: int) -> list[int]:

@@ -140,9 +140,11 @@ class Tokenizer:
         self._lower = text.get("do_lower_case", False)
         self.usual_length = min(DEFAULT_TOKENS, text.get("max_seq_length") or self._tokenizer.model_max_length)
 
-    def __call__(self, texts: Sequence[str], length: int) -> Any:
+    def __call__(self, texts: Sequence[str], length: int) -> tuple[Any, bool]:
+        """The tokens, and whether some were cut off."""
         texts = [text.lower() if self._lower else text for text in (self._prompt + texts[0], *texts[1:])]
-        return self._tokenizer(*texts, padding="max_length", truncation=True, max_length=length)
+        cut = len(self._tokenizer(*texts, verbose=False)["input_ids"]) > length
+        return self._tokenizer(*texts, padding="max_length", truncation=True, max_length=length), cut
 
 
 class Preprocessors:

@@ -42,6 +42,7 @@ class Record:
     where: str
     arrays: Mapping[str | int, Array]
     labels: Array | None = None
+    cut: bool = False  # Whether it is a text that had more tokens than the model takes.
 
 
 @contextmanager

@@ -145,7 +145,7 @@ class Source:
         length = self.reading.max_length or (slot.shape[-1] if slot else tokenizer.usual_length)
         if slot and length != slot.shape[-1]:
             raise DataError(f"The model takes {slot.shape[-1]} tokens, not {length}. Leave --max-length out.")
-        tokens = tokenizer(passage.texts, length)
+        tokens, cut = tokenizer(passage.texts, length)
         fields: dict[str | int, Array]
         if "input_ids" in inputs.names:
             fields = {name: np.array([tokens[name]]) for name in inputs.names if name in tokens}
@@ -155,4 +155,4 @@ class Source:
             order = ("input_ids", "attention_mask", "token_type_ids")[: max(len(inputs.required), 1 + masked)]
             fields = dict(enumerate(np.array([tokens[name]]) for name in order if name in tokens))
         label = self._class_of(file) if passage.label is None else np.array(passage.label)
-        return Record(f"{file}, line {passage.line}", fields, label)
+        return Record(f"{file}, line {passage.line}", fields, label, cut)
