@@ -2,11 +2,17 @@ import re
 import runpy
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import requant
+from requant.frontends.torch.call import CONVERTERS
+from requant.targets import registry
+from requant.targets.base import Target
+from requant.targets.onnx.writer import Writer
+from requant.targets.tosa.lower.emitter import LOWERINGS
 from tests.support.compiling import assert_close_when_compiled
 from tests.support.small_models import module, normal
 from tools import operator_table
@@ -40,9 +46,31 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
     torch.testing.assert_close(names["scores"], names["model"](names["evaluation"][0]), rtol=0, atol=0.02)
 
 
-def test_the_guides_own_operator_becomes_a_table():
-    bump = run_code_of("docs/internals/adding-an-operator.md")["bump"]
-    assert_close_when_compiled(module(lambda m, x: bump(x)), normal((4, 16)), 30)
+@pytest.fixture
+def extended(monkeypatch):
+    """The names that the page on extending defines. Its operator and its target are registered for one test."""
+    targets = list(map(registry.find_target, registry.target_names()))
+    with patch.dict(CONVERTERS), patch.dict(LOWERINGS), patch.dict(Writer.lowerings.maps[0]):
+        names = run_code_of("docs/internals/extending.md", blocks=None)
+        monkeypatch.setattr(registry, "_targets", lambda: [*targets, *names["TARGETS"]])
+        yield names
+
+
+def test_the_guides_own_operator_becomes_a_table(extended):
+    assert_close_when_compiled(module(lambda m, x: extended["bump"](x)), normal((4, 16)), 30)
+
+
+@pytest.mark.parametrize("target", ["tosa", "npu"])
+def test_the_guides_new_operator_compiles_for_an_old_target_and_its_new_one(extended, target, tmp_path):
+    torch.manual_seed(0)
+    model = module(lambda m, x: m.conv(x).diff(dim=-1), conv=torch.nn.Conv2d(3, 4, 3))
+    assert_close_when_compiled(model, normal((1, 3, 8, 8)), 25, target, debug=tmp_path)
+    assert "= Diff(" in next(tmp_path.glob("*-materialize.txt")).read_text("utf-8")
+
+
+def test_the_guide_explains_every_member_of_a_target():
+    members = {name for name in (*vars(Target), *Target.__annotations__) if not name.startswith("_")}
+    assert members - set(re.findall(r"`(\w+)", prose(ROOT / "docs/internals/extending.md"))) == set()
 
 
 def test_the_operator_table_is_current():
@@ -91,6 +119,25 @@ def test_pages_that_the_code_names_exist():
     files = (file for folder in ("src", "tools", "benchmarks", "examples") for file in (ROOT / folder).rglob("*.py"))
     named = {page for file in files for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text("utf-8"))}
     assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
+def missing_paths(page):
+    """Of the Python files and folders in backticks. Outside the internals, only a path from the root is requant's."""
+    internal = page.name == "architecture.md" or page.parent.name == "internals"
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", prose(page))
+    own = ("src/", "tests/", "tools/", "benchmarks/", "examples/")
+    sources = (path for path in named if internal or path.startswith(own))
+    return [path for path in sources if not any((root / path).exists() for root in (ROOT, ROOT / "src" / "requant"))]
+
+
+def test_source_paths_that_the_pages_name_exist():
+    assert [(page.name, path) for page in PAGES for path in missing_paths(page)] == []
+
+
+def test_a_moved_source_file_is_a_missing_path(tmp_path):
+    page = tmp_path / "architecture.md"
+    page.write_text("`ir/graph.py`, `ir/gone.py`, `tests/fuzz/` and `gone/`")
+    assert missing_paths(page) == ["ir/gone.py", "gone/"]
 
 
 # `make demo` runs the third.
