@@ -19,9 +19,9 @@ from benchmarks import chips, harness, resources, subjects
 from benchmarks.harness import Figure
 from benchmarks.peers.shared import cpu_seconds
 from requant.errors import TooLargeError, ToolError
+from requant.targets.ethos_u import target as ethos_u
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.registry import find_target
-from requant.targets.tosa import target as ethos_u
 from requant.targets.tosa.deserialize import deserialize
 from tests.support.integer_graphs import one_by_one, samples
 from tests.support.random_cnns import random_cnn

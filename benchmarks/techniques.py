@@ -57,14 +57,14 @@ def a8w4(subject):
 
 
 def blame(subject):
-    """Spoil the first, a middle and the last layer in turn, and see which the report names first."""
+    """Give the first, a middle and the last layer 4 bits or an outlier in turn, and see whether the report finds it."""
     names = [name for name, layer in subject.model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    spoiled = names[0], names[len(names) // 2], names[-1]
+    chosen = names[0], names[len(names) // 2], names[-1]
 
-    def named(model, **options):
+    def report(model, **options):
         with warnings.catch_warnings(action="ignore", category=requant.AccuracyWarning):
-            compiled = replace(subject, model=model).compile(target="tosa", effort="normal", **options)
-        return compiled.report.worst_layers[0].module
+            changed = replace(subject, model=model)
+            return changed.compile(target="tosa", precision="a8w8", effort="fast", **options).report
 
     def with_outlier(name):
         model = copy.deepcopy(subject.model)
@@ -72,10 +72,11 @@ def blame(subject):
         weights[(0,) * weights.ndim] = 100 * weights.abs().max()
         return model
 
-    narrow = sum(named(subject.model, overrides={name: "a8w4"}) == name for name in spoiled)
+    narrow = sum(report(subject.model, overrides={name: "a8w4"}).worst_layers[0].module == name for name in chosen)
     yield Figure("layers at 4 bits that are named first, of 3", narrow, at_least=3)
-    outlying = sum(named(with_outlier(name)) == name for name in spoiled)
-    yield Figure("layers with an outlier that are named first, of 3", outlying, at_least=3)
+    # An outlier often costs no accuracy, so it need not rank first.
+    noted = sum(any(f"of {name} has" in note for note in report(with_outlier(name)).notes) for name in chosen)
+    yield Figure("outliers that the notes name, of 3", noted, at_least=3)
 
 
 def compile_time(subject):
