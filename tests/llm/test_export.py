@@ -7,8 +7,8 @@ import torch
 import requant
 from requant.ir.trace import Trace
 from requant.llm.export import check, eager_logits, evaluate
+from requant.llm.quantize import rewrite_for_accuracy
 from requant.llm.resize import resized
-from requant.llm.rewrites import rewrite_for_accuracy
 from requant.llm.rows import as_rows
 from requant.llm.source import open_decoder
 from requant.ops import Pointwise, Scale, Softmax
@@ -37,13 +37,13 @@ def test_a_family_equals_its_eager_self_with_its_rewrites(family):
     changes, rewrites = FAMILIES[family]
     model = open_decoder(decoder(family, **{"num_hidden_layers": 1} | changes), False)
     graph, layout = float_graph(model)
-    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], settings("tosa"), Trace())
+    rewritten, applied, notes = rewrite_for_accuracy(graph, layout, [tokens()], settings("tosa"), Trace())
 
-    assert rewritten.applied == rewrites
-    assert len(rewritten.notes) == len(ALL) - len(rewrites)
-    assert all("is in its way" in note for note in rewritten.notes)
-    check(as_rows(rewritten.graph), layout, model, tokens())
-    whole = evaluate(resized(as_rows(rewritten.graph), layout, CONTEXT), layout.first_feed(tokens()))
+    assert applied == rewrites
+    assert len(notes) == len(ALL) - len(rewrites)
+    assert all("is in its way" in note for note in notes)
+    check(as_rows(rewritten), layout, model, tokens())
+    whole = evaluate(resized(as_rows(rewritten), layout, CONTEXT), layout.first_feed(tokens()))
     np.testing.assert_allclose(whole["logits"][0], eager_logits(model, tokens()), atol=3e-5)
     assert all(node.inputs[1].name in layout.masks for node in graph.nodes if isinstance(node.op, Softmax))
     assert not any(isinstance(node.op, Pointwise) and node.op.function in ("sin", "cos") for node in graph.nodes)
@@ -58,7 +58,7 @@ def test_the_rewrites_spread_outliers():
         model.model.layers[0].self_attn.q_proj.weight[[3, 15, 27, 39]] /= 10
         model.model.layers[0].self_attn.v_proj.weight[7] *= 100
     graph, layout = float_graph(open_decoder(model, False))
-    rewritten = rewrite_for_accuracy(graph, layout, [tokens()], settings("tosa"), Trace()).graph
+    rewritten, _, _ = rewrite_for_accuracy(graph, layout, [tokens()], settings("tosa"), Trace())
     before, after = (evaluate(x, layout.first_feed(tokens(layout.chunk))) for x in (graph, rewritten))
 
     for cached in layout.cache:

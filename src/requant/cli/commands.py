@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import click
 import requant
 from requant.cli import options
 from requant.cli.options import FILE, PATH, Command, flag
-from requant.cli.output import Result, Streamed, prints
+from requant.cli.output import Result, prints
 from requant.errors import Error
 
 DATA_HELP = """DATA is .npy, .npz, .pt or .safetensors; a picture; text as .txt, .csv, .tsv or .jsonl; or a folder of
@@ -130,12 +131,12 @@ def compare(**arguments: Any) -> Result:
 @flag("--seed", int, "N", "The same seed gives the same samples. Default: 0.")
 @engine_option
 @prints
-def generate(folder: Path, prompt: str, **arguments: Any) -> Streamed:
+def generate(folder: Path, prompt: str, **arguments: Any) -> Iterator[str]:
     """Run a language model, and print its text as it comes."""
     llm = requant.load(folder)
     if not isinstance(llm, requant.LanguageModel):
         raise Error(f"{folder} is not a language model. Compile one with --llm, or use `requant run`.")
-    return Streamed(llm.stream(prompt, **{name: value for name, value in arguments.items() if value is not None}))
+    return llm.stream(prompt, **{name: value for name, value in arguments.items() if value is not None})
 
 
 @main.command()

@@ -32,23 +32,7 @@ def compare_outputs(
     values = Runner(manifest, files)({name: array[None] for name, array in inputs.items()})
     found = read_tensors(device_output, [*manifest.results, *manifest.taps], encoding)
 
-    outputs: list[dict[str, Any]] = []
-    for name, actual in found.items():
-        expected = values[name][0].reshape(actual.shape)
-        gaps = np.abs(actual.astype(np.float64) - expected)
-        wrong = np.argwhere(gaps > tolerance)
-        first = tuple(wrong[0].tolist()) if len(wrong) else None
-        outputs.append(
-            {
-                "name": name,
-                "elements": gaps.size,
-                "different": len(wrong),
-                "largest_difference": float(gaps.max(initial=0)),
-                "first": None
-                if first is None
-                else {"index": first, "device": actual[first].item(), "expected": expected[first].item()},
-            }
-        )
+    outputs = [_compared(name, actual, values[name][0], tolerance) for name, actual in found.items()]
 
     def row(output: dict[str, Any]) -> tuple[object, ...]:
         first = output["first"]
@@ -67,6 +51,17 @@ def compare_outputs(
         f"{verdict}\n{table(rows)}",
         status=int(not match),
     )
+
+
+def _compared(name: str, actual: Array, expected: Array, tolerance: int) -> dict[str, Any]:
+    expected = expected.reshape(actual.shape)
+    gaps = np.abs(actual.astype(np.float64) - expected)
+    wrong, first = np.argwhere(gaps > tolerance), None
+    if len(wrong):
+        index = tuple(wrong[0].tolist())
+        first = {"index": index, "device": actual[index].item(), "expected": expected[index].item()}
+    largest = float(gaps.max(initial=0))
+    return {"name": name, "elements": gaps.size, "different": len(wrong), "largest_difference": largest, "first": first}
 
 
 def read_tensors(path: Path, ports: Sequence[Port], encoding: str | None = None) -> dict[str, Array]:

@@ -40,11 +40,8 @@ def compile_and_save(
     if flags["target"] is None and flags["recipe"] is None:
         raise Error("No target was given. Give --target, such as ethos-u55-128; `requant targets` lists them.")
     check_destination(output)
-    if (
-        flags["debug"]
-        and flags["debug"].resolve().is_relative_to(output.resolve())
-        and not (output / MANIFEST).exists()
-    ):
+    debugs_inside = flags["debug"] and flags["debug"].resolve().is_relative_to(output.resolve())
+    if debugs_inside and not (output / MANIFEST).exists():
         raise Error(f"--debug would write into {output}, which must stay empty until it is saved. Give another folder.")
     compiled: Compiled | LanguageModel
     if llm:

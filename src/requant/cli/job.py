@@ -58,10 +58,8 @@ def open_sources(
     paths: Sequence[Path | None], preprocessor: str | None, flags: Mapping[str, Any]
 ) -> list[Source | None]:
     """Refuses a flag that none of the data would use."""
-    reading, preprocessors = (
-        Reading(**{name: value for name, value in flags.items() if value is not None}),
-        Preprocessors(preprocessor) if preprocessor else None,
-    )
+    reading = Reading(**{name: value for name, value in flags.items() if value is not None})
+    preprocessors = Preprocessors(preprocessor) if preprocessor else None
     sources = [Source(path, reading, preprocessors) if path else None for path in paths]
     opened = [source for source in sources if source]
     if opened and (unused := sorted(set.intersection(*(source.unused_flags for source in opened)))):
@@ -87,14 +85,13 @@ def open_job(
     model, from_hub = load_model(name, weights)
     *sources, example_source = open_sources(paths, preprocessor or (name if from_hub else None), flags)
 
+    fixed = None
     if isinstance(model, ExportedProgram):
         if shape or example:
             raise DataError(f"{name} was exported with its inputs' shapes. Leave --shape and --example out.")
         inputs, arrange = _exported_inputs(model)
-        fixed = None
     else:
         inputs, arrange = _module_inputs(model, from_hub)
-        fixed = None
         if example_source:
             if shape:
                 raise DataError("--example and --shape both fix the inputs' shapes. Give one of them.")

@@ -114,14 +114,9 @@ def _users_code(action: str, way_out: str = "") -> Iterator[None]:
     except DataError:
         raise
     except (Exception, SystemExit) as error:  # A training script may parse arguments as it is imported.
-        own = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)[1:]
-            if not re.search(r"^<|importlib|site-packages", f.filename)
-        ]
-        where = next(
-            (f" at {frame.filename}:{frame.lineno}" for frame in reversed(own) if frame.filename != __file__), ""
-        )
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [x for x in frames if x.filename != __file__ and not re.search("^<|importlib|site-packages", x.filename)]
+        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
         raise DataError(f"{action} failed{where}: {type(error).__name__}: {first_line(error)}.{way_out}") from error
 
 

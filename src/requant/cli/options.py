@@ -93,9 +93,8 @@ def pinned_input(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def size(text: str) -> int:
-    if not (
-        match := re.fullmatch(r"(\d+(?:_\d+)*(?:\.\d+(?=\s*[KM]))?)\s*(?:([KM])i?B?|B)?", text.strip(), re.IGNORECASE)
-    ):
+    match = re.fullmatch(r"(\d+(?:_\d+)*(?:\.\d+(?=\s*[KM]))?)\s*(?:([KM])i?B?|B)?", text.strip(), re.IGNORECASE)
+    if not match:
         raise ValueError(f"{text!r} is not a size, such as 393216, 384KiB or 2MiB.")
     return int(float(match[1]) * {"": 1, "K": 2**10, "M": 2**20}[(match[2] or "").upper()])
 
@@ -110,10 +109,8 @@ def flag(name: str, kind: Any, metavar: str | None, about: str, **more: Any) -> 
     return click.option(name, type=kind, metavar=metavar, help=about, **more)
 
 
-def mapping(name: str, kind: type, metavar: str, about: str) -> Decorator:
-    return flag(
-        name, pair(kind), metavar, f"{about} Repeatable.", multiple=True, callback=lambda *given: dict(given[2])
-    )
+def mapping(name: str, parse: Callable[[str], tuple[str, Any]], metavar: str, about: str) -> Decorator:
+    return flag(name, parse, metavar, f"{about} Repeatable.", multiple=True, callback=lambda *given: dict(given[2]))
 
 
 def switch(name: str, about: str) -> Decorator:
@@ -134,11 +131,11 @@ def together(*decorators: Decorator) -> Callable[[Function], Function]:
 COMPILE = {
     "target": flag("--target", str, "NAME", "The chip: see `requant targets`. Default: the recipe's."),
     "precision": flag("--precision", str, "NAME", "Such as a8w8 or a16w8. Default: auto."),
-    "overrides": mapping("--overrides", str, "GLOB=PRECISION", "Another precision for the modules that match."),
+    "overrides": mapping("--overrides", pair(str), "GLOB=PRECISION", "Another precision for the modules that match."),
     "min_sqnr": flag("--min-sqnr", float, "DB", "The accuracy budget: the least SQNR of the worst output."),
     "effort": flag("--effort", str, "NAME", "fast, normal or thorough. Default: normal."),
     "recipe": flag("--recipe", PATH, "FILE", "An earlier recipe.json, to replay with no search."),
-    "state": mapping("--state", int, "INPUT=OUTPUT", "An input that is fed from the output of that index."),
+    "state": mapping("--state", pair(int), "INPUT=OUTPUT", "An input that is fed from the output of that index."),
     "channels_last": switch("--channels-last", "Rank-4 inputs and outputs, or those named, are NHWC in the program."),
     "quantized_io": switch("--quantized-io", "HTP and cpu: inputs and outputs, or those named, are integers."),
     "system_config": flag("--system-config", str, "NAME", "Vela's system configuration."),
@@ -148,13 +145,11 @@ COMPILE = {
     "max_flash": flag("--max-flash", size, "BYTES", "Ethos-U: the most flash to use, for weights and commands."),
     "vtcm_mb": flag("--vtcm-mb", int, "MB", "HTP: the VTCM to compile for, where the chip has more than the default."),
     "shards": flag("--shards", int, "N", "Cut the program into this many."),
-    "inputs": flag(
+    "inputs": mapping(
         "--inputs",
         pinned_input,
         "NAME:FIELDS",
-        "A raw or pinned input: x:uint8,mean=127.5,std=127.5 or x:int8,scale=0.1,zero_point=0. Repeatable.",
-        multiple=True,
-        callback=lambda *given: dict(given[2]),
+        "A raw or pinned input: x:uint8,mean=127.5,std=127.5 or x:int8,scale=0.1,zero_point=0.",
     ),
     "fallback": flag("--fallback", click.Choice(["host"]), None, "Run what the chip lacks on the host."),
     "tap": flag("--tap", str, "GLOB", "Also output the results of the modules that match. Repeatable.", multiple=True),

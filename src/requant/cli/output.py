@@ -6,7 +6,7 @@ import functools
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -23,26 +23,11 @@ class Result:
     status: int = 0
 
 
-@dataclass(frozen=True)
-class Streamed:
-    """Text that is printed as it comes."""
-
-    pieces: Iterable[str]
-
-    def finished(self, echo: bool) -> Result:
-        text = ""
-        for piece in self.pieces:
-            text += piece
-            if echo:
-                click.echo(piece, nl=False)
-        return Result({"text": text}, "")
-
-
 class Refusal(click.ClickException):
     exit_code = 2
 
 
-def prints(command: Callable[..., Result | Streamed]) -> Callable[..., None]:
+def prints(command: Callable[..., Result | Iterator[str]]) -> Callable[..., None]:
     """Adds `--json`. What the command or a user's model prints meanwhile goes to stderr."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -59,8 +44,8 @@ def prints(command: Callable[..., Result | Streamed]) -> Callable[..., None]:
             with redirect_stdout(sys.stderr), warnings.catch_warnings():
                 warnings.showwarning = say_once
                 result = command(**arguments)
-            if isinstance(result, Streamed):
-                result = result.finished(echo=not as_json)
+            if not isinstance(result, Result):
+                result = Result({"text": "".join(result)}, "") if as_json else _streamed(result)
             click.echo(json.dumps(result.data, indent=2) if as_json else result.text)
         except Error as error:
             raise Refusal(str(error)) from None
@@ -71,6 +56,13 @@ def prints(command: Callable[..., Result | Streamed]) -> Callable[..., None]:
         sys.exit(result.status)
 
     return printing
+
+
+def _streamed(pieces: Iterator[str]) -> Result:
+    """Print text as it comes."""
+    for piece in pieces:
+        click.echo(piece, nl=False)
+    return Result({}, "")
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

@@ -9,27 +9,35 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from requant import memory
-from requant.codegen.build import Artifact
+from requant.codegen.boundary import Boundary
+from requant.codegen.build import Artifact, build_entries
+from requant.codegen.describe import describe
+from requant.data.nesting import Container, Nesting
 from requant.errors import AccuracyWarning, Error
+from requant.ir import Graph
+from requant.ir.program import Leaf
 from requant.ir.trace import Trace
 from requant.llm import source
-from requant.llm.build import build, manifest_of
 from requant.llm.export import eager_logits
-from requant.llm.layout import DECODE, LAYOUT, PREFILL
+from requant.llm.layout import DECODE, LAYOUT, PREFILL, Layout
 from requant.llm.model import LanguageModel
 from requant.llm.quantize import quantize
 from requant.llm.report import Accuracy, Cycles, Report
+from requant.llm.resize import decode_graph
 from requant.llm.settings import Settings
 from requant.llm.texts import Passage, as_chat, filled, passages, read_tokens
+from requant.manifest import Manifest
 from requant.ops import Linear
+from requant.options import Options
 from requant.progress import bar, step
 from requant.runtime.folder import RECIPE, json_bytes
 from requant.runtime.runner import Runner
-from requant.targets.base import StreamCheck
+from requant.targets.base import StreamCheck, Target
 
 _HELD_OUT, _EVALUATED = 2, 16  # Passages.
 _WORST_KL = 0.25
@@ -115,10 +123,10 @@ def compile_llm(
     ends = source.stop_tokens(decoder, tokenizer)
     layout = quantized.layout.model_copy(update={"stop_tokens": ends, "tokenizer": tuple(files)})
     with step("Building"):
-        artifact = build(quantized.graph, layout, settings.target, settings.options, calibration[0], trace)
+        artifact = _build(quantized.graph, layout, settings.target, settings.options, calibration[0], trace)
     saved = settings.recipe(quantized.kept, quantized.architecture)
     files |= {LAYOUT: json_bytes(layout.model_dump()), RECIPE: json_bytes(saved)}
-    llm = LanguageModel(Runner(manifest_of(artifact), files | artifact.files), layout)
+    llm = LanguageModel(Runner(_manifest_of(artifact), files | artifact.files), layout)
 
     accuracy = Accuracy.of(
         (torch.tensor(passage), torch.from_numpy(eager_logits(decoder, passage)), llm.logits([passage])[0])
@@ -154,6 +162,31 @@ def compile_llm(
     if llm.report.warning:
         warnings.warn(llm.report.warning, AccuracyWarning, stacklevel=2)
     return llm
+
+
+def _build(prefill: Graph, layout: Layout, target: Target, options: Options, text: Passage, trace: Trace) -> Artifact:
+    """The files of both entries. The target's own check reads the start of `text`."""
+    # A node that only decode has is in a float cache's attention, and such a program has one shard.
+    entries = {PREFILL: prefill, DECODE: trace.run(decode_graph, prefill, layout)}
+    counts = {PREFILL: layout.chunk, DECODE: 1}
+    feeds = {entry: layout.first_feed(np.resize(text, count).tolist()) for entry, count in counts.items()}
+    cache = [name for x in layout.cache for name in (x.input, x.output) if prefill.inputs[x.input].type.encoding]
+    # With more effort a target would try other schedules, and each try compiles all the weights again.
+    options = options.model_copy(update={"effort": "fast"})
+    return build_entries(entries, Boundary(integers=frozenset(cache)), target, options, trace, feeds)
+
+
+def _manifest_of(artifact: Artifact) -> Manifest:
+    """Its inputs and outputs are prefill's. Decode's differ only in their sizes."""
+    read = {name for built in artifact.built for name in built.inputs if name not in built.unread}
+    inputs = [Leaf(name, node.dtype.value) for name, node in artifact.quantized.inputs.items() if name in read]
+    outputs = [Leaf(name, node.dtype.value) for name, node in artifact.quantized.outputs.items()]
+    nesting = Nesting(
+        arguments={str(x.name): index for index, x in enumerate(inputs)},
+        positions=tuple(str(x.name) for x in inputs),
+        result=Container(kind="dict", items=tuple(range(len(outputs))), keys=tuple(artifact.quantized.outputs)),
+    )
+    return describe(artifact, inputs, outputs, nesting)
 
 
 def _warning(accuracy: Accuracy) -> str | None:

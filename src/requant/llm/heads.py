@@ -38,10 +38,8 @@ def rotate_values(graph: Graph, layout: Layout) -> Graph:
             raise UnsuitedError(source)
         turn, rows = rotation(cached.width), channels[0][0, :, 0].numpy()
         weight, bias = (operand.values.copy() for operand in source.inputs[1:])
-        weight[rows], bias[rows] = (
-            product(weight[rows].swapaxes(1, 2), turn.T).swapaxes(1, 2),
-            product(bias[rows], turn.T),
-        )
+        weight[rows] = product(weight[rows].swapaxes(1, 2), turn.T).swapaxes(1, 2)
+        bias[rows] = product(bias[rows], turn.T)
         layers[source.name] = weight, bias
         weight, bias = (operand.values for operand in output.inputs[1:])
         layers[output.name] = product(weight.reshape(-1, cached.width), turn.T).reshape(weight.shape), bias

@@ -55,13 +55,10 @@ def tabulate_positions(graph: Graph, layout: Layout) -> Graph:
         and next((size for size in node.shape if size != 1), 1) == chunk
     }
     needed = {*inside, *(operand for node in inside for operand in node.inputs)}
-    run = Interpreter(
-        replace(graph, nodes=tuple(x for x in graph.nodes if x in needed), inputs={POSITIONS: positions}, outputs=edge)
-    )
-    chunks = (
-        torch.arange(layout.context + -layout.context % chunk).clamp(max=layout.context - 1).int().reshape(-1, chunk)
-    )
-    rows = [run({POSITIONS: part[None]}) for part in chunks]
+    nodes = tuple(node for node in graph.nodes if node in needed)
+    run = Interpreter(replace(graph, nodes=nodes, inputs={POSITIONS: positions}, outputs=edge))
+    padded = torch.arange(layout.context + -layout.context % chunk).clamp(max=layout.context - 1)
+    rows = [run({POSITIONS: part[None]}) for part in padded.int().reshape(-1, chunk)]
     builder = Builder(graph.stage)
 
     def visit(node: Node, operands: list[Node]) -> Node:

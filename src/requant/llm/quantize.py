@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,11 +12,12 @@ from requant.codegen.checks import refuse_uncalibrated, unsupported
 from requant.errors import UnsupportedError
 from requant.ir import Graph
 from requant.ir.trace import Trace
-from requant.llm.export import WRAPPER, check, export
-from requant.llm.layout import Layout
+from requant.llm.export import WRAPPER, agree, check, evaluate, export
+from requant.llm.heads import equalize_keys, key_peaks, rotate_values
+from requant.llm.layout import LOGITS, Layout
 from requant.llm.positions import tabulate_positions
 from requant.llm.resize import by_block
-from requant.llm.rewrites import rewrite_for_accuracy
+from requant.llm.rotate import UnsuitedError, rotate_stream
 from requant.llm.rows import as_rows
 from requant.llm.settings import Settings
 from requant.llm.texts import Passage
@@ -33,6 +34,7 @@ from requant.recover.rounding import Limits, fit, with_rounded
 from requant.search.recipe import architecture
 from requant.simplify import simplify
 
+_KEY_PASSAGES = 2
 _SENSITIVITY_PASSAGES = 4
 # One pass serves every layer, since a block's Hessians are dropped before the next block's are gathered.
 _LIMITS = Limits(moment_bytes=math.inf, weights=1 << 22, every_row=True)
@@ -61,9 +63,9 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
         legal = trace.run(target.legalize, graph)
         _refuse_operators(decoder, legal, settings)
         check(legal, layout, decoder, passages[0])
-    rewritten = rewrite_for_accuracy(graph, layout, passages, settings, trace)
+    graph, rewrites, left_out = rewrite_for_accuracy(graph, layout, passages, settings, trace)
     # Both names, to free the earlier weights.
-    graph = legal = trace.run(target.legalize, trace.run(as_rows, rewritten.graph))
+    graph = legal = trace.run(target.legalize, trace.run(as_rows, graph))
 
     on, scheme = partial(by_block, graph, layout, device=settings.device), target.decoder_scheme(bits)
     kept: set[str] = set()
@@ -91,8 +93,36 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
     final = plan(trace.run(with_rounded, exact, fit(exact, on(rounding), limits=_LIMITS)))
     refuse_uncalibrated(final.uncalibrated)
     names = tuple(name for node, name in layer_names(graph).items() if node in kept)
-    notes = (*rewritten.notes, *final.notes, *_notes(final, settings))
-    return Quantized(trace.run(materialize, final), layout, digest, rewritten.applied, names, notes)
+    notes = (*left_out, *final.notes, *_notes(final, settings))
+    return Quantized(trace.run(materialize, final), layout, digest, rewrites, names, notes)
+
+
+def rewrite_for_accuracy(
+    graph: Graph, layout: Layout, passages: Sequence[Passage], settings: Settings, trace: Trace
+) -> tuple[Graph, tuple[str, ...], tuple[str, ...]]:
+    """The graph, the rewrites that it allows, and a note on each other. One is kept only if the logits stay."""
+    rewrites: dict[str, Callable[[Graph], Graph]] = {
+        "residual rotation": lambda graph: trace.run(rotate_stream, graph),
+        "value rotation": lambda graph: trace.run(rotate_values, graph, layout),
+    }
+    if settings.cache_bits is not None:
+        peaks = key_peaks(by_block(graph, layout, passages[:_KEY_PASSAGES], settings.device), layout)
+        rewrites["key equalization"] = lambda graph: trace.run(equalize_keys, graph, layout, peaks)
+    feed = layout.first_feed(passages[0][: layout.chunk])
+    expected = evaluate(graph, feed)[LOGITS]
+    applied, notes = [], []
+    for name, rewrite in rewrites.items():
+        try:
+            changed = rewrite(graph)
+        except UnsuitedError as error:
+            notes.append(f"The {name} is left out: {error}.")
+            continue
+        if agree(expected, evaluate(changed, feed)[LOGITS]):
+            graph = changed
+            applied.append(name)
+        else:
+            notes.append(f"The {name} is left out: it would change this model's logits.")
+    return graph, tuple(applied), tuple(notes)
 
 
 def _notes(plan: Plan, settings: Settings) -> Iterator[str]:

@@ -125,10 +125,9 @@ def independent_rows(manifest: saved.Manifest, model: Model, feeds: list[Feed]) 
         elif first[name].is_floating_point():
             second[name] = first[name].flip(-1) / 2
     reference = model.reference()
+    doubled = {**first, **{name: torch.cat([first[name], second[name]]) for name in names}}
     try:
-        together = _float_outputs(
-            reference, feeder, {**first, **{n: torch.cat([first[n], second[n]]) for n in names}}, 0
-        )
+        together = _float_outputs(reference, feeder, doubled, 0)
     except _OtherResultsError:
         return False
     except Error:

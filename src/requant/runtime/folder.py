@@ -84,8 +84,8 @@ def read_folder(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
         if name == RECIPE:  # It is there to be edited, and nothing runs from it.
             files[name] = _read(folder / name, MAX_JSON_BYTES)
             _json(folder / name, files[name])
-            continue
-        files[name] = _checked(folder / name, checksum)
+        else:
+            files[name] = _checked(folder / name, checksum)
     return manifest, files
 
 
