@@ -6,7 +6,8 @@ import torch
 from requant.ir import Builder, DType, Stage, Type
 from requant.numerics.encoding import Codes, Encoding
 from requant.targets.ethos_u.devices import DEVICES
-from requant.targets.ethos_u.vela import Settings, run_vela
+from requant.targets.ethos_u.vela import run_vela
+from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.tosa.lower import lower
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator

@@ -12,7 +12,7 @@ from requant.targets.ethos_u import autotune, staging
 from requant.targets.ethos_u.autotune import fastest
 from requant.targets.ethos_u.proxy_graph import proxy_graph
 from requant.targets.ethos_u.schedule import PLAIN, Schedule, lower_scheduled
-from requant.targets.ethos_u.vela import Settings
+from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.registry import find_target
 from requant.targets.tosa.layout import assign_layout
 from requant.targets.tosa.serialize import serialize

@@ -14,7 +14,8 @@ from requant.ops import Linear
 from requant.options import Options
 from requant.targets.ethos_u import vela
 from requant.targets.ethos_u.devices import DEVICES
-from requant.targets.ethos_u.vela import Settings, run_vela, settings_of
+from requant.targets.ethos_u.vela import run_vela, settings_of
+from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I32
 from requant.targets.tosa.serialize import serialize

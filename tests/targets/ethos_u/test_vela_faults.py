@@ -13,7 +13,8 @@ from requant.options import Options
 from requant.targets.ethos_u import stream_repair, vela_faults
 from requant.targets.ethos_u.stream import StreamError, StreamProgram
 from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
-from requant.targets.ethos_u.vela import Settings, run_vela
+from requant.targets.ethos_u.vela import run_vela
+from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.registry import find_target
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I32

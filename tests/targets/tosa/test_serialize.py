@@ -7,8 +7,8 @@ from tosa_tools import tosa_serializer
 from requant.errors import DataError
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.deserialize import boundary, deserialize, operator_results
-from requant.targets.tosa.dialect import I4, I8, I16, I32, I48
-from requant.targets.tosa.schema import file_dtype  # CHECK
+from requant.targets.tosa.dialect import I8, I16, I32, I48
+from requant.targets.tosa.schema import file_dtype
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from tests.support.integer_graphs import Net, assert_same, awkward_boundary, one_by_one, samples, small_cnn
@@ -40,7 +40,7 @@ def test_arms_serializer_reads_the_file_and_writes_the_same_graph(graph, capfd):
     assert "software version" not in capfd.readouterr().out
 
 
-@pytest.mark.parametrize(("dtype", "values"), [(I4, [-7, 7, -1]), (I48, [-(2**47), 2**47 - 1, -1])])
+@pytest.mark.parametrize(("dtype", "values"), [(I16, [-(2**15), 2**15 - 1, -1]), (I48, [-(2**47), 2**47 - 1, -1])])
 def test_packed_constants(dtype, values):
     net = Net()
     data = serialize(net.finish({"y": net.constant(values, dtype=dtype)}))

@@ -1,4 +1,4 @@
-"""The CPU's own lowerings, and what it cannot run."""
+"""The CPU's own lowerings."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import numpy as np
 import onnx_ir as onnx
 
 from requant import ops
-from requant.ir import Convert, DType, Node, Op, Role
+from requant.ir import Convert, DType, Node, Op
 from requant.numerics.encoding import Array
-from requant.precision import DYNAMIC, Precision
 from requant.targets.cpu.writer import CpuWriter, exactly, saturates
-from requant.targets.onnx import lower
 from requant.targets.onnx.lower.elementwise import with_constant
 from requant.targets.onnx.lower.pointwise import FORMULAS, domain_of, tabulated
 from requant.targets.onnx.lower.products import layer_operands, on_rows
@@ -19,18 +17,6 @@ from requant.targets.onnx.writer import CONTRIB, QTensor, Writer
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level. The others are slower than float.
 _MASKED = -(2.0**120)  # It absorbs any score, and the sum is still finite.
-
-
-def why_unsupported(node: Node, precision: Precision) -> str | None:
-    if isinstance(node.op, ops.Pin | ops.Join):  # They are gone by the time the file is written.
-        return None
-    if type(node.op) not in CpuWriter.lowerings:
-        return lower.why_no_lowering(node)
-    if node.op.role is Role.WEIGHTED and precision.weights == 16:
-        return "onnxruntime has no kernel for 16-bit weights"
-    if isinstance(node.op, ops.Pointwise) and node.op.function not in FORMULAS and precision == DYNAMIC:
-        return "ONNX has no such function, and a table needs calibrated ranges: use precision a8w8"
-    return None
 
 
 @CpuWriter.lowers(ops.Add)

@@ -11,19 +11,21 @@ from pathlib import Path
 
 import onnx_ir as onnx
 
-from requant.ir import Builder, Graph, Node, rewrite, rewrite_to_fixed_point
+from requant.ir import Builder, Graph, Node, Role, rewrite, rewrite_to_fixed_point
 from requant.ir.program import Part
 from requant.ir.trace import Trace
-from requant.ops import Clamp, Div, Linear, Mul
+from requant.ops import Clamp, Div, Join, Linear, Mul, Pin, Pointwise
 from requant.options import Options
-from requant.precision import Precision
+from requant.precision import DYNAMIC, Precision
 from requant.quantize.scheme import Scheme
 from requant.targets.base import Built, Cost, DecoderSupport, Engine, Target
-from requant.targets.cpu import lower
+from requant.targets.cpu import lower  # noqa: F401
 from requant.targets.cpu.scheme import CpuScheme, DecoderScheme
 from requant.targets.cpu.writer import NO_OPTIONS, CpuWriter
 from requant.targets.onnx.integer_checks import checked
 from requant.targets.onnx.legalize import COMMON_RULES
+from requant.targets.onnx.lower import why_no_lowering
+from requant.targets.onnx.lower.pointwise import FORMULAS
 from requant.targets.onnx.model import write
 from requant.targets.onnx.runtime import SessionEngine, open_session
 from requant.targets.onnx.schemes import BLOCK
@@ -39,6 +41,8 @@ _CONFIG_OF_EARLIER_FILES = {
 class CpuTarget(Target):
     name = "cpu"
     precisions = ("a8w8", "a16w8", "a8w4", "a16w4", "dynamic")
+    scheme = CpuScheme()
+    engines: Mapping[str, str] = {"onnxruntime": "onnxruntime on this CPU"}
     own_options = frozenset({"quantized_io", "dynamic_shapes"})
     # Fewer weights keep 8 bits than on an NPU: the cache is float, and the speed goes with the bytes that are read.
     decoder = DecoderSupport(("a8w8", "a8w4"), cache_bits=(), kept_share=0.1, keeps_head=False, block=BLOCK)
@@ -46,14 +50,19 @@ class CpuTarget(Target):
     integer_bits = 64
     channel_multiple = 16  # Otherwise onnxruntime leaves its direct kernels for ones that take twice as long.
 
-    def __init__(self) -> None:
-        self.scheme, self.engines = CpuScheme(), {"onnxruntime": "onnxruntime on this CPU"}
-
     def legalize(self, graph: Graph) -> Graph:
         return rewrite_to_fixed_point(graph, *COMMON_RULES)
 
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
-        return lower.why_unsupported(node, precision)
+        if isinstance(node.op, Pin | Join):  # They are gone by the time the file is written.
+            return None
+        if type(node.op) not in CpuWriter.lowerings:
+            return why_no_lowering(node)
+        if node.op.role is Role.WEIGHTED and precision.weights == 16:
+            return "onnxruntime has no kernel for 16-bit weights"
+        if isinstance(node.op, Pointwise) and node.op.function not in FORMULAS and precision == DYNAMIC:
+            return "ONNX has no such function, and a table needs calibrated ranges: use precision a8w8"
+        return None
 
     def decoder_scheme(self, cache_bits: int | None) -> Scheme:
         return DecoderScheme()

@@ -21,7 +21,8 @@ from requant.targets.base import LayerCost
 from requant.targets.ethos_u.proxy_graph import proxy_graph
 from requant.targets.ethos_u.schedule import PLAIN, Schedule, lower_scheduled
 from requant.targets.ethos_u.tiling import tile_heads, tile_tokens
-from requant.targets.ethos_u.vela import Settings, VelaResult, run_vela
+from requant.targets.ethos_u.vela import VelaResult, run_vela
+from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.lower.convolution import FEW_CHANNELS
 from requant.targets.tosa.serialize import serialize

@@ -31,14 +31,9 @@ class Device:
         return chip if self.family == "u85" else replace(chip, u55_backend=True, **lacking)
 
 
-DEVICES: dict[str, Device] = {
-    device.name: device
-    for device in (
-        *(Device("u55", macs, "Ethos_U55_High_End_Embedded", "Shared_Sram") for macs in (32, 64, 128, 256)),
-        *(Device("u65", macs, "Ethos_U65_High_End", "Dedicated_Sram_384KB") for macs in (256, 512)),
-        *(
-            Device("u85", macs, "Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB")
-            for macs in (128, 256, 512, 1024, 2048)
-        ),
-    )
-}
+_ALL = (
+    *(Device("u55", macs, "Ethos_U55_High_End_Embedded", "Shared_Sram") for macs in (32, 64, 128, 256)),
+    *(Device("u65", macs, "Ethos_U65_High_End", "Dedicated_Sram_384KB") for macs in (256, 512)),
+    *(Device("u85", macs, "Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB") for macs in (128, 256, 512, 1024, 2048)),
+)
+DEVICES = {device.name: device for device in _ALL}

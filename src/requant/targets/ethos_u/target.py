@@ -17,7 +17,7 @@ from requant.targets.ethos_u.autotune import fastest
 from requant.targets.ethos_u.devices import DEVICES, Device
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
 from requant.targets.ethos_u.stream_repair import verified
-from requant.targets.ethos_u.vela import Settings
+from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.tosa.deserialize import boundary
 from requant.targets.tosa.layout import assign_layout
 from requant.targets.tosa.target import Tosa, boundary_orders, built_file

@@ -27,8 +27,6 @@ from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.vela_settings import MARGIN, Settings
 from requant.targets.tosa.deserialize import boundary, operator_results
 
-__all__ = ["Settings", "VelaResult", "run_vela", "settings_of"]
-
 # How often a smaller arena is tried before Vela is asked for its smallest schedule.
 _ARENA_RETRIES = 5
 # In dedicated SRAM an overshoot is Vela's own error; in shared SRAM it passes without a word.
@@ -73,6 +71,11 @@ def settings_of(tools: Mapping[str, Any]) -> Settings:
     )
 
 
+def whole_lines(size: int) -> int:
+    """The driver invalidates whole regions in the data cache, so a region must share no line with its neighbour."""
+    return size + -size % CACHE_LINE
+
+
 def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResult:
     """Vela treats its arena size as an aim, and may overshoot it. So aim lower until the program fits."""
     limit = settings.sram_limit
@@ -83,11 +86,9 @@ def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResul
     reached: list[int] = []
     for attempt in count():
         last = attempt > _ARENA_RETRIES or arena <= 0
-        aim = (
-            replace(settings, arena_cache_size=0, optimise="Size")
-            if last
-            else replace(settings, arena_cache_size=arena)
-        )
+        aim = replace(settings, arena_cache_size=arena)
+        if last:
+            aim = replace(settings, arena_cache_size=0, optimise="Size")
         try:
             result = _compile(tosa, aim)
         except ToolError as error:
@@ -194,18 +195,16 @@ def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], layers: t
     (file,) = folder.glob("model_summary_*.csv")
     (summary,) = csv.DictReader(filter(None, file.read_text(encoding="utf-8").splitlines()))
     sram, arena = round(1024 * float(summary["sram_memory_used"])), int(arrays["scratch_size"])
-    flash, in_dram = (
-        arrays["weight_data"].nbytes + arrays["cmd_data"].nbytes,
-        summary["feature_map_storage_area"] == "DRAM",
-    )
+    flash = arrays["weight_data"].nbytes + arrays["cmd_data"].nbytes
+    in_dram = summary["feature_map_storage_area"] == "DRAM"
     resident = flash if settings.weights_in_sram else 0
     weights_area = re.sub("[ -]", "_", summary["weights_storage_area"].lower())
     return Cost(
         cycles=int(float(summary["cycles_total"])),
         milliseconds=1000 * float(summary["inference_time"]),
-        sram_bytes=sram + -sram % CACHE_LINE + resident + (0 if in_dram else settings.state_bytes),
+        sram_bytes=whole_lines(sram) + resident + (0 if in_dram else settings.state_bytes),
         resident_bytes=resident,
-        dram_bytes=arena + -arena % CACHE_LINE + settings.state_bytes if in_dram else 0,
+        dram_bytes=whole_lines(arena) + settings.state_bytes if in_dram else 0,
         flash_bytes=flash,
         macs_per_cycle=settings.device.macs,
         layers=layers,

@@ -19,7 +19,7 @@ from requant.targets.tosa.lower.emitter import Emitter
 
 _RANK = 4
 _MOST_DILATION, _MOST_STRIDE = 2, 3  # The chip's own. Vela splits an operator that has more.
-_ELEMENTWISE = tosa.Rescale | tosa.Cast | tosa.Clamp | tosa.Table | tosa.Unary | tosa.Binary | tosa.Mul
+_ELEMENTWISE = tosa.Rescale | tosa.Clamp | tosa.Table | tosa.Unary | tosa.Binary | tosa.Mul
 _LONGEST_CHAIN = 4  # Operations.
 _TABLES_SHARE_MEMORY = 64  # With no more MACs than this, the accumulators' memory holds the tables too.
 

@@ -58,7 +58,7 @@ class Settings:
     @classmethod
     def of(cls, device: Device, options: Options) -> Settings:
         """Refuses names that the configuration file lacks, and memories that cannot hold what they are given."""
-        ini = _Ini(options.vela_config)
+        ini = Ini(options.vela_config)
         system_config = options.system_config or device.system_config
         memory_mode = options.memory_mode or device.memory_mode
         system = ini.section("System_Config", system_config, "system_config")
@@ -88,16 +88,18 @@ class Settings:
         return replace(self, disabled=("buffering",)) if self.cached and once and many else self
 
 
-class _Ini:
-    def __init__(self, path: Path | None) -> None:
+class Ini:
+    """A configuration of Vela's: the `text` that a manifest holds, or else the file at `path`, or else Arm's."""
+
+    def __init__(self, path: Path | None = None, text: str | None = None) -> None:
         shipped = files("ethosu") / "config_files"
         # As for Vela, a path such as Arm/vela.ini names a file that it ships.
         file = path if path and path.exists() else shipped / str(path or "Arm/vela.ini")
-        self.name = str(path or "Vela's Arm/vela.ini")
+        self.name = "the manifest's vela_config" if text else str(path or "Vela's Arm/vela.ini")
         self._parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
         self._parser.optionxform = str  # type: ignore[assignment, method-assign]
         try:
-            self._parser.read_string(file.read_text(encoding="utf-8-sig"), self.name)
+            self._parser.read_string(text or file.read_text(encoding="utf-8-sig"), self.name)
         except (OSError, UnicodeError, configparser.Error) as error:
             cause = error.strerror if isinstance(error, OSError) else " ".join(str(error).split())
             raise Error(f"vela_config={self.name!r} cannot be read: {cause}. Give a UTF-8 .ini file.") from None

@@ -12,11 +12,11 @@ from requant.ir import DType, Node, Op
 from requant.numerics.encoding import Codes, Encoding
 from requant.targets.htp.scheme import two_levels
 from requant.targets.htp.writer import HtpWriter
-from requant.targets.onnx.lower.elementwise import with_constant
+from requant.targets.onnx.lower.elementwise import same_name, with_constant
 from requant.targets.onnx.lower.movement import resize
 from requant.targets.onnx.lower.normalize import normalize
 from requant.targets.onnx.lower.pointwise import FORMULAS, domain_of, look_up, tabulated
-from requant.targets.onnx.lower.products import layer_operands, matmul, on_rows
+from requant.targets.onnx.lower.products import layer_operands, on_rows
 from requant.targets.onnx.schemes import HTP_WIDE_CODES
 from requant.targets.onnx.sizes import reshape
 from requant.targets.onnx.writer import QTensor, Writer, unsigned
@@ -155,7 +155,7 @@ def _normalize(w: Writer, node: Node, op: ops.Normalize) -> QTensor:
         # The HTP's 8-bit RMS norm gives garbage unless its rows lie along one axis.
         rows = reshape(w, x, (math.prod(node.shape[:-1]), node.shape[-1]))
         return reshape(w, normalize(w, node, op, rows), node.shape)
-    return normalize(w, node, op, x)
+    return normalize(w, node, op)
 
 
 @HtpWriter.lowers(ops.L2Norm)
@@ -208,7 +208,7 @@ def _blocks(w: Writer, node: Node, x: QTensor) -> QTensor:
 def _matmul(w: Writer, node: Node, op: Op) -> QTensor:
     left, right = node.inputs
     if right.encoding.bits == 8:
-        return matmul(w, node, op)
+        return same_name(w, node, op)
     # The provider would cut an unsigned 16-bit right operand to 8 bits.
     low, high = right.encoding.range
     signed = Encoding.per_tensor(Codes.full(16), max(-low, high) / HTP_WIDE_CODES.high)

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -130,9 +130,10 @@ class HtpEngine:
 class _Worker:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         scratch = tempfile.TemporaryDirectory(prefix="requant-htp-", ignore_cleanup_errors=True)
-        self.folder, self.log = Path(scratch.name), Path(scratch.name, "log.txt")
-        self._processes: list[subprocess.Popen[str]] = []
-        self.close = weakref.finalize(self, _clean_up, self._processes, scratch)
+        self._held = ExitStack()
+        self.close = weakref.finalize(self, self._held.close)
+        self.folder = Path(self._held.enter_context(scratch))
+        self.log = self.folder / "log.txt"
         for name, data in files.items():
             (self.folder / name).write_bytes(data)
 
@@ -144,35 +145,27 @@ class _Worker:
         environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
         with self.log.open("wb") as log:
             pipe = subprocess.PIPE
-            self._processes.append(
-                subprocess.Popen(
-                    command, stdin=pipe, stdout=pipe, stderr=log, cwd=self.folder, env=environment, text=True
-                )
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=log, cwd=self.folder, env=environment, text=True
             )
+        self._held.enter_context(suppress(OSError))  # A dead worker's pipe may fail to close.
+        self._held.callback(self._held.enter_context(self._process).kill)
         self._await(f"load or compile {' and '.join(sessions)}")
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         np.savez(self.folder / "inputs.npz", *inputs.values(), names=list(inputs))
         with suppress(OSError):  # A worker that has died is found out by its missing reply.
-            print(max(map(len, inputs.values())), file=self._processes[0].stdin, flush=True)
+            print(max(map(len, inputs.values())), file=self._process.stdin, flush=True)
         self._await("run the program")
         with np.load(self.folder / "outputs.npz") as stored:
             return {name: stored[f"arr_{index}"] for index, name in enumerate(stored["names"].tolist())}
 
     def _await(self, task: str) -> None:
-        (process,) = self._processes
-        assert process.stdout is not None
-        if (reply := process.stdout.readline().strip()) != "ok":
-            cause = reply or f"They crashed, with exit status {process.wait()}."
+        assert self._process.stdout is not None
+        if (reply := self._process.stdout.readline().strip()) != "ok":
+            cause = reply or f"They crashed, with exit status {self._process.wait()}."
             tail = "".join(deque((line for line in _lines(self.log) if "[V:" not in line), _LOG_LINES))
             raise ToolError(f"Qualcomm's libraries could not {task}. {cause}\nThe end of their log:\n{tail}")
-
-
-def _clean_up(processes: list[subprocess.Popen[str]], scratch: tempfile.TemporaryDirectory[str]) -> None:
-    for process in processes:
-        with suppress(OSError), process:
-            process.kill()
-    scratch.cleanup()
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -49,9 +49,8 @@ class HtpScheme(OnnxScheme):
         scales = block_scales(node, Codes.full(4))
         channels = (np.maximum(scales.max(1), scales.max() * self.smallest_scale_ratio) / _LARGEST_MULTIPLE)[:, None]
         multiples = np.rint(scales / channels).clip(1, _LARGEST_MULTIPLE)
-        multiples[multiples.max(1) < _LARGEST_MULTIPLE, 0] = (
-            _LARGEST_MULTIPLE  # So that a raised scale can be read back.
-        )
+        # So that a raised scale can be read back.
+        multiples[multiples.max(1) < _LARGEST_MULTIPLE, 0] = _LARGEST_MULTIPLE
         return in_blocks(Codes.full(4), channels.astype(np.float32) * multiples.astype(np.float32))
 
     def holds_weights(self, node: Node, precision: Precision) -> bool:

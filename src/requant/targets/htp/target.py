@@ -27,19 +27,18 @@ from requant.targets.onnx.lower import why_no_lowering
 from requant.targets.onnx.model import write
 from requant.targets.onnx.runtime import SessionEngine, open_session
 
-_ENGINES = {
-    "onnxruntime": "onnxruntime on the Q/DQ graph, which is close to the HTP but not bit-exact",
-    "htp": "Qualcomm's HTP emulator, or the device where there is one",
-}
-
 
 class HtpTarget(Target):
+    engines: Mapping[str, str] = {
+        "onnxruntime": "onnxruntime on the Q/DQ graph, which is close to the HTP but not bit-exact",
+        "htp": "Qualcomm's HTP emulator, or the device where there is one",
+    }
     own_options = frozenset({"quantized_io", "shards", "vtcm_mb"})
     check_engine = CheckEngine("htp", "Qualcomm's emulator", lambda: qnn.installed())
     float_boundary = True
 
     def __init__(self, name: str, chip: Chip) -> None:
-        self.name, self.chip, self.scheme, self.engines = name, chip, HtpScheme(chip), _ENGINES
+        self.name, self.chip, self.scheme = name, chip, HtpScheme(chip)
         self.precisions = ("a8w8", "a16w8", "a8w4", "a16w4", *(["a16w16"] if chip.has_wide_products else []))
         self.decoder = DecoderSupport(cache_bits=(8, 16) if chip.has_wide_products else (8,))
 
@@ -67,9 +66,8 @@ class HtpTarget(Target):
         if any(x.dtype is DType.INT8 for x in tensors):
             return "the HTP has no plain int8 tensors; use int32"
         low, high = DType.INT32.bounds
-        if any(
-            x.is_constant and x.dtype is DType.INT64 and (x.data.min() < low or x.data.max() > high) for x in tensors
-        ):
+        constants = (x.data for x in tensors if x.is_constant and x.dtype is DType.INT64)
+        if any(data.min() < low or data.max() > high for data in constants):
             return "the HTP holds integers in 32 bits, and a constant needs more"
         if op.role is not Role.WEIGHTED or precision.weights != 16:
             return None

@@ -69,10 +69,8 @@ class HtpWriter(Writer):
             # Qualcomm's compiler crashes on these. It takes them with a second tap, of zeros.
             zeros = np.broadcast_to(node.inputs[1].encoding.spread(codes.shape)[1], codes.shape).astype(codes.dtype)
             rows, (left, right) = window.padding
-            codes, window = (
-                np.concatenate([codes, zeros], 3),
-                ops.Window((1, 2), window.stride, (rows, (left, right + 1))),
-            )
+            codes = np.concatenate([codes, zeros], 3)
+            window = ops.Window((1, 2), window.stride, (rows, (left, right + 1)))
         operands = layer_operands(self, node, x, codes)
         return self.apply("Conv", *operands, to=node.type.encoding, group=groups, **window_attributes(window))
 

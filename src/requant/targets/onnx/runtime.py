@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -54,14 +54,11 @@ class SessionEngine:
         self._outputs = [value.name for value in session.get_outputs()]
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        samples = range(max(map(len, inputs.values()), default=1))
+        feeds = ({name: np.asarray(inputs[name][index], order="C") for name in self._inputs} for index in samples)
         with _reported(DataError, "onnxruntime cannot run the program on these inputs"):
-            results = [self._session.run(self._outputs, feed) for feed in samples(inputs, self._inputs)]
+            results = [self._session.run(self._outputs, feed) for feed in feeds]
         return {name: np.array(column) for name, column in zip(self._outputs, zip(*results, strict=True), strict=True)}
-
-
-def samples(inputs: Mapping[str, Array], names: Sequence[str]) -> Iterator[dict[str, Array]]:
-    for index in range(max(map(len, inputs.values()), default=1)):
-        yield {name: np.asarray(inputs[name][index], order="C") for name in names}
 
 
 @contextmanager

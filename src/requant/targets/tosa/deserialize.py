@@ -2,41 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
-import numpy as np
 from tosa_tools import tosa_serializer as ts
 
 from requant.errors import DataError
-from requant.ir import Constant, DType, Graph, Input, Node, Op, Stage, Type
+from requant.ir import Constant, Graph, Input, Node, Op, Stage, Type
 from requant.numerics.encoding import Array
-from requant.targets.tosa.dialect import I4, I8, I16, I32, I48
+from requant.targets.tosa import schema
+from requant.targets.tosa.dialect import I8, I16, I32, I48
 from requant.targets.tosa.flatbuffer import DAMAGE, TableReader
-from requant.targets.tosa.schema import (
-    OPERATORS,
-    Attribute,
-    Block,
-    File,
-    Operand,
-    Operator,
-    Region,
-    Shape,
-    TensorField,
-    Version,
-    file_dtype,
-)
+from requant.targets.tosa.schema import OPERATORS, Block, Operator, Shape, TensorField
 
-_DTYPES = {int(file_dtype(dtype)): dtype for dtype in (I4, I8, I16, I32, I48)}
+_DTYPES = {int(schema.file_dtype(dtype)): dtype for dtype in (I8, I16, I32, I48)}
 
 
 def deserialize(data: bytes) -> Graph:
     """Constants are views of `data` wherever NumPy has their type."""
-    with _reading():
-        block = main_block(data)
+    with _reading(data) as block:
         tensors = {tensor.text(TensorField.NAME): tensor for tensor in block.children(Block.TENSORS)}
         shapes = {shape.text(Shape.NAME): _sizes(shape) for shape in block.children(Block.SHAPES)}
         inputs = {name: Node(Input(name), (), _type(tensors[name]), name) for name in block.texts(Block.INPUTS)}
@@ -46,7 +32,8 @@ def deserialize(data: bytes) -> Graph:
             if name in nodes:
                 raise ValueError(f"{name} is written twice")
             if kind == "CONST":
-                nodes[name] = Node(Constant(_elements(tensors[name])), (), _type(tensors[name]), name)
+                raw, type = tensors[name].array(TensorField.DATA), _type(tensors[name])
+                nodes[name] = Node(Constant(schema.unpacked(raw, type)), (), type, name)
             elif kind != "CONST_SHAPE":
                 nodes[name] = _operation(kind, operator, name, _type(tensors[name]), nodes, shapes)
         outputs = {name: nodes[name] for name in block.texts(Block.OUTPUTS)}
@@ -59,8 +46,7 @@ def deserialize(data: bytes) -> Graph:
 
 def boundary(data: bytes) -> tuple[dict[str, Type], dict[str, Type]]:
     """The inputs and the outputs, in order, of a file of any operators."""
-    with _reading():
-        block = main_block(data)
+    with _reading(data) as block:
         tensors = {tensor.text(TensorField.NAME): tensor for tensor in block.children(Block.TENSORS)}
         inputs, outputs = (
             {name: _type(tensors[name]) for name in block.texts(side)} for side in (Block.INPUTS, Block.OUTPUTS)
@@ -70,25 +56,14 @@ def boundary(data: bytes) -> tuple[dict[str, Type], dict[str, Type]]:
 
 def operator_results(data: bytes) -> list[str]:
     """The tensor that each of the file's operators writes, constants included."""
-    with _reading():
-        return [operator.texts(Operator.OUTPUTS)[0] for operator in main_block(data).children(Block.OPERATORS)]
-
-
-def main_block(data: bytes | bytearray) -> TableReader:
-    if data[4:8] != b"TOSA":
-        raise ValueError("it does not start as one")
-    root = TableReader(data)
-    if (major := root.child(File.VERSION).number(Version.MAJOR, default=-1)) != 1:
-        raise ValueError(f"its major version is {major}")
-    (region,) = root.children(File.REGIONS)
-    (block,) = region.children(Region.BLOCKS)
-    return block
+    with _reading(data) as block:
+        return [operator.texts(Operator.OUTPUTS)[0] for operator in block.children(Block.OPERATORS)]
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _reading(data: bytes) -> Iterator[TableReader]:
     try:
-        yield
+        yield schema.main_block(data)
     except (*DAMAGE, ZeroDivisionError) as error:
         cause = f"{error} is not defined" if isinstance(error, KeyError) else error
         raise DataError(f"The TOSA file is damaged, or requant did not write it ({cause}). Compile again.") from error
@@ -105,59 +80,25 @@ def _sizes(shape: TableReader) -> Array:
     return shape.array(Shape.DATA).view("<i8")[: shape.number(Shape.RANK)]
 
 
-def _elements(tensor: TableReader) -> Array:
-    type = _type(tensor)
-    count = math.prod(type.shape)
-    raw = tensor.array(TensorField.DATA)[: (count * type.dtype.bits + 7) // 8]
-    if type.dtype is DType.INT4:  # Two to a byte, the low half first.
-        elements = (np.stack([raw << 4, raw], axis=-1).view(np.int8) >> 4).reshape(-1)[:count]
-    elif type.dtype is DType.INT48:  # Six bytes, moved to the top of eight so that the shift extends the sign.
-        elements = np.pad(raw.reshape(-1, 6), ((0, 0), (2, 0))).view("<i8") >> 16
-    else:
-        elements = raw.view(type.dtype.numpy)
-    return np.reshape(elements, type.shape)
-
-
 def _operation(
     kind: str, operator: TableReader, name: str, type: Type, nodes: dict[str, Node], shapes: dict[str, Array]
 ) -> Node:
     if kind not in OPERATORS:
         raise ValueError(f"it holds the operator {kind}")
-    schema, names = OPERATORS[kind], operator.texts(Operator.INPUTS)
-    tensor_count = len(names) - len(schema.operands)
+    known, names = OPERATORS[kind], operator.texts(Operator.INPUTS)
+    tensor_count = len(names) - len(known.operands)
     values: dict[str, Any] = {"name": kind, "dtype": type.dtype}
-    for index, attribute in enumerate(schema.attributes):
+    for index, attribute in enumerate(known.attributes):
         if attribute.field:
-            values[attribute.field] = _attribute(attribute, operator.child(Operator.ATTRIBUTE), index, type.dtype)
-    for operand, source in zip(schema.operands, names[tensor_count:], strict=True):
+            values[attribute.field] = attribute.read(operator.child(Operator.ATTRIBUTE), index, type.dtype)
+    for operand, source in zip(known.operands, names[tensor_count:], strict=True):
         elements = nodes[source].data if operand.dtype else shapes[source]
         if operand.field:
-            values[operand.field] = _operand(operand, elements, values.get(operand.unsigned_if, False))
+            values[operand.field] = operand.read(elements, values.get(operand.unsigned_if, False))
         elif elements.any():
             raise ValueError(f"the weights of {name} have a zero point")
-    op: Op = schema.op(**{field.name: values[field.name] for field in fields(schema.op) if field.name in values})
+    op: Op = known.op(**{field.name: values[field.name] for field in fields(known.op) if field.name in values})
     inputs = tuple(nodes[source] for source in names[:tensor_count])
     if (inferred := op.infer(*(node.type for node in inputs))) != type:
         raise ValueError(f"{name} is {type}, but its operands give {inferred}")
     return Node(op, inputs, type, name)
-
-
-def _attribute(attribute: Attribute, table: TableReader, index: int, dtype: DType) -> object:
-    match attribute.form:
-        case "element":
-            return int.from_bytes(table.array(index)[: dtype.bits // 8].tobytes(), "little", signed=True)
-        case "enum":
-            return {int(code): value for value, code in attribute.choices}[table.number(index)]
-        case "ints":
-            return tuple(table.array(index, "<i4").tolist())
-        case "bool":
-            return table.flag(index)
-    return table.number(index)
-
-
-def _operand(operand: Operand, elements: Array, unsigned: bool) -> object:
-    if unsigned:
-        elements = elements.view(f"u{elements.itemsize}")
-    if operand.form == "pairs":
-        return tuple(map(tuple, elements.reshape(-1, 2).tolist()))
-    return elements.item() if operand.form == "number" else tuple(elements.tolist())

@@ -1,7 +1,7 @@
 """The TOSA 1.0 operators that requant emits, as the integer stage of the IR.
 
 What TOSA passes as small constant operands (zero points, multipliers, shifts, shapes) is an attribute here.
-`infer` accepts the integer profile's types with EXT-INT16 and EXT-INT4, and nothing else.
+`infer` accepts the integer profile's types with EXT-INT16, and nothing else.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Literal
 from requant.ir import DType, Node, NodeFactory, Op, Stage, Type
 from requant.ir.types import broadcast, with_size
 
-I4, I8, I16, I32, I48 = DType.INT4, DType.INT8, DType.INT16, DType.INT32, DType.INT48
+I8, I16, I32, I48 = DType.INT8, DType.INT16, DType.INT32, DType.INT48
 MAX_RANK = 6
 
 Pair = tuple[int, int]
@@ -26,7 +26,7 @@ def require(condition: bool, problem: str) -> None:
 
 
 def _accumulator(x: Type, weight: Type) -> DType:
-    accumulator = {(I8, I8): I32, (I8, I4): I32, (I16, I8): I48}.get((x.dtype, weight.dtype))
+    accumulator = {(I8, I8): I32, (I16, I8): I48}.get((x.dtype, weight.dtype))
     if accumulator is None:
         raise TypeError(f"TOSA cannot multiply {x} by {weight}")
     return accumulator
@@ -45,12 +45,11 @@ def _positions(x: Type, kernel: Pair, stride: Pair, pad: Sides, dilation: Pair =
 @dataclass(frozen=True)
 class TosaOp(Op):
     stages = (Stage.INTEGER,)
-    NAME = ""
 
     @property
     def kind(self) -> str:
-        """The specification's name. A class that stands for several operators has it as the field `name`."""
-        return getattr(self, "name", self.NAME)
+        """The specification's name: the class's own in capitals, unless it has a `name`."""
+        return getattr(self, "name", type(self).__name__.upper())
 
 
 @dataclass(frozen=True)
@@ -73,8 +72,6 @@ class Convolution(TosaOp):
 class Conv2d(Convolution):
     """The weight is [outputs, height, width, inputs]."""
 
-    NAME = "CONV2D"
-
     def infer(self, *operands: Type) -> Type:
         x, weight, bias = operands
         require(weight.shape[3] == x.shape[3], f"{weight} does not fit {x}")
@@ -85,7 +82,7 @@ class Conv2d(Convolution):
 class DepthwiseConv2d(Convolution):
     """The weight is [height, width, inputs, multiplier]."""
 
-    NAME = "DEPTHWISE_CONV2D"
+    name = "DEPTHWISE_CONV2D"
 
     def infer(self, *operands: Type) -> Type:
         x, weight, bias = operands
@@ -95,7 +92,6 @@ class DepthwiseConv2d(Convolution):
 
 @dataclass(frozen=True)
 class MatMul(TosaOp):
-    NAME = "MATMUL"
     a_zp: int = 0
     b_zp: int = 0
 
@@ -122,12 +118,12 @@ class Pool(TosaOp):
 
 @dataclass(frozen=True)
 class MaxPool2d(Pool):
-    NAME = "MAX_POOL2D"
+    name = "MAX_POOL2D"
 
 
 @dataclass(frozen=True)
 class AvgPool2d(Pool):
-    NAME = "AVG_POOL2D"
+    name = "AVG_POOL2D"
     input_zp: int = 0
     output_zp: int = 0
 
@@ -136,7 +132,6 @@ class AvgPool2d(Pool):
 class Resize(TosaOp):
     """`scale` is (y numerator, y denominator, x numerator, x denominator)."""
 
-    NAME = "RESIZE"
     scale: tuple[int, int, int, int]
     offset: Pair
     border: Pair
@@ -155,7 +150,6 @@ class Resize(TosaOp):
 class Rescale(TosaOp):
     """Several multipliers apply along the last axis. They have 31 bits if `scale32`, and otherwise 15."""
 
-    NAME = "RESCALE"
     dtype: DType
     multipliers: tuple[int, ...]
     shifts: tuple[int, ...]
@@ -176,21 +170,7 @@ class Rescale(TosaOp):
 
 
 @dataclass(frozen=True)
-class Cast(TosaOp):
-    """Narrowing drops the high bits."""
-
-    NAME = "CAST"
-    dtype: DType
-
-    def infer(self, *operands: Type) -> Type:
-        (x,) = operands
-        require({x.dtype, self.dtype} <= {I8, I16, I32} and x.dtype is not self.dtype, f"TOSA cannot cast {x}")
-        return Type(x.shape, self.dtype)
-
-
-@dataclass(frozen=True)
 class Clamp(TosaOp):
-    NAME = "CLAMP"
     low: int
     high: int
 
@@ -211,8 +191,6 @@ class Clamp(TosaOp):
 @dataclass(frozen=True)
 class Table(TosaOp):
     """Reads (input, entries): int8 to int8 by 256 entries, or int16 to int32 (16.7 fixed point) by 513."""
-
-    NAME = "TABLE"
 
     def infer(self, *operands: Type) -> Type:
         x, entries = operands
@@ -250,7 +228,6 @@ class Binary(TosaOp):
 class Mul(TosaOp):
     """Only int32 may shift, and that rounds ties up."""
 
-    NAME = "MUL"
     shift: int = 0
 
     def infer(self, *operands: Type) -> Type:
@@ -274,7 +251,6 @@ class Reduce(TosaOp):
 class ArgMax(TosaOp):
     """The axis goes away."""
 
-    NAME = "ARGMAX"
     axis: int
 
     def infer(self, *operands: Type) -> Type:
@@ -295,7 +271,6 @@ class Movement(TosaOp):
 
 @dataclass(frozen=True)
 class Reshape(Movement):
-    NAME = "RESHAPE"
     shape: tuple[int, ...]
 
     def result_shape(self, *operands: Type) -> tuple[int, ...]:
@@ -313,7 +288,6 @@ class Reshape(Movement):
 
 @dataclass(frozen=True)
 class Transpose(Movement):
-    NAME = "TRANSPOSE"
     order: tuple[int, ...]
 
     def result_shape(self, *operands: Type) -> tuple[int, ...]:
@@ -323,7 +297,6 @@ class Transpose(Movement):
 
 @dataclass(frozen=True)
 class Slice(Movement):
-    NAME = "SLICE"
     start: tuple[int, ...]
     size: tuple[int, ...]
 
@@ -342,7 +315,6 @@ class Slice(Movement):
 
 @dataclass(frozen=True)
 class Concat(Movement):
-    NAME = "CONCAT"
     axis: int
 
     def result_shape(self, *operands: Type) -> tuple[int, ...]:
@@ -355,7 +327,6 @@ class Concat(Movement):
 
 @dataclass(frozen=True)
 class Pad(Movement):
-    NAME = "PAD"
     amounts: tuple[Pair, ...]
     value: int
 
@@ -368,7 +339,6 @@ class Pad(Movement):
 
 @dataclass(frozen=True)
 class Tile(Movement):
-    NAME = "TILE"
     multiples: tuple[int, ...]
 
     def result_shape(self, *operands: Type) -> tuple[int, ...]:
@@ -380,7 +350,6 @@ class Tile(Movement):
 
 @dataclass(frozen=True)
 class Reverse(Movement):
-    NAME = "REVERSE"
     axis: int
 
     def result_shape(self, *operands: Type) -> tuple[int, ...]:
@@ -390,8 +359,6 @@ class Reverse(Movement):
 @dataclass(frozen=True)
 class Gather(Movement):
     """Reads (values [n, k, c], int32 indices [n, w])."""
-
-    NAME = "GATHER"
 
     def result_shape(self, *operands: Type) -> tuple[int, ...]:
         values, indices = operands

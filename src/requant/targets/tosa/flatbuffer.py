@@ -65,43 +65,42 @@ class Offset(int):
     """Where a string, a vector or a table was written."""
 
 
-class Writer:
+class Writer(Builder):  # type: ignore[misc]
     """A table is written after all that it holds."""
 
-    def __init__(self, expected_bytes: int = 1024) -> None:
-        self._builder = Builder(min(expected_bytes, Builder.MAX_BUFFER_SIZE))
+    def __init__(self, expected_bytes: int) -> None:
+        super().__init__(min(expected_bytes, Builder.MAX_BUFFER_SIZE))
 
     def text(self, text: str) -> Offset:
-        return Offset(self._builder.CreateSharedString(text))
+        return Offset(self.CreateSharedString(text))
 
-    def array(self, elements: Array) -> Offset:
-        return Offset(self._builder.CreateNumpyVector(elements))
+    def integers(self, values: Sequence[int]) -> Offset:
+        return Offset(self.CreateNumpyVector(np.array(values, "<i4")))
 
     def data(self, elements: Array) -> Offset:
         """The elements' bytes, aligned to 8."""
-        self._builder.Prep(8, elements.nbytes)
-        return Offset(self._builder.CreateByteVector(elements.tobytes()))
+        self.Prep(8, elements.nbytes)
+        return Offset(self.CreateByteVector(elements.tobytes()))
 
-    def vector(self, entries: Sequence[Offset]) -> Offset:
-        self._builder.StartVector(4, len(entries), 4)
+    def vector(self, entries: Sequence[int]) -> Offset:
+        self.StartVector(4, len(entries), 4)
         for entry in reversed(entries):
-            self._builder.PrependUOffsetTRelative(entry)
-        return Offset(self._builder.EndVector())
+            self.PrependUOffsetTRelative(entry)
+        return Offset(self.EndVector())
 
     def table(self, fields: Mapping[Any, Offset | int | bool | np.uint8]) -> Offset:
         """Each key is a field's position. A plain int takes four bytes."""
-        builder = self._builder
-        builder.StartObject(max(fields, default=-1) + 1)
+        self.StartObject(max(fields, default=-1) + 1)
         for field, value in fields.items():
             if isinstance(value, Offset):
-                builder.PrependUOffsetTRelative(value)
+                self.PrependUOffsetTRelative(value)
             elif isinstance(value, bool | np.uint8):
-                builder.PrependUint8(int(value))
+                self.PrependUint8(int(value))
             else:
-                builder.PrependInt32(value)
-            builder.Slot(field)
-        return Offset(builder.EndObject())
+                self.PrependInt32(value)
+            self.Slot(field)
+        return Offset(self.EndObject())
 
-    def finish(self, root: Offset, identifier: bytes | None = None) -> bytes:
-        self._builder.Finish(root, identifier)
-        return bytes(memoryview(self._builder.Bytes)[self._builder.Head() :])
+    def finish(self, root: int, identifier: bytes) -> bytes:
+        self.Finish(root, identifier)
+        return bytes(memoryview(self.Bytes)[self.Head() :])

@@ -77,12 +77,8 @@ def large_pool(builder: Builder, node: Node) -> Node | None:
         return None
     window, (x,) = node.op.window, node.inputs
     for axis in (1, 0):
-        line = Window(
-            (1, window.kernel[axis]),
-            (1, window.stride[axis]),
-            ((0, 0), window.padding[axis]),
-            (1, window.dilation[axis]),
-        )
+        kernel, stride, dilation = ((1, pair[axis]) for pair in (window.kernel, window.stride, window.dilation))
+        line = Window(kernel, stride, ((0, 0), window.padding[axis]), dilation)
         x = builder.add(ops.Permute((0, 1, 3, 2)), builder.add(replace(node.op, window=line), x))
     return x
 
@@ -101,9 +97,8 @@ def large_kernel(builder: Builder, node: Node) -> Node | None:
         first = start * window.dilation[axis]
         last = first + (node.shape[2 + axis] - 1) * window.stride[axis] + half.reach(axis)
         offsets = builder.constant(np.zeros_like(bias.values)) if start else bias
-        halves.append(
-            builder.add(replace(node.op, window=half), builder.add(ops.Slice(2 + axis, first, last), x), taps, offsets)
-        )
+        piece = builder.add(ops.Slice(2 + axis, first, last), x)
+        halves.append(builder.add(replace(node.op, window=half), piece, taps, offsets))
     return builder.add(ops.Add(), *halves)
 
 

@@ -1,4 +1,4 @@
-"""How a TOSA 1.0 file holds a graph of the dialect. The writer and the reader both follow these tables."""
+"""How a TOSA 1.0 file holds a graph of the dialect. The writer and the reader both follow this."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
 
+import numpy as np
 from tosa_tools import tosa_serializer as ts
 
-from requant.ir import DType, Node
+from requant.ir import DType, Node, Type
+from requant.numerics.encoding import Array
 from requant.targets.tosa import dialect
 from requant.targets.tosa.dialect import I8, I16, I32
+from requant.targets.tosa.flatbuffer import Offset, TableReader, Writer
 
 # The fields of the tables of tosa.fbs, in order. A union takes two.
 File = IntEnum("File", "VERSION REGIONS SOFTWARE_VERSION COMPATIBILITY", start=0)
@@ -22,6 +25,50 @@ Block = IntEnum("Block", "NAME OPERATORS TENSORS INPUTS OUTPUTS SHAPES", start=0
 Operator = IntEnum("Operator", "OP ATTRIBUTE_TYPE ATTRIBUTE INPUTS OUTPUTS", start=0)
 TensorField = IntEnum("TensorField", "NAME SHAPE TYPE DATA", start=0)
 Shape = IntEnum("Shape", "NAME RANK DATA", start=0)
+
+
+MAIN = "main"  # The one region and its one block.
+# Releases of tosa-tools: the one whose files these are like, and the oldest that reads them. Without them it warns.
+_SCHEMA_RELEASE, _OLDEST_READER = (2026, 11, 0), (2026, 8, 0)
+
+Field = int | tuple[int, ...] | bytes  # An entry of an attribute table.
+
+
+def file_of(file: Writer, block: Offset) -> bytes:
+    region = file.table({Region.NAME: file.text(MAIN), Region.BLOCKS: file.vector([block])})
+    version = file.table({Version.MAJOR: 1, Version.MINOR: 0, Version.PATCH: 0, Version.DRAFT: False})
+    release, reader = (file.table(dict(enumerate((*x, file.text(""))))) for x in (_SCHEMA_RELEASE, _OLDEST_READER))
+    root = {
+        File.VERSION: version,
+        File.REGIONS: file.vector([region]),
+        File.SOFTWARE_VERSION: release,
+        File.COMPATIBILITY: file.table({Compatibility.MIN_READER_VERSION: reader}),
+    }
+    return file.finish(file.table(root), b"TOSA")
+
+
+def main_block(data: bytes | bytearray) -> TableReader:
+    if data[4:8] != b"TOSA":
+        raise ValueError("it does not start as one")
+    root = TableReader(data)
+    if (major := root.child(File.VERSION).number(Version.MAJOR, default=-1)) != 1:
+        raise ValueError(f"its major version is {major}")
+    (region,) = root.children(File.REGIONS)
+    (block,) = region.children(Region.BLOCKS)
+    return block
+
+
+def packed(data: Array, dtype: DType) -> Array:
+    if dtype is DType.INT48:
+        return data.astype("<i8").reshape(-1, 1).view(np.uint8)[:, :6]
+    return data.astype(f"<i{dtype.bits // 8}", copy=False)
+
+
+def unpacked(raw: Array, type: Type) -> Array:
+    raw = raw[: type.size * type.dtype.bits // 8]
+    if type.dtype is DType.INT48:  # Six bytes, moved to the top of eight so that the shift extends the sign.
+        return np.reshape(np.pad(raw.reshape(-1, 6), ((0, 0), (2, 0))).view("<i8") >> 16, type.shape)
+    return raw.view(type.dtype.numpy).reshape(type.shape)
 
 
 def file_dtype(dtype: DType) -> Any:
@@ -38,6 +85,13 @@ class Operand:
     form: Literal["number", "tuple", "pairs"] = "tuple"
     unsigned_if: str = ""  # The field that says whether its bits are read without a sign.
 
+    def read(self, elements: Array, unsigned: bool) -> object:
+        if unsigned:
+            elements = elements.view(f"u{elements.itemsize}")
+        if self.form == "pairs":
+            return tuple(map(tuple, elements.reshape(-1, 2).tolist()))
+        return elements.item() if self.form == "number" else tuple(elements.tolist())
+
 
 @dataclass(frozen=True)
 class Attribute:
@@ -47,6 +101,27 @@ class Attribute:
     form: Literal["int", "ints", "bool", "element", "enum"]  # An element is bytes in the result's type.
     choices: tuple[tuple[object, Any], ...] = ()  # For an enum: the field's values, and the file's.
     derive: Callable[[Node], Any] = lambda node: None
+
+    def written(self, node: Node) -> Field:
+        value = self.derive(node) if self.field is None else getattr(node.op, self.field)
+        match self.form:
+            case "element":
+                return int(value).to_bytes(node.dtype.bits // 8, "little", signed=True)
+            case "enum":
+                return int(dict(self.choices)[value] if self.choices else value)
+            case "ints":
+                return tuple(map(int, value))
+        return bool(value) if self.form == "bool" else int(value)
+
+    def read(self, table: TableReader, index: int, dtype: DType) -> object:
+        match self.form:
+            case "element":
+                return int.from_bytes(table.array(index)[: dtype.bits // 8].tobytes(), "little", signed=True)
+            case "enum":
+                return {int(code): value for value, code in self.choices}[table.number(index)]
+            case "ints":
+                return tuple(table.array(index, "<i4").tolist())
+        return table.flag(index) if self.form == "bool" else table.number(index)
 
 
 @dataclass(frozen=True)
@@ -115,7 +190,6 @@ OPERATORS: dict[str, OperatorSchema] = {
             _like_result("output_zp", unsigned_if="output_unsigned"),
         ),
     ),
-    "CAST": OperatorSchema(dialect.Cast),
     "CLAMP": OperatorSchema(dialect.Clamp, (Attribute("low", "element"), Attribute("high", "element"), _NAN_MODE)),
     "TABLE": OperatorSchema(dialect.Table),
     **dict.fromkeys(("ABS", "CLZ", "IDENTITY"), OperatorSchema(dialect.Unary)),

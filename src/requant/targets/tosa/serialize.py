@@ -17,28 +17,12 @@ from tosa_tools import tosa_serializer as ts
 from requant.errors import Error
 from requant.ir import DType, Graph, Input, Node
 from requant.numerics.encoding import Array
+from requant.targets.tosa import schema
 from requant.targets.tosa.flatbuffer import Offset, Writer
-from requant.targets.tosa.schema import (
-    OPERATORS,
-    Attribute,
-    Block,
-    Compatibility,
-    File,
-    Operand,
-    Operator,
-    Region,
-    Shape,
-    TensorField,
-    Version,
-    file_dtype,
-)
+from requant.targets.tosa.schema import Block, Field, Operand, Operator, Shape, TensorField
 
 # A flatbuffer's offsets have 31 bits.
 MAX_FILE_BYTES = 2**31 - 1
-# Releases of tosa-tools: the one whose files these are like, and the oldest that reads them. Without them it warns.
-_SCHEMA_RELEASE, _OLDEST_READER = (2026, 11, 0), (2026, 8, 0)
-
-Field = int | tuple[int, ...] | bytes  # An entry of an attribute table.
 
 
 def serialize(graph: Graph) -> bytes:
@@ -86,7 +70,7 @@ class _Block:
         self._lists: dict[Block, list[Offset]] = {Block.OPERATORS: [], Block.TENSORS: [], Block.SHAPES: []}
         self._operands: dict[Hashable, str] = {}
         # Equal shapes and attributes are written once.
-        self._ints = cache(lambda numbers: file.array(np.array(numbers, "<i4")))
+        self._ints = cache(file.integers)
         self._attributes: dict[Hashable, Offset] = {}
 
     def fresh(self, name: str) -> str:
@@ -99,8 +83,8 @@ class _Block:
         fields = {
             TensorField.NAME: self._file.text(name),
             TensorField.SHAPE: self._ints(shape),
-            TensorField.TYPE: int(file_dtype(dtype)),
-            **({} if data is None else {TensorField.DATA: self._file.data(_packed(data, dtype))}),
+            TensorField.TYPE: int(schema.file_dtype(dtype)),
+            **({} if data is None else {TensorField.DATA: self._file.data(schema.packed(data, dtype))}),
         }
         self._lists[Block.TENSORS].append(self._file.table(fields))
 
@@ -127,26 +111,16 @@ class _Block:
         self._lists[Block.OPERATORS].append(self._file.table(fields))
 
     def operation(self, node: Node, inputs: list[str], output: str) -> None:
-        schema = OPERATORS[node.op.kind]
-        inputs += [self._operand(node, operand) for operand in schema.operands]
+        known = schema.OPERATORS[node.op.kind]
+        inputs += [self._operand(node, operand) for operand in known.operands]
         self.tensor(output, node.shape, node.dtype)
-        self.operator(node.op.kind, inputs, output, *(_attribute(node, entry) for entry in schema.attributes))
+        self.operator(node.op.kind, inputs, output, *(entry.written(node) for entry in known.attributes))
 
     def finish(self, inputs: Iterable[str], outputs: Iterable[str]) -> bytes:
-        file, main = self._file, self._file.text("main")
+        file, main = self._file, self._file.text(schema.MAIN)
         lists = {field: file.vector(entries) for field, entries in self._lists.items()}
         edges = {Block.INPUTS: self._names(inputs), Block.OUTPUTS: self._names(outputs)}
-        block = file.table({Block.NAME: main, **lists, **edges})
-        region = file.table({Region.NAME: main, Region.BLOCKS: file.vector([block])})
-        version = file.table({Version.MAJOR: 1, Version.MINOR: 0, Version.PATCH: 0, Version.DRAFT: False})
-        release, reader = (file.table(dict(enumerate((*x, file.text(""))))) for x in (_SCHEMA_RELEASE, _OLDEST_READER))
-        root = {
-            File.VERSION: version,
-            File.REGIONS: file.vector([region]),
-            File.SOFTWARE_VERSION: release,
-            File.COMPATIBILITY: file.table({Compatibility.MIN_READER_VERSION: reader}),
-        }
-        return file.finish(file.table(root), b"TOSA")
+        return schema.file_of(file, file.table({Block.NAME: main, **lists, **edges}))
 
     def _names(self, names: Iterable[str]) -> Offset:
         return self._file.vector(list(map(self._file.text, names)))
@@ -170,26 +144,3 @@ class _Block:
             self._operands[key] = self.fresh(f"operand{len(self._operands)}")
             self.constant(self._operands[key], values, dtype)
         return self._operands[key]
-
-
-def _attribute(node: Node, attribute: Attribute) -> Field:
-    value = attribute.derive(node) if attribute.field is None else getattr(node.op, attribute.field)
-    match attribute.form:
-        case "element":
-            return int(value).to_bytes(node.dtype.bits // 8, "little", signed=True)
-        case "enum":
-            return int(dict(attribute.choices)[value] if attribute.choices else value)
-        case "ints":
-            return tuple(map(int, value))
-        case "bool":
-            return bool(value)
-    return int(value)
-
-
-def _packed(data: Array, dtype: DType) -> Array:
-    if dtype is DType.INT4:  # Two to a byte, the low half first.
-        halves = np.pad(data.astype(np.uint8).ravel(), (0, data.size % 2)) & 15
-        return np.asarray(halves[::2] | halves[1::2] << 4)
-    if dtype is DType.INT48:
-        return data.astype("<i8").reshape(-1, 1).view(np.uint8)[:, :6]
-    return data.astype(f"<i{dtype.bits // 8}", copy=False)

@@ -20,7 +20,7 @@ from requant.targets.tosa.dialect import MAX_RANK
 from requant.targets.tosa.layout import Order, assign_layout
 from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.lower import lower, storage
-from requant.targets.tosa.lower.emitter import LOWERINGS
+from requant.targets.tosa.lower.emitter import LIMITS, LOWERINGS
 from requant.targets.tosa.narrow_heads import merge_narrow_heads
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
@@ -64,14 +64,14 @@ class Tosa(Target):
         return legalize(graph, self.chip)
 
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
-        lowering = LOWERINGS.get(type(node.op))
-        if lowering is None:
+        if type(node.op) not in LOWERINGS:
             return "it has no integer lowering"
         if precision.activations is None:
             return f"{self.chip.name} has no floating point"
         if any(x.rank > MAX_RANK for x in (node, *node.inputs)):
             return f"TOSA's tensors have at most {MAX_RANK} axes"
-        return lowering.limit(node, precision.activations, self.chip) if lowering.limit else None
+        limit = LIMITS[type(node.op)]
+        return limit(node, precision.activations, self.chip) if limit else None
 
     def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
         """Each file holds its own weights."""

@@ -69,7 +69,7 @@ def _promoted(builder: Builder, node: Node) -> Node | None:
 
 def _with_leading_axes(op: Op, count: int) -> Op | None:
     match op:
-        case tosa.Rescale() | tosa.Cast() | tosa.Clamp() | tosa.Table() | tosa.Unary() | tosa.Binary() | tosa.Mul():
+        case tosa.Rescale() | tosa.Clamp() | tosa.Table() | tosa.Unary() | tosa.Binary() | tosa.Mul():
             return op
         case tosa.Reduce() | tosa.Concat() | tosa.Reverse():
             return replace(op, axis=op.axis + count)

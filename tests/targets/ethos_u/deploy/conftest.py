@@ -8,7 +8,8 @@ import safetensors.numpy
 from requant.manifest import Manifest
 from requant.options import Options
 from requant.targets.ethos_u.devices import DEVICES
-from requant.targets.ethos_u.vela import Settings, run_vela
+from requant.targets.ethos_u.vela import run_vela
+from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.registry import find_target
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I16, I32

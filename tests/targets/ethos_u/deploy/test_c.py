@@ -15,7 +15,7 @@ import safetensors.numpy
 from requant.targets.ethos_u.deploy.c import driver_settings
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
-from requant.targets.ethos_u.vela import Settings
+from requant.targets.ethos_u.vela_settings import Settings
 from tests.support.reference_model import run_reference
 
 HERE = Path(__file__).parent

@@ -15,7 +15,8 @@ from requant.targets.ethos_u.stream import Interpreter, StreamError, StreamProgr
 from requant.targets.ethos_u.stream.codec import decode_standard
 from requant.targets.ethos_u.stream.commands import Commands, Opcode, Registers
 from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
-from requant.targets.ethos_u.vela import Settings, run_vela
+from requant.targets.ethos_u.vela import run_vela
+from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.serialize import serialize

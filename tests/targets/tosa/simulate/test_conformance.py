@@ -19,13 +19,8 @@ from tosa_tools import tosa_serializer as ts
 
 from requant.errors import DataError
 from requant.ir import Constant, Graph
-from requant.targets.tosa.deserialize import deserialize, main_block
-from requant.targets.tosa.schema import (  # CHECK
-    OPERATORS,  # CHECK
-    Block,
-    Operator,
-    Tensor,
-)
+from requant.targets.tosa.deserialize import deserialize
+from requant.targets.tosa.schema import OPERATORS, Block, Operator, TensorField, main_block
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator, simulator
 from tests.support.integer_graphs import assert_same, one_by_one
@@ -47,7 +42,7 @@ def generated(tmp_path_factory):
     command = [
         *(sys.executable, "-m", "tosa_tools.generator.tosa_verif_build_tests", "-o", folder),
         *("--tosa-version", "1.0.0", "--profile", "tosa-pro-int", "--test-type", "positive", "--seed", "1"),
-        *("--extension", "tosa-ext-int16", "tosa-ext-int4", "tosa-ext-doubleround", "--tensor-dim-range", "1,12"),
+        *("--extension", "tosa-ext-int16", "tosa-ext-doubleround", "--tensor-dim-range", "1,12"),
         *("--filter", f"^({'|'.join(OPERATORS).lower()})$", "--generate-lib-path", library),
         *([] if EVERY_CASE else FEW),
     ]
@@ -62,10 +57,10 @@ def without_weight_zero_point(tosa):
     """The generator draws one at random, and the dialect's is 0."""
     data = bytearray(tosa)
     block = main_block(data)
-    tensors = {tensor.text(Tensor.NAME): tensor for tensor in block.children(Block.TENSORS)}
+    tensors = {tensor.text(TensorField.NAME): tensor for tensor in block.children(Block.TENSORS)}
     for operator in block.children(Block.OPERATORS):
         if ts.Op(operator.number(Operator.OP)).name.endswith("CONV2D"):
-            tensors[operator.texts(Operator.INPUTS)[4]].array(Tensor.DATA)[:] = 0
+            tensors[operator.texts(Operator.INPUTS)[4]].array(TensorField.DATA)[:] = 0
     return bytes(data)
 
 

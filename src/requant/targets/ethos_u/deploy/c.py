@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import configparser
 import re
 import string
-from importlib.resources import files
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from requant.errors import Error
-from requant.targets.ethos_u.deploy.image import Image, whole_lines
-from requant.targets.ethos_u.vela import Settings
+from requant.targets.ethos_u.deploy.image import Image
+from requant.targets.ethos_u.vela import whole_lines
+from requant.targets.ethos_u.vela_settings import Ini, Settings
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.simulate import Simulator
 
@@ -76,12 +75,7 @@ def write(image: Image, name: str) -> dict[str, bytes]:
 
 def driver_settings(settings: Settings) -> dict[str, int]:
     """The macros that Arm's core driver must be built with, for the memory mode that Vela compiled for."""
-    ini = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
-    ini.read_string(settings.config or (files("ethosu") / "config_files/Arm/vela.ini").read_text(encoding="utf-8"))
-    keys = {"inherit": f"Memory_Mode.{settings.memory_mode}"}
-    while (parent := keys.pop("inherit", None)) in ini:
-        keys = {**ini[str(parent)], **keys}
-        ini.remove_section(str(parent))  # A loop of sections ends.
+    keys = Ini(text=settings.config).section("Memory_Mode", settings.memory_mode, "memory_mode")
     return {macro: _VALUES[keys.get(area, "Axi0")] for macro, area in _AREAS.items()}
 
 

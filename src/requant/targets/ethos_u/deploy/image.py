@@ -17,7 +17,8 @@ from requant.errors import DataError
 from requant.manifest import Manifest, Port
 from requant.numerics.encoding import Array
 from requant.targets.ethos_u.stream import StreamProgram
-from requant.targets.ethos_u.vela import CACHE_LINE, Settings, settings_of
+from requant.targets.ethos_u.vela import settings_of, whole_lines
+from requant.targets.ethos_u.vela_settings import Settings
 
 # The numbers of the base addresses that a command stream refers to.
 WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION = 0, 1, 2
@@ -117,11 +118,6 @@ class Image:
             files[file],
             StreamProgram.from_npz(npz),
         )
-
-
-def whole_lines(size: int) -> int:
-    """The driver invalidates whole regions in the data cache, so a region must share no line with its neighbour."""
-    return size + -size % CACHE_LINE
 
 
 def _tensors(side: str, ports: Iterable[Port], vela: Mapping[str, Array]) -> dict[str, ArenaTensor]:

@@ -6,7 +6,6 @@ memory. Here the fast arena lies after the other, which is right either way.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,9 +14,10 @@ from ethosu.vela.tflite import Buffer, Metadata, Model, Operator, OperatorCode, 
 from ethosu.vela.tflite import Tensor as Entry
 from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
 from ethosu.vela.tflite.TensorType import TensorType
-from flatbuffers import Builder, flexbuffers
+from flatbuffers import flexbuffers
 
 from requant.targets.ethos_u.deploy.image import ArenaTensor, Image
+from requant.targets.tosa.flatbuffer import Writer
 
 _SCHEMA_VERSION = 3
 _ETHOS_U = 1  # The custom operator's type.
@@ -26,7 +26,7 @@ _CONSTANT = -1  # In the memory plan.
 
 
 def write(image: Image) -> dict[str, bytes]:
-    file = Builder(len(image.stream.commands) + len(image.stream.weights) + 4096)
+    file = Writer(len(image.stream.commands) + len(image.stream.weights) + 4096)
     constants = {
         "ethos_u_command_stream": image.stream.commands,
         "read_only": image.stream.weights or bytes(_ALIGNMENT),
@@ -49,17 +49,17 @@ def write(image: Image) -> dict[str, bytes]:
     operator = _table(
         file,
         Operator,
-        Inputs=_integers(file, [0, 1, 2, first - 1, *inputs]),
-        Outputs=_integers(file, outputs),
+        Inputs=file.integers([0, 1, 2, first - 1, *inputs]),
+        Outputs=file.integers(outputs),
         CustomOptions=file.CreateByteVector(bytes(flexbuffers.Dumps(_ETHOS_U))),
     )
     graph = _table(
         file,
         SubGraph,
-        Tensors=_vector(file, tensors),
-        Inputs=_integers(file, inputs),
-        Outputs=_integers(file, outputs),
-        Operators=_vector(file, [operator]),
+        Tensors=file.vector(tensors),
+        Inputs=file.integers(inputs),
+        Outputs=file.integers(outputs),
+        Operators=file.vector([operator]),
         Name=file.CreateString("main"),
     )
     code = _table(
@@ -76,23 +76,22 @@ def write(image: Image) -> dict[str, bytes]:
         file,
         Model,
         Version=_SCHEMA_VERSION,
-        OperatorCodes=_vector(file, [code]),
-        Subgraphs=_vector(file, [graph]),
+        OperatorCodes=file.vector([code]),
+        Subgraphs=file.vector([graph]),
         Description=file.CreateString(f"Vela Optimised. Its tensors take {needed} bytes of the tensor arena."),
-        Buffers=_vector(file, buffers),
-        Metadata=_vector(file, [metadata]),
+        Buffers=file.vector(buffers),
+        Metadata=file.vector([metadata]),
     )
-    file.Finish(model, b"TFL3")
-    return {"model_vela.tflite": bytes(file.Output())}
+    return {"model_vela.tflite": file.finish(model, b"TFL3")}
 
 
-def _bytes_entry(file: Builder, name: str, size: int, buffer: int) -> int:
-    shape = _integers(file, [size])
+def _bytes_entry(file: Writer, name: str, size: int, buffer: int) -> int:
+    shape = file.integers([size])
     return _table(file, Entry, Shape=shape, Type=TensorType.UINT8, Buffer=buffer, Name=file.CreateString(name))
 
 
-def _edge_entry(file: Builder, tensor: ArenaTensor) -> int:
-    fields = {"Shape": _integers(file, tensor.shape), "Name": file.CreateString(tensor.name), "HasRank": True}
+def _edge_entry(file: Writer, tensor: ArenaTensor) -> int:
+    fields = {"Shape": file.integers(tensor.shape), "Name": file.CreateString(tensor.name), "HasRank": True}
     if tensor.scale is not None:
         scale = file.CreateNumpyVector(np.array([tensor.scale], "<f4"))
         zero_point = file.CreateNumpyVector(np.array([tensor.zero_point], "<i8"))
@@ -100,25 +99,14 @@ def _edge_entry(file: Builder, tensor: ArenaTensor) -> int:
     return _table(file, Entry, Type=getattr(TensorType, tensor.dtype.name.upper()), **fields)
 
 
-def _buffer(file: Builder, data: bytes) -> int:
+def _buffer(file: Writer, data: bytes) -> int:
     file.Prep(_ALIGNMENT, len(data))
     return _table(file, Buffer, Data=file.CreateByteVector(data))
 
 
-def _table(file: Builder, kind: ModuleType, **fields: Any) -> int:
+def _table(file: Writer, kind: ModuleType, **fields: Any) -> int:
     """`kind` is a module that was generated from the schema."""
     kind.Start(file)
     for name, value in fields.items():
         getattr(kind, f"Add{name}")(file, value)
     return int(kind.End(file))
-
-
-def _integers(file: Builder, values: Sequence[int]) -> int:
-    return int(file.CreateNumpyVector(np.array(values, "<i4")))
-
-
-def _vector(file: Builder, tables: Sequence[int]) -> int:
-    file.StartVector(4, len(tables), 4)
-    for table in reversed(tables):
-        file.PrependUOffsetTRelative(table)
-    return int(file.EndVector())

@@ -12,8 +12,8 @@ from requant.targets.onnx.writer import QTensor, Writer, unsigned
 _RELATIONS = {"eq": "Equal", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
-@Writer.lowers(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Not)
-def _same_name(w: Writer, node: Node, op: Op) -> QTensor:
+@Writer.lowers(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.MatMul, ops.Not)
+def same_name(w: Writer, node: Node, op: Op) -> QTensor:
     return w.apply(op.kind, *(w[x] for x in node.inputs), to=node.type.encoding)
 
 
@@ -54,11 +54,11 @@ def _floor_divide(w: Writer, node: Node, op: Op) -> QTensor:
 def with_constant(w: Writer, kind: str, x: QTensor, values: np.typing.ArrayLike, to: Encoding | None) -> QTensor:
     """A binary operator on `x` and real numbers, which are given the same width."""
     array = np.asarray(values, np.float32)
-    encoding = x.encoding and unsigned(x.encoding.bits, float(array.min()), float(array.max()))
+    if x.encoding is None:
+        return w.apply(kind, x, w.real(array, None), to=to)
+    encoding = unsigned(x.encoding.bits, float(array.min()), float(array.max()))
     # Each result gets its own constant. Merged as equals, two operators would have two Qs and fall back to floats.
-    constant = (
-        w.constant(encoding.quantize(array), encoding, owner=(w.current, to)) if encoding else w.real(array, None)
-    )
+    constant = w.constant(encoding.quantize(array), encoding, owner=(w.current, to))
     return w.apply(kind, x, constant, to=to)
 
 

@@ -86,6 +86,5 @@ def resize(w: Writer, node: Node, op: ops.Resize, between: Encoding | None = Non
     if op.role is Role.SELECTS:
         return w.select("Resize", *operands, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     grid = "align_corners" if op.align_corners else "half_pixel"
-    return w.convert(
-        w.apply("Resize", *operands, to=between, mode="linear", coordinate_transformation_mode=grid), node.type.encoding
-    )
+    resized = w.apply("Resize", *operands, to=between, mode="linear", coordinate_transformation_mode=grid)
+    return w.convert(resized, node.type.encoding)

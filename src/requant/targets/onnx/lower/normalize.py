@@ -14,13 +14,9 @@ from requant.targets.onnx.writer import QTensor, Writer, unsigned
 
 
 @Writer.lowers(Normalize)
-def _normalize(w: Writer, node: Node, op: Normalize) -> QTensor:
-    return normalize(w, node, op, w[node.inputs[0]])
-
-
-def normalize(w: Writer, node: Node, op: Normalize, x: QTensor) -> QTensor:
-    """On the last axis, with the gain and bias that follow where they fit."""
-    affine = fused_affine(w, node)
+def normalize(w: Writer, node: Node, op: Normalize, rows: QTensor | None = None) -> QTensor:
+    """On the last axis, with the gain and bias that follow where they fit. `rows` stands in for the operand."""
+    x, affine = rows or w[node.inputs[0]], fused_affine(w, node)
     write = partial(w.apply, "LayerNormalization", axis=-1) if op.centred else w.rms_norm
     if affine is None:
         width = node.shape[-1] if isinstance(node.shape[-1], int) else 1

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant.ir import Node, Op
+from requant.ir import Node
 from requant.numerics.encoding import Array, Codes, Encoding
-from requant.ops import ChannelAffine, Conv, MatMul, Window
+from requant.ops import ChannelAffine, Conv, Window
 from requant.targets.onnx.lower.elementwise import with_constant
 from requant.targets.onnx.lower.normalize import fused_affine
 from requant.targets.onnx.schemes import BIAS_CODES
@@ -71,8 +71,3 @@ def on_rows(w: Writer, node: Node, layer: Callable[[QTensor], QTensor]) -> QTens
     if node.rank == 2:
         return layer(x)
     return reshape(w, layer(reshape(w, x, (math.prod(node.shape[:-1]), depth))), node.shape)
-
-
-@Writer.lowers(MatMul)
-def matmul(w: Writer, node: Node, op: Op) -> QTensor:
-    return w.apply("MatMul", *(w[x] for x in node.inputs), to=node.type.encoding)

@@ -8,27 +8,21 @@ from requant.ir import Node
 from requant.ops import Amax, Amin, Argmax, CumSum, L2Norm, Mean, Reduce, Sum
 from requant.targets.onnx.writer import QTensor, Writer
 
+_KINDS = {Sum: "ReduceSum", Mean: "ReduceMean", L2Norm: "ReduceL2", Amax: "ReduceMax", Amin: "ReduceMin"}
+
 
 def is_global_pool(node: Node) -> bool:
     return node.op == Mean((2, 3)) and node.rank == 4
 
 
-@Writer.lowers(Sum, Mean)
-def _sum(w: Writer, node: Node, op: Reduce) -> QTensor:
+@Writer.lowers(*_KINDS)
+def _reduce(w: Writer, node: Node, op: Reduce) -> QTensor:
     x = w[node.inputs[0]]
     if is_global_pool(node):
         return w.apply("GlobalAveragePool", x, to=node.type.encoding)
-    return w.apply(f"Reduce{op.kind}", x, w.integers(op.axes), to=node.type.encoding)
-
-
-@Writer.lowers(Amax, Amin)
-def _extreme(w: Writer, node: Node, op: Reduce) -> QTensor:
-    return w.select("ReduceMax" if isinstance(op, Amax) else "ReduceMin", w[node.inputs[0]], w.integers(op.axes))
-
-
-@Writer.lowers(L2Norm)
-def _norm(w: Writer, node: Node, op: Reduce) -> QTensor:
-    return w.apply("ReduceL2", w[node.inputs[0]], w.integers(op.axes), to=node.type.encoding)
+    if isinstance(op, Amax | Amin):
+        return w.select(_KINDS[type(op)], x, w.integers(op.axes))
+    return w.apply(_KINDS[type(op)], x, w.integers(op.axes), to=node.type.encoding)
 
 
 @Writer.lowers(Argmax)

@@ -7,18 +7,7 @@ import numpy as np
 from requant.ir import DType, Graph, Input, Node, Type
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I32
-from requant.targets.tosa.lower import (  # noqa: F401
-    arithmetic,
-    convolution,
-    divide,
-    logic,
-    matmul,
-    movement,
-    normalize,
-    reduce,
-    softmax,
-    table,
-)
+from requant.targets.tosa.lower import arithmetic, convolution, logic, movement, normalize, reduce, softmax, table  # noqa: F401
 from requant.targets.tosa.lower.emitter import LOWERINGS, Emitter
 
 
@@ -41,7 +30,7 @@ def lower(graph: Graph, chip: Chip, columns: int = 0) -> Graph:
         if node.is_constant:
             # Past int32, a plain integer is a sentinel such as the largest int64.
             return emit.constant(np.clip(node.data, -(2**30), 2**30) if _too_wide(node) else node.data, dtype=dtype)
-        result = LOWERINGS[type(node.op)].lower(emit, node, node.op, *operands)
+        result = LOWERINGS[type(node.op)](emit, node, node.op, *operands)
         assert result.type == Type(node.shape, dtype), f"{node!r} was lowered to {result!r}"
         return result
 

@@ -1,4 +1,4 @@
-"""Sums, products, bounds and changes of encoding."""
+"""Sums, products, quotients, bounds and changes of encoding."""
 
 from __future__ import annotations
 
@@ -10,10 +10,15 @@ import numpy as np
 from requant import ops
 from requant.ir import Convert, Node
 from requant.numerics.encoding import Encoding
+from requant.numerics.tables import HIGHEST, limit_steps, sample
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.dialect import I8
+from requant.targets.tosa.dialect import I8, I16
+from requant.targets.tosa.lower import floating
 from requant.targets.tosa.lower.emitter import Emitter, lowers
+from requant.targets.tosa.lower.movement import expanded
+
+_DEEPEST = 2**15  # So many products of two bytes fill an int32.
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,81 @@ def mul(emit: Emitter, node: Node, op: ops.Mul, a: Node, b: Node) -> Node:
     else:
         product, bound = emit.mul(a, b), 2**30
     return emit.encode(product, left.scale * right.scale, node.encoding, bound=bound)
+
+
+def _depth(node: Node, bits: int, chip: Chip) -> str | None:
+    if node.inputs[0].shape[-1] > _DEEPEST and (bits == 8 or not chip.wide_matmul):
+        return f"a sum of over {_DEEPEST:,} products could overflow its 32 bits"
+    return None
+
+
+@lowers(ops.MatMul, limit=_depth)
+def matmul(emit: Emitter, node: Node, op: ops.MatMul, a: Node, b: Node) -> Node:
+    left, right = (operand.encoding for operand in node.inputs)
+    batch, depth = node.shape[:-2], a.shape[-1]
+    # Where the right side is shared by the last batch axes, as by grouped query heads, those join the left's rows.
+    kept = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
+    a = expanded(emit, a, (*batch, *a.shape[-2:]))
+    b = expanded(emit, b, (*batch[:kept], *b.shape[kept:]))
+    count = math.prod(batch[:kept])
+    a, b = emit.reshape(a, (count, a.type.size // count // depth, depth)), emit.reshape(b, (count, *b.shape[-2:]))
+    step, bound = left.scale * right.scale, depth * (255**2 if a.dtype is I8 else 2**30)
+    if a.dtype is I8 or emit.chip.wide_matmul:
+        total = emit.add(tosa.MatMul(left.zero_point, right.zero_point), a, b)
+    else:
+        dropped = max((depth - 1).bit_length() + 1, 8)
+        total, step, bound = _by_bytes(emit, a, b, dropped), step * 2**dropped, 2**30
+    return emit.reshape(emit.encode(total, step, node.encoding, bound=bound), node.shape)
+
+
+def _by_bytes(emit: Emitter, a: Node, b: Node, dropped: int) -> Node:
+    """An int16 product from four of int8. It is shifted right by `dropped`, to fit 30 bits."""
+    total = None
+    for left, left_zp, left_shift in _bytes(emit, a):
+        for right, right_zp, right_shift in _bytes(emit, b):
+            part = emit.add(tosa.MatMul(left_zp, right_zp), left, right)
+            if shift := left_shift + right_shift - dropped:
+                part = emit.binary("LOGICAL_LEFT_SHIFT" if shift > 0 else "ARITHMETIC_RIGHT_SHIFT", part, abs(shift))
+            total = part if total is None else emit.binary("ADD", total, part)
+    assert total is not None
+    return total
+
+
+def _bytes(emit: Emitter, x: Node) -> list[tuple[Node, int, int]]:
+    """The signed high byte and the unsigned low one, each as (int8 codes, zero point, place)."""
+    centred = emit.binary("SUB", emit.widen(x), 128)
+    high = emit.rescale(centred, 2**-8, I8, bound=2**16)  # Rounding to nearest, so this is x >> 8.
+    low = emit.rescale(emit.binary("SUB", centred, emit.widen(high, factor=256)), 1, I8, bound=128)
+    return [(high, 0, 8), (low, -128, 0)]
+
+
+@lowers(ops.Div)
+def divide(emit: Emitter, node: Node, op: ops.Div, a: Node, b: Node) -> Node:
+    """Dividing by zero saturates, and 0 / 0 is 0."""
+    (top, bottom), to = (operand.encoding for operand in node.inputs), node.encoding
+    step = top.scale / bottom.scale
+    if a.dtype is b.dtype is I8 and to.bits == 8:
+        # One table holds every divisor's reciprocal. It stops where one step of `a` spans the result's range.
+        largest, codes = max(map(abs, to.range)), np.arange(-128, 128)
+        with np.errstate(divide="ignore"):
+            wanted = HIGHEST * np.clip(step / largest / (codes - bottom.zero_point), -1, 1)
+        inverse = emit.lookup(emit.rescale(b, 256, I16), limit_steps(sample(256 * codes, wanted), 0))
+        product = emit.mul(emit.rescale(a, 1, I16, input_zp=top.zero_point), inverse)
+        return emit.encode(product, largest / HIGHEST, to, bound=255 * HIGHEST)
+
+    # Both sides gain the power of two that brings |b| to from 2**15 to 2**16, and a table inverts half of that.
+    a, b = (emit.rescale(x, 1, I16, input_zp=given.zero_point) for x, given in ((a, top), (b, bottom)))
+    size = emit.add(tosa.Unary("ABS"), emit.widen(b))
+    power = emit.power_of_two(emit.binary("SUB", emit.leading_zeros(size), 16))
+    index = emit.rescale(emit.mul(b, power), 1 / 2, I16, bound=2**16)
+    upper = floating.power_table(-1, 2**14)[256:]
+    inverse = emit.lookup(index, np.concatenate([-upper[:1:-1], [0], upper]))
+
+    # So far a divisor of 0 acts as one step. Where it is, `a` is first made far larger.
+    boost = emit.rescale(emit.binary("SUB", emit.scalar(1, size), size), 2**14, I16, bound=HIGHEST)
+    boosted = emit.mul(a, emit.clamp(boost, 1, 2**14 - 1))
+    a = emit.rescale(boosted, 1, I16, bound=2**29 - 1)
+    return floating.product(emit, a, power, inverse, step / 2**15 / HIGHEST, to)
 
 
 def _divider(node: Node, bits: int, chip: Chip) -> str | None:

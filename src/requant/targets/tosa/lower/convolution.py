@@ -217,16 +217,11 @@ def conv(emit: Emitter, node: Node, op: ops.Conv, x: Node, weight: Node, _: Node
     layer = Filter.of(node, weight.data.transpose(0, 2, 3, 1), op.window, depthwise=inputs == 1 < groups)
     if layer.depthwise:
         return convolve(emit, x, zero_point, layer, node.encoding)
-    parts = [
-        convolve(
-            emit,
-            emit.slice(x, 3, group * inputs, (group + 1) * inputs),
-            zero_point,
-            layer.outputs(group * outputs, (group + 1) * outputs),
-            node.encoding,
-        )
-        for group in range(groups)
-    ]
+    parts = []
+    for group in range(groups):
+        channels = emit.slice(x, 3, group * inputs, (group + 1) * inputs)
+        filters = layer.outputs(group * outputs, (group + 1) * outputs)
+        parts.append(convolve(emit, channels, zero_point, filters, node.encoding))
     return emit.concat(parts, 3)
 
 

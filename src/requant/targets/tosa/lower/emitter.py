@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import TypeVar
 
@@ -17,7 +16,7 @@ from requant.numerics.encoding import Encoding
 from requant.numerics.fixed_point import multiplier_and_shift
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.dialect import I32, I48
+from requant.targets.tosa.dialect import I16, I32, I48
 
 _NATIVE_RANK = 4
 _SHALLOW = 8  # With fewer channels, a copy takes as long as with this many.
@@ -118,6 +117,30 @@ class Emitter(Builder):
         result = self.binary(name, self.widen(a), self.widen(b))
         return result if a.dtype is I32 else self.rescale(result, 1, a.dtype, bound=2**15)
 
+    def leading_zeros(self, x: Node) -> Node:
+        return self.add(tosa.Unary("CLZ"), x)
+
+    def power_of_two(self, exponent: Node) -> Node:
+        """In int16, where 2**15 saturates."""
+        return self.rescale(self.binary("LOGICAL_LEFT_SHIFT", self.scalar(1, exponent), exponent), 1, I16, bound=2**16)
+
+    def widened(self, x: Node, factor: int = 1) -> Node:
+        """A table's int16 result times `factor`, in int32. A RESCALE here would cost Ethos-U55 its table unit."""
+        return self.mul(x, self.scalar(factor, x, I16))
+
+    def difference(self, a: Node, b: Node, ratio: float, *, apart: bool = False) -> Node:
+        """(a - b) * ratio in int16, as one pass.
+
+        Vela fuses no step that has two readers. `apart` doubles both sides, so that it shares none with a plain one.
+        """
+        factor = 2 if apart else 1
+        wide = self.binary("SUB", self.widen(a, factor=factor), self.widen(b, factor=factor))
+        return self.rescale(wide, ratio / factor, I16, bound=factor * 2**a.dtype.bits)
+
+    def along_depth(self, figures: Node) -> Node:
+        """One figure a row, side by side. The chip takes as long for one channel as for eight."""
+        return self.reshape(figures, (1, figures.type.size))
+
     def copied(self, x: Node) -> Node:
         """x, by an operator that Vela neither removes nor fuses with its neighbours."""
         return self.extreme("MAXIMUM", x, self.scalar(x.dtype.bounds[0], x, x.dtype))
@@ -190,20 +213,14 @@ Lower = TypeVar("Lower", bound=Callable[..., Node])
 Limit = Callable[[Node, int, Chip], str | None]
 
 
-@dataclass(frozen=True)
-class Lowering:
-    """With the limit under which it works. Refusals and the table of operators come from these."""
-
-    lower: Callable[..., Node]
-    limit: Limit | None
-
-
-LOWERINGS: dict[type[Op], Lowering] = {}
+LOWERINGS: dict[type[Op], Callable[..., Node]] = {}
+LIMITS: dict[type[Op], Limit | None] = {}  # Refusals and the table of operators come from these.
 
 
 def lowers(*kinds: type[Op], limit: Limit | None = None) -> Callable[[Lower], Lower]:
     def register(lower: Lower) -> Lower:
-        LOWERINGS.update(dict.fromkeys(kinds, Lowering(lower, limit)))
+        LOWERINGS.update(dict.fromkeys(kinds, lower))
+        LIMITS.update(dict.fromkeys(kinds, limit))
         return lower
 
     return register

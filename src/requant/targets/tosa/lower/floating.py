@@ -16,7 +16,6 @@ from requant.numerics.encoding import Array, Encoding
 from requant.numerics.tables import HIGHEST, tabulate
 from requant.targets.tosa.dialect import I16
 from requant.targets.tosa.lower.emitter import Emitter
-from requant.targets.tosa.lower.rows import leading_zeros, power_of_two, widened
 
 _PRODUCT = 2**30 - 1  # Of an int16 and one that is not -2**15.
 
@@ -51,20 +50,20 @@ def _normalized(emit: Emitter, x: Node, shift: Node) -> Node:
 
 def _octave(emit: Emitter, x: Node) -> tuple[Node, Node]:
     """x > 0 as mantissa * 2**(16 - lift)."""
-    lift = emit.binary("SUB", leading_zeros(emit, x), 1)
+    lift = emit.binary("SUB", emit.leading_zeros(x), 1)
     return _normalized(emit, x, lift), lift
 
 
 def _two_octaves(emit: Emitter, x: Node) -> tuple[Node, Node]:
     """x >= 0 as mantissa * 2**(16 - 2 * half), with a mantissa of 2**13 or more unless x is 0, and half up to 15."""
-    half = emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.binary("SUB", leading_zeros(emit, x), 2), 1)
+    half = emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.binary("SUB", emit.leading_zeros(x), 2), 1)
     return _normalized(emit, x, emit.binary("ADD", half, half)), half
 
 
 def reciprocal(emit: Emitter, x: Node, low: int, high: int) -> Floating:
     """Of x from `low` to `high`."""
     bits = low.bit_length()
-    shift = emit.binary("SUB", emit.scalar(32 - bits, x), leading_zeros(emit, x))
+    shift = emit.binary("SUB", emit.scalar(32 - bits, x), emit.leading_zeros(x))
     if bits == 15:  # That shift alone leaves the mantissa.
         mantissa = emit.rescale(emit.binary("ARITHMETIC_RIGHT_SHIFT", x, shift), 1, I16, bound=2**15)
     else:
@@ -91,12 +90,12 @@ def log2(emit: Emitter, x: Node, origin: float) -> Node:
     mantissa, lift = _octave(emit, x)
     top = emit.scalar(round(2**14 * (30 - np.log2(origin))), lift)
     whole = emit.binary("SUB", top, emit.binary("LOGICAL_LEFT_SHIFT", lift, 14))
-    return emit.binary("ADD", whole, widened(emit, emit.lookup(mantissa, _log_table())))
+    return emit.binary("ADD", whole, emit.widened(emit.lookup(mantissa, _log_table())))
 
 
 def fixed(emit: Emitter, x: Floating, gain: int = 2**14) -> tuple[Node, float]:
     """In int32, below 2**15 * gain, with its step."""
-    return emit.binary("ARITHMETIC_RIGHT_SHIFT", widened(emit, x.mantissa, gain), x.shift), x.unit / gain
+    return emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.widened(x.mantissa, gain), x.shift), x.unit / gain
 
 
 def _by_row(emit: Emitter, figures: Node, x: Node) -> Node:
@@ -115,11 +114,10 @@ def times(emit: Emitter, x: Node, step: float, factor: Floating, to: Encoding) -
     mantissa, exponent = factor.mantissa, emit.binary("SUB", emit.scalar(15, factor.shift), factor.shift)
     if factor.most > 15:  # The mantissa takes the octaves that an int16 power of two cannot.
         rest = emit.binary("MAXIMUM", emit.binary("SUB", factor.shift, 15), 0)
-        mantissa = emit.rescale(
-            emit.binary("ARITHMETIC_RIGHT_SHIFT", widened(emit, mantissa), rest), 1, I16, bound=2**15
-        )
+        shifted = emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.widened(mantissa), rest)
+        mantissa = emit.rescale(shifted, 1, I16, bound=2**15)
         exponent = emit.binary("MAXIMUM", exponent, 0)
-    power, mantissa = (_by_row(emit, part, x) for part in (power_of_two(emit, exponent), mantissa))
+    power, mantissa = (_by_row(emit, part, x) for part in (emit.power_of_two(exponent), mantissa))
     return product(emit, x, power, mantissa, step * factor.unit / 2**15, to)
 
 

@@ -22,7 +22,8 @@ def compare(emit: Emitter, node: Node, op: ops.Compare, a: Node, b: Node) -> Nod
     """The difference, saturated to int8, indexes a table. Reals less than half a step apart are equal."""
     left, right = node.inputs
     if not left.is_real:
-        difference = _saturated(emit, emit.binary("SUB", emit.widen(a), emit.widen(b)), a.dtype)
+        wide = emit.binary("SUB", emit.widen(a), emit.widen(b))
+        difference = emit.rescale(wide, 1, I8, bound=None if a.dtype is I32 else 2**16)
     elif left.is_constant or right.is_constant:
         # The constant is rounded as the tensor was, but does not saturate with it.
         grid = (right if left.is_constant else left).encoding
@@ -37,10 +38,6 @@ def compare(emit: Emitter, node: Node, op: ops.Compare, a: Node, b: Node) -> Nod
         total, step, bound = combine(emit, "SUB", Term.of(a, left.encoding), Term.of(b, right.encoding))
         difference = emit.rescale(total, step / min(left.encoding.scale, right.encoding.scale), I8, bound=bound)
     return emit.lookup(difference, _RELATIONS[op.relation])
-
-
-def _saturated(emit: Emitter, x: Node, source: DType) -> Node:
-    return emit.rescale(x, 1, I8, bound=None if source is I32 else 2**16)
 
 
 @lowers(ops.Not)

@@ -17,17 +17,7 @@ from requant.numerics.tables import CELL, HIGHEST, KNOTS
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower import floating
 from requant.targets.tosa.lower.emitter import Emitter, lowers
-from requant.targets.tosa.lower.rows import (
-    LARGEST_TOTAL,
-    along_depth,
-    as_rows,
-    difference,
-    leading_zeros,
-    power_of_two,
-    row_largest,
-    row_total,
-    widened,
-)
+from requant.targets.tosa.lower.reduce import LARGEST_TOTAL, as_rows, row_largest, row_total
 
 _LIFT = 7  # The most bits that a row gains.
 _SQUARES_IN_BLOCK = 1024
@@ -61,7 +51,7 @@ def normalize(emit: Emitter, node: Node, op: ops.Normalize, x: Node) -> Node:
             term = emit.binary("ARITHMETIC_RIGHT_SHIFT", term, emit.binary("ADD", shortfall, shortfall))
         total = emit.binary("ADD", total, term)
 
-    factor, unit = floating.inverse_root(emit, along_depth(emit, total)), math.sqrt(count / step / excess)
+    factor, unit = floating.inverse_root(emit, emit.along_depth(total)), math.sqrt(count / step / excess)
     if x.dtype is I8 and to.bits == 8:
         # The gain stops where one step of the input spans the result's range, if epsilon has not stopped it.
         largest = min(max(map(abs, to.range)) / 2**lift / unit, max(floor / excess, 1) ** -0.5)
@@ -121,7 +111,7 @@ def _centred_bytes(emit: Emitter, x: Node) -> tuple[Node, Node, int]:
     total, _ = row_total(emit, x, 2**7)
     mean = emit.rescale(total, 128 / count, I16, bound=128 * count)
     lifted = emit.rescale(x, 128, I16)
-    centred = difference(emit, lifted, mean, 1)
+    centred = emit.difference(lifted, mean, 1)
 
     root, ratio = (lifted, 2.0**-14) if _slow_to_square(emit, x) else (x, 1.0)
     squares, step = row_total(emit, emit.rescale(emit.mul(root, root), ratio, I16, bound=2**14 / ratio), 2**14)
@@ -139,7 +129,7 @@ def _lifted(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
     else:
         squares = emit.rescale(emit.mul(x, x), 2.0**-15, I16, bound=2**30)
     bits = _headroom(emit, squares, 15, lift)
-    lifted = emit.rescale(emit.mul(x, power_of_two(emit, bits)), 1, I16, bound=2 ** (15 + lift))
+    lifted = emit.rescale(emit.mul(x, emit.power_of_two(bits)), 1, I16, bound=2 ** (15 + lift))
     return lifted, emit.binary("SUB", emit.scalar(lift, bits), bits)
 
 
@@ -148,9 +138,9 @@ def _centred(emit: Emitter, x: Node, lift: int) -> tuple[Node, Node]:
     total, divisor = row_total(emit, x, 2**15)
     step = divisor / x.shape[-1]
     whole, fine = (emit.rescale(total, step * n, dtype, bound=2**15 / step) for n, dtype in ((1, I16), (2**13, I32)))
-    bits = _headroom(emit, emit.lookup(difference(emit, x, whole, 1, apart=True), _ROUGH_SQUARES), 17, lift + 1)
+    bits = _headroom(emit, emit.lookup(emit.difference(x, whole, 1, apart=True), _ROUGH_SQUARES), 17, lift + 1)
     mean = emit.binary("ARITHMETIC_RIGHT_SHIFT", fine, emit.binary("SUB", emit.scalar(8, bits), bits))
-    wide = emit.binary("SUB", emit.mul(x, power_of_two(emit, emit.binary("ADD", bits, 5))), mean)
+    wide = emit.binary("SUB", emit.mul(x, emit.power_of_two(emit.binary("ADD", bits, 5))), mean)
     return emit.rescale(wide, 2.0**-6, I16, bound=2**29), emit.binary("SUB", emit.scalar(lift + 1, bits), bits)
 
 
@@ -160,6 +150,6 @@ def _headroom(emit: Emitter, squares: Node, room: int, most: int) -> Node:
     The largest is slow to find, so in short rows their sum stands in for it. Adding 1 covers one that saturated.
     """
     short = squares.shape[-1] <= _SQUARES_IN_BLOCK
-    largest = row_total(emit, squares, 2**15)[0] if short else widened(emit, row_largest(emit, squares))
-    spare = emit.binary("SUB", leading_zeros(emit, emit.binary("ADD", largest, 1)), 33 - room)
+    largest = row_total(emit, squares, 2**15)[0] if short else emit.widened(row_largest(emit, squares))
+    spare = emit.binary("SUB", emit.leading_zeros(emit.binary("ADD", largest, 1)), 33 - room)
     return emit.binary("MINIMUM", emit.binary("MAXIMUM", emit.binary("ARITHMETIC_RIGHT_SHIFT", spare, 1), 0), most)

@@ -17,10 +17,11 @@ from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower.convolution import MAX_KERNEL_HEIGHT, Filter, convolve
 from requant.targets.tosa.lower.emitter import Emitter, lowers
 
+LARGEST_TOTAL = 2**30
 _SMALLEST_POOLED_PLANE = 32
 _LONGEST_SUM = 2**14  # Of int16 codes, this many stay within 2**29.
 _LONGEST_AXIS = 2**16
-LONGEST_TRANSPOSED = 2**14  # Ethos-U55 refuses to transpose much longer axes.
+_LONGEST_TRANSPOSED = 2**14  # Ethos-U55 refuses to transpose much longer axes.
 _ARGMAX_DEPTH = 127  # Ethos-U55's.
 
 
@@ -52,6 +53,44 @@ def total(emit: Emitter, node: Node, op: ops.Sum | ops.Mean, x: Node) -> Node:
 def row_sums(emit: Emitter, x: Node, zero_point: int = 0) -> Node:
     """Along the last axis, in int32."""
     return emit.add(tosa.Reduce("REDUCE_SUM", x.rank - 1), emit.widen(x, zero_point))
+
+
+def as_rows(emit: Emitter, x: Node) -> Node:
+    """With a rank that the chip works on as it is."""
+    if 2 <= x.rank <= 3 or (x.rank == 4 and x.shape[0] == 1):
+        return x
+    return emit.reshape(x, (math.prod(x.shape[:-2]), math.prod(x.shape[-2:-1]), x.shape[-1]))
+
+
+def row_total(emit: Emitter, x: Node, peak: int) -> tuple[Node, int]:
+    """The sums of terms no larger than `peak`, within LARGEST_TOTAL, and the power of two that they were divided by.
+
+    Longer rows are summed in blocks, and only the blocks' sums are rounded.
+    """
+    count, longest = x.shape[-1], LARGEST_TOTAL // peak
+    if count <= longest:
+        return row_sums(emit, x), 1
+    blocks = _in_blocks(emit, x, longest, 0)
+    shift = (-(-blocks.shape[1] * blocks.shape[2] // longest) - 1).bit_length()
+    sums = emit.reshape(row_sums(emit, blocks), (*x.shape[:-1], blocks.shape[1]))
+    return row_sums(emit, emit.binary("ARITHMETIC_RIGHT_SHIFT", sums, shift)), 1 << shift
+
+
+def row_largest(emit: Emitter, x: Node) -> Node:
+    """Of int8 or int16. Ethos-U55 cannot transpose a very long row, so that is taken in blocks."""
+    if x.shape[-1] > _LONGEST_TRANSPOSED:
+        blocks = _in_blocks(emit, x, _LONGEST_TRANSPOSED, x.dtype.bounds[0])
+        x = emit.reshape(extremes(emit, blocks, (2,)), (*x.shape[:-1], blocks.shape[1]))
+    return extremes(emit, x, (x.rank - 1,))
+
+
+def _in_blocks(emit: Emitter, x: Node, longest: int, fill: int) -> Node:
+    """As [rows, blocks, length]. Padding costs a copy, so the length divides the row if it can."""
+    count = x.shape[-1]
+    blocks = -(-count // longest)
+    blocks = next((number for number in range(blocks, 8 * blocks) if count % number == 0), blocks)
+    padded = emit.pad(x, x.rank - 1, 0, -count % blocks, fill)
+    return emit.reshape(padded, (x.type.size // count, blocks, padded.shape[-1] // blocks))
 
 
 def _rows(emit: Emitter, x: Node, axes: tuple[int, ...]) -> Node:
@@ -88,10 +127,8 @@ def _pooled(emit: Emitter, x: Node, zero_point: int, step: float, result: Encodi
         return convolve(emit, x, zero_point, Filter.summing(channels, Window((height, width)), step), result)
     if x.dtype is I8:
         finer = Encoding.per_tensor(Codes.full(16), 2**-7)
-        x, step = (
-            convolve(emit, x, zero_point, Filter.summing(channels, Window((height, 1)), 1 / height), finer),
-            step / 128,
-        )
+        x = convolve(emit, x, zero_point, Filter.summing(channels, Window((height, 1)), 1 / height), finer)
+        step /= 128
     return emit.encode(emit.add(tosa.AvgPool2d((x.shape[1], width)), x), step * height * width, result)
 
 
@@ -116,11 +153,11 @@ def extremes(
     if list(x.shape) == shape:
         return x
     axis = max(axes, key=lambda axis: x.shape[axis])
-    if x.shape[axis] > LONGEST_TRANSPOSED:
-        starts = range(0, x.shape[axis], LONGEST_TRANSPOSED)
-        pieces = (emit.slice(x, axis, start, min(start + LONGEST_TRANSPOSED, x.shape[axis])) for start in starts)
+    if x.shape[axis] > _LONGEST_TRANSPOSED:
+        starts = range(0, x.shape[axis], _LONGEST_TRANSPOSED)
+        pieces = (emit.slice(x, axis, start, min(start + _LONGEST_TRANSPOSED, x.shape[axis])) for start in starts)
         return extremes(emit, emit.concat([extremes(emit, piece, axes, name) for piece in pieces], axis), axes, name)
-    if math.prod(x.shape[other] for other in axes) > LONGEST_TRANSPOSED:
+    if math.prod(x.shape[other] for other in axes) > _LONGEST_TRANSPOSED:
         return extremes(emit, extremes(emit, x, (axis,), name), axes, name)
     if x.rank <= 4 and len(axes) == 1:
         # With no reshape, which Vela would copy for: x usually has another reader.

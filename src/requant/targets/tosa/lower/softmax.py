@@ -19,8 +19,7 @@ from requant.targets.tosa.dialect import I16
 from requant.targets.tosa.lower import floating
 from requant.targets.tosa.lower.emitter import Emitter, lowers
 from requant.targets.tosa.lower.logic import gate
-from requant.targets.tosa.lower.reduce import row_sums
-from requant.targets.tosa.lower.rows import along_depth, as_rows, difference, row_largest, row_total
+from requant.targets.tosa.lower.reduce import as_rows, row_largest, row_sums, row_total
 
 # One index of each table, in nats. At the lowest index both round to 0.
 _STEP = 11.25 / 2**15
@@ -59,7 +58,7 @@ class _Row:
     def distances(self, step: float) -> Node:
         """In int16. Masked places have the lowest."""
         emit = self.emit
-        below = difference(emit, self.x, self.largest, self.scale / step, apart=step != _STEP)
+        below = emit.difference(self.x, self.largest, self.scale / step, apart=step != _STEP)
         if self.keep is None:
             return below
         # Limits of their own, or Vela would fuse neither use.
@@ -93,7 +92,7 @@ def softmax(emit: Emitter, node: Node, op: ops.Softmax, x: Node, keep: Node | No
         inverse = emit.lookup(index, floating.power_table(-1, min(one, HIGHEST)))
         return emit.reshape(emit.encode(emit.mul(weights, inverse), HIGHEST**-2, to, bound=HIGHEST**2), node.shape)
     total, step = row.total()
-    factor = floating.reciprocal(emit, along_depth(emit, total), HIGHEST // step, (row.length + 1) * HIGHEST // step)
+    factor = floating.reciprocal(emit, emit.along_depth(total), HIGHEST // step, (row.length + 1) * HIGHEST // step)
     if coarse:
         return emit.reshape(floating.times_rounded(emit, weights, 1 / step, factor, step / HIGHEST, to), node.shape)
     return emit.reshape(floating.times(emit, weights, 1 / step, factor, to), node.shape)
@@ -105,8 +104,7 @@ def log_softmax(emit: Emitter, node: Node, op: ops.LogSoftmax, x: Node) -> Node:
     row, to = _Row(emit, node, x), node.encoding
     total, divisor = row.total()
     step = to.scale / (128 if to.bits == 8 else 1)
-    logarithm = emit.rescale(
-        floating.log2(emit, total, HIGHEST / divisor), math.log(2) / 2**14 / step, I16, bound=2**20
-    )
+    octaves = floating.log2(emit, total, HIGHEST / divisor)
+    logarithm = emit.rescale(octaves, math.log(2) / 2**14 / step, I16, bound=2**20)
     result = emit.binary("SUB", emit.widen(row.distances(step)), emit.widen(logarithm))
     return emit.reshape(emit.encode(result, step, to, bound=2**16), node.shape)

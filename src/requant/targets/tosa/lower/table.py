@@ -41,7 +41,7 @@ def table(emit: Emitter, node: Node, op: ops.Table, x: Node) -> Node:
     if x.dtype is I8:
         # Each code falls on every other knot, so no step between entries is too large.
         found = emit.lookup(emit.rescale(x, 256, I16), limit_steps(sample(256 * _BYTE_CODES, wanted), 0))
-        return emit.rescale(found, unit, dtype) if dtype is not I32 else _widened(emit, found, unit)
+        return _in_units(emit, found, unit, dtype)
 
     slack = 4.0 if dtype is I8 else 1.0
     chosen = approximate(Problem(wanted, (first, last), bounds, slack, _staircases(op, inputs)))
@@ -50,13 +50,13 @@ def table(emit: Emitter, node: Node, op: ops.Table, x: Node) -> Node:
         total = reduce(lambda a, b: emit.binary("ADD", a, emit.widen(b)), others, emit.widen(found))
         found = emit.rescale(emit.binary("SUB", total, chosen.offset), 1, I16, bound=2**17)
         found = emit.clamp(found, *bounds)
-    return emit.rescale(found, unit, dtype) if dtype is not I32 else _widened(emit, found, unit)
+    return _in_units(emit, found, unit, dtype)
 
 
-def _widened(emit: Emitter, x: Node, unit: float) -> Node:
+def _in_units(emit: Emitter, x: Node, unit: float, dtype: DType) -> Node:
     """x * unit, which may fill 32 bits. A RESCALE is defined only up to 30."""
-    if unit < 2**14:
-        return emit.widen(x, factor=unit)
+    if dtype is not I32 or unit < 2**14:
+        return emit.rescale(x, unit, dtype)
     return emit.binary("LOGICAL_LEFT_SHIFT", emit.widen(x, factor=unit / 8), 3)
 
 

@@ -118,8 +118,6 @@ def _instructions(node: Node) -> list[Instruction] | None:
             return [(Code.LOAD, multipliers), (Code.LOAD, shifts), scale, *clamp]
         case dialect.Clamp(low, high):
             return [(Code.CLAMP, low, high)]
-        case dialect.Cast(dtype):
-            return [(Code.WRAP, dtype.bits)] if dtype.bits < node.inputs[0].dtype.bits else []
         case dialect.Table() if node.inputs[1].is_constant:
             entries = np.ascontiguousarray(node.inputs[1].data)[None]
             steps = np.diff(entries.astype(np.int32))

@@ -149,11 +149,6 @@ def _rescale(op: dialect.Rescale, node: Node, x: Array) -> Array:
 
 
 @compute.register
-def _cast(op: dialect.Cast, node: Node, x: Array) -> Array:
-    return _wrap(x, op.dtype)
-
-
-@compute.register
 def _clamp(op: dialect.Clamp, node: Node, x: Array) -> Array:
     return np.clip(x, op.low, op.high)
 
@@ -225,6 +220,8 @@ def _mul(op: dialect.Mul, node: Node, a: Array, b: Array) -> Array:
 @dataclass(frozen=True)
 class CheckedMul(dialect.Mul):
     """An int32 product that must not wrap around, although TOSA lets it."""
+
+    name = "MUL"
 
 
 def with_checked_products(graph: Graph) -> Graph:

@@ -76,11 +76,8 @@ def checked_input(inputs: Mapping[str, Array], name: str, type: Type, sample_axe
     if name not in inputs:
         raise DataError(f"The program needs the input {name!r}, but got {', '.join(map(repr, inputs)) or 'none'}.")
     array = np.asarray(inputs[name])
-    if (
-        array.ndim != sample_axes + type.rank
-        or array.shape[sample_axes:] != type.shape
-        or array.dtype.kind not in "iub"
-    ):
+    shaped = array.ndim == sample_axes + type.rank and array.shape[sample_axes:] == type.shape
+    if not shaped or array.dtype.kind not in "iub":
         raise DataError(f"Input {name!r} must be {type}, but is {array.dtype}{list(array.shape[sample_axes:])}.")
     low, high = type.dtype.bounds
     if 8 * array.itemsize != type.dtype.bits and array.size and not low <= array.min() <= array.max() <= high:
