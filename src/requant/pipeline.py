@@ -48,13 +48,13 @@ def compile_model(request: Request) -> Compiled:
     # Capture the model, and refuse what can be refused before the long work.
     model, splits = request.capture()
     check_model(model.graph, options)
-    validator = Validator(model, splits, options, request.metric)
-    feeder, signature, sample = model.feeder, model.feeder.signature, validator.traced[0]
 
     # Rewrite the float graph into one that the target takes, and calibrate it.
     graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
     graph = trace.run(target.legalize, graph)
     check_supported(graph, target, options)
+    validator = Validator(model, splits, options, request.metric)
+    feeder, signature, sample = model.feeder, model.feeder.signature, validator.traced[0]
     start = calibrated(graph, splits.calibration, masks, target, request.device, trace)
 
     def realize(decision: Decision, final: bool = True) -> Result:

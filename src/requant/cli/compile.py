@@ -52,7 +52,7 @@ def compile_and_save(
         _check_formats(output, chosen, name, find_target(flags["target"] or stored.get("target", "")))
         compiled = _compile(model, stored, flags)
         save = partial(compiled.save, formats=chosen, name=name)
-    if rank():  # Under torchrun, the first speaks for all.
+    if rank():  # Under torchrun, only the first process saves and prints.
         raise click.exceptions.Exit
     save(output)
     click.echo(f"Saved in {output}", err=True)

@@ -46,8 +46,8 @@ class Dataset:
         return Dataset(partial(self._evenly, most, most), self.stateful)
 
     def spread(self, most: int) -> Dataset:
-        """Data is often sorted by class, so they come from all of it."""
-        return Dataset(partial(self._evenly, most, most if self.stateful else max(len(self), most)), self.stateful)
+        """Data is often sorted by class, so they come from all of it. It is counted only once they are read."""
+        return Dataset(lambda: self._evenly(most, most if self.stateful else max(len(self), most)), self.stateful)
 
     def split(self) -> tuple[Dataset, Dataset] | None:
         """Three quarters, and every fourth feed or sequence, which is held out. None if there are too few."""

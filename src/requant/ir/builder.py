@@ -172,7 +172,7 @@ Rule = Callable[[Builder, Node], Node | None]
 
 
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
-    """One walk, in which the first rule that answers replaces each operation. No rule sees its own result.
+    """One pass, in which the first rule that answers replaces each operation. No rule sees its own result.
 
     Returns `graph` itself if nothing changed.
     """
