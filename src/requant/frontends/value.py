@@ -25,6 +25,10 @@ class NoCounterpartError(Exception):
     """A converter cannot express this call. The message is the reason that the user reads."""
 
 
+class DataDependentError(Exception):
+    """A size is known only once the data is."""
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """Axes may be negative here."""

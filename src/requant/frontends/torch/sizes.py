@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from requant.frontends.value import DataDependentError
 from requant.ir import Dim, Shape
 from requant.ir.types import plain
 
@@ -27,10 +28,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "FloatTrueDiv": lambda a, b: a / b,
     "PowByNatural": sympy.Pow,
 }
-
-
-class DataDependentError(Exception):
-    """A size is known only once the data is."""
 
 
 class Sizes:

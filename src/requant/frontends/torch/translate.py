@@ -21,14 +21,15 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
 from requant import ops
+from requant.frontends.fourier import Complex
 from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, bound_arguments
-from requant.frontends.torch.converters import Complex, python_arithmetic, weight_only
+from requant.frontends.torch.converters import python_arithmetic, weight_only
 from requant.frontends.torch.decompose import decomposition, is_random, operator_names
-from requant.frontends.torch.sizes import DataDependentError, Sizes
+from requant.frontends.torch.sizes import Sizes
 from requant.frontends.torch.source import source_of
 from requant.frontends.torch.stand_in import flat
 from requant.frontends.torch.weights import is_packed
-from requant.frontends.value import NoCounterpartError, Value, dtype_of, lift
+from requant.frontends.value import DataDependentError, NoCounterpartError, Value, dtype_of, lift
 from requant.ir import Builder, DType, Node, Source, Type
 
 # Where the subgraph is among the arguments of each wrapper that changes nothing here.

@@ -3,6 +3,7 @@
 from requant.frontends.torch.converters import (
     arithmetic,
     attention,
+    complex,
     convolution,
     indexing,
     movement,
@@ -14,5 +15,4 @@ from requant.frontends.torch.converters import (
     reduction,
 )
 from requant.frontends.torch.converters.arithmetic import python_arithmetic
-from requant.frontends.torch.converters.complex import Complex
 from requant.frontends.torch.converters.quantized import weight_only

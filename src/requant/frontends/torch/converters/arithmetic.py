@@ -10,10 +10,19 @@ from typing import Any
 import torch
 
 from requant import ops
+from requant.frontends import arithmetic
+from requant.frontends.arithmetic import floor_divide, truncated_quotient
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.quantized import scaled_codes
-from requant.frontends.torch.sizes import DataDependentError
-from requant.frontends.value import NoCounterpartError, Operand, Value, combine, lift, number_in, promoted
+from requant.frontends.value import (
+    DataDependentError,
+    NoCounterpartError,
+    Operand,
+    Value,
+    combine,
+    lift,
+    number_in,
+)
 from requant.ir import Builder, DType
 
 
@@ -43,57 +52,22 @@ def div(call: Call, x: Operand, y: Operand, rounding: str | None = None) -> Valu
     dividend = call.lift(x, call.dtype)
     if rounding is None:
         return dividend / y
-    if rounding == "floor":
-        return _floor_divide(dividend, y)
-    if dividend.is_real:
-        return _exact_quotient(dividend, y).function("trunc")
-    floor = _floor_divide(dividend, y)
-    return floor + ((floor < 0) & ~(floor * y).equals(dividend)).cast(floor.dtype)
-
-
-def _exact_quotient(x: Value, y: Operand) -> Value:
-    """For rounding. A product with the reciprocal would leave some whole quotients just below their value."""
-    number = number_in(y)
-    if number is not None and abs(math.frexp(number)[0]) == 0.5:
-        return x / y
-    divisor = x.lift(y, DType.FLOAT)
-    x, divisor = x.real().with_rank(max(x.rank, divisor.rank)), divisor.with_rank(max(x.rank, divisor.rank))
-    return x.apply(ops.Div(), divisor)
-
-
-def _floor_divide(x: Value, y: Operand) -> Value:
-    if promoted(x, y) is DType.FLOAT:
-        return _exact_quotient(x, y).function("floor")
-    return combine(ops.FloorDiv(), x, y)
+    return floor_divide(dividend, y) if rounding == "floor" else truncated_quotient(dividend, y)
 
 
 @converts("remainder fmod")
 def remainder(call: Call, x: Operand, y: Operand) -> Value:
-    dividend = call.lift(x, call.dtype)
-    if dividend.is_real and (number := number_in(y)) is not None:
-        return dividend.function(call.name, number)
-    return dividend - div(call, dividend, y, "floor" if call.name == "remainder" else "trunc") * y
+    return arithmetic.remainder(call.lift(x, call.dtype), y, truncated=call.name == "fmod")
 
 
 @converts("pow float_power prims::pow")
 def power(call: Call, x: Operand, y: Operand) -> Value:
-    base, exponent = call.lift(x, call.dtype), number_in(y)
-    if exponent is None:
-        if not base.is_constant or not base.is_real or (base.tensor <= 0).any():
-            raise NoCounterpartError("its exponent must be one number, or its base a positive real constant")
-        return (base.function("log") * y).function("exp")
-    if base.is_real:
-        return base if exponent == 1 else base.function("pow", exponent)
-    return math.prod([base] * int(exponent), start=call.lift(1, call.dtype)).expand(*call.shape)
+    return arithmetic.power(call.lift(x, call.dtype), y).expand(*call.shape)
 
 
 @converts("maximum max.other fmax minimum min.other fmin prims::maximum prims::minimum")
 def extreme(call: Call, x: Value, y: Value) -> Value:
-    largest = "max" in call.name
-    for tensor, bound in (x, number_in(y)), (y, number_in(x)):
-        if bound is not None and call.dtype is DType.FLOAT:
-            return tensor.real().apply(ops.Clamp(low=float(bound)) if largest else ops.Clamp(high=float(bound)))
-    return combine(ops.Maximum() if largest else ops.Minimum(), x, y, call.dtype)
+    return arithmetic.extreme(x.cast(call.dtype), y.cast(call.dtype), largest="max" in call.name)
 
 
 converts("rsub")(lambda call, x, y, alpha: sub(call, y, x, alpha))
@@ -117,7 +91,7 @@ converts("logical_or")(lambda call, x, y: x | y)
 converts("logical_not")(lambda call, x: ~x)
 converts("logical_xor")(lambda call, x, y: ~x.cast(DType.BOOL).equals(call.lift(y, DType.BOOL)))
 converts("lshift bitwise_left_shift")(lambda call, x, y: x * _power_of_two(call, y))
-converts("rshift bitwise_right_shift")(lambda call, x, y: _floor_divide(x, _power_of_two(call, y)))
+converts("rshift bitwise_right_shift")(lambda call, x, y: floor_divide(x, _power_of_two(call, y)))
 
 
 def _power_of_two(call: Call, exponent: Operand) -> Value:
@@ -136,7 +110,7 @@ def bitwise(call: Call, x: Operand, y: Operand) -> Value:
     if call.dtype is not DType.BOOL:
         mask = number_in(second)
         if kind == "and" and mask is not None and 0 <= mask < call.dtype.bounds[1] and not int(mask) & int(mask + 1):
-            return first - _floor_divide(first, mask + 1) * (mask + 1)
+            return first - floor_divide(first, mask + 1) * (mask + 1)
         if not all(_is_flag(operand) for operand in (first, second)):
             raise NoCounterpartError("bitwise operators take booleans; convert masks with .bool()")
     return first & second if kind == "and" else first | second if kind == "or" else ~first.equals(second)
@@ -162,8 +136,8 @@ _PYTHON: dict[object, Any] = {
     **{f: f for f in (operator.gt, operator.ge, operator.lt, operator.le, operator.and_, operator.or_)},
     operator.eq: Value.equals,
     operator.ne: lambda x, y: ~x.equals(y),
-    operator.floordiv: _floor_divide,
-    operator.mod: lambda x, y: x - _floor_divide(x, y) * y,
+    operator.floordiv: floor_divide,
+    operator.mod: lambda x, y: x - floor_divide(x, y) * y,
     operator.pow: lambda x, y: x.function("pow", y.tensor.item()),
     torch.sym_float: Value.real,
     torch.sym_not: operator.invert,

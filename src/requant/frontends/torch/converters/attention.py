@@ -5,42 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from requant import ops
+from requant.frontends.attention import attention_weights, for_each_head
 from requant.frontends.products import affine, linear, matmul
 from requant.frontends.torch.call import Call, converts
-from requant.frontends.torch.converters.movement import repeated
 from requant.frontends.torch.converters.normalization import with_statistics
-from requant.frontends.value import Value, arange, number_in
-from requant.ir import DType
-
-
-def _for_each_head(x: Value, q: Value) -> Value:
-    """Keys or values that groups of query heads share, repeated for each."""
-    if min(x.rank, q.rank) < 3 or 1 in (x.shape[-3], q.shape[-3]):
-        return x
-    return repeated(x, -3, q.shape[-3] // x.shape[-3], each=True)
-
-
-def _weights(q: Value, k: Value, mask: Value | None, causal: bool = False, scale: Any = None) -> Value:
-    scores = matmul(q * (q.lift(q.shape[-1]).function("rsqrt") if scale is None else scale), k.transpose())
-    keep = None
-    if mask is not None and mask.dtype is DType.BOOL:
-        keep = mask
-    elif mask is not None and number_in(mask) != 0:
-        scores = scores + mask
-    if causal:
-        rows, columns = (arange(q.builder, size) for size in scores.shape[-2:])
-        earlier = columns <= rows.unsqueeze(1)
-        keep = earlier if keep is None else keep & earlier
-    if keep is None or (keep.is_constant and keep.tensor.all()):
-        return scores.apply(ops.Softmax(scores.rank - 1))
-    return scores.apply(ops.Softmax(scores.rank - 1), keep.with_rank(scores.rank).agreeing(scores.shape))
+from requant.frontends.value import Value
 
 
 @converts("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu")
 def attention(call: Call, q: Value, k: Value, v: Value) -> Any:
     def attend() -> Value:
         mask, causal, scale = (call.arguments[name] for name in ("attn_mask", "is_causal", "scale"))
-        return matmul(_weights(q, _for_each_head(k, q), mask, causal, scale), _for_each_head(v, q))
+        return matmul(attention_weights(q, for_each_head(k, q), mask, causal, scale), for_each_head(v, q))
 
     return with_statistics(call, attend)
 
@@ -59,7 +35,7 @@ def _multi_head(
     )
     if mask is not None:
         mask = ~(mask.regroup(0, 1, mask.shape[0], 1, 1) if mask_kind == 1 else mask)
-    weights = _weights(q, k, mask)
+    weights = attention_weights(q, k, mask)
     return linear(matmul(weights, v).transpose(1, 2).regroup(2, 4), output_weight, output_bias), weights
 
 

@@ -1,9 +1,8 @@
-"""Complex tensors as pairs of real ones, and Fourier transforms as real linear layers."""
+"""ATen's operators on complex tensors, and its Fourier transforms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,35 +11,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from requant import ops
-from requant.frontends.products import along, matmul
+from requant.frontends.fourier import (
+    Complex,
+    inverse_basis,
+    inverse_real_transform,
+    real_transform,
+    short_time_transform,
+    transform,
+)
+from requant.frontends.movement import padded
+from requant.frontends.products import matmul
 from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, converts
-from requant.frontends.torch.converters.movement import padded
 from requant.frontends.torch.decompose import operator_names
-from requant.frontends.value import NoCounterpartError, Value, concat, stack
-from requant.frontends.windows import Sweep, convolve, convolve_transposed
-
-# A transform of n points is n x n weights: 16 MB at 8 bits, for each part, at this length.
-_LONGEST_TRANSFORM = 4096
+from requant.frontends.value import NoCounterpartError, Value, concat
+from requant.frontends.windows import Sweep, convolve_transposed
 
 complex_converts = partial(converts, table=COMPLEX_CONVERTERS)
-
-
-@dataclass(frozen=True)
-class Complex:
-    real: Value
-    imag: Value
-
-    def map(self, function: Callable[[Value], Value]) -> Complex:
-        return Complex(function(self.real), function(self.imag))
-
-    def stacked(self) -> Value:
-        return stack([self.real, self.imag], -1)
-
-    def conjugate(self) -> Complex:
-        return Complex(self.real, -self.imag)
-
-    def magnitude(self) -> Value:
-        return self.stacked().reduce(ops.L2Norm, [-1]).select(-1, 0)
 
 
 def _pair(call: Call, x: Any) -> Complex:
@@ -151,47 +137,9 @@ def arctangent(call: Call, y: Value, x: Value) -> Value:
     return (y < 0).where(-half, half)
 
 
-def _identity(size: int, dtype: torch.dtype = torch.float64) -> Tensor:
-    if size > _LONGEST_TRANSFORM:
-        raise NoCounterpartError(
-            f"a transform of {size} points is too large as a matrix; use {_LONGEST_TRANSFORM} or fewer"
-        )
-    return torch.eye(size, dtype=dtype)
-
-
-def _exact(basis: Tensor) -> Tensor:
-    """Without the rounding noise that stands where a sine or cosine is zero."""
-    return basis.where(basis.abs() > 1e-12 * basis.abs().max(), 0).contiguous()
-
-
-@complex_converts("_fft_c2c")
-def transform(call: Call, x: Complex, axes: Sequence[int], norm: int, forward: bool) -> Complex:
-    for axis in axes:
-        basis = torch.ops.aten._fft_c2c(_identity(x.real.fixed(axis), torch.complex128), [0], norm, forward)
-        real, imag, both = _exact(basis.real), _exact(basis.imag), concat([x.real, x.imag], axis)
-        x = Complex(along(both, axis, torch.cat([real, -imag], 1)), along(both, axis, torch.cat([imag, real], 1)))
-    return x
-
-
-@complex_converts("_fft_r2c")
-def real_transform(call: Call, x: Value, axes: Sequence[int], norm: int, onesided: bool) -> Complex:
-    *others, last = axes
-    basis = torch.ops.aten._fft_r2c(_identity(x.fixed(last)), [0], norm, onesided)
-    spectrum = Complex(along(x, last, _exact(basis.real)), along(x, last, _exact(basis.imag)))
-    return transform(call, spectrum, others, norm, True)
-
-
-def _inverse_basis(bins: int, size: int, norm: int) -> Tensor:
-    """[size, 2 * bins]: the signal for each real part, then for each imaginary part."""
-    units = _identity(bins, torch.complex128)
-    return _exact(torch.ops.aten._fft_c2r(torch.cat([units, units * 1j], 1), [0], norm, size))
-
-
-@complex_converts("_fft_c2r")
-def inverse_real_transform(call: Call, x: Complex, axes: Sequence[int], norm: int, size: int) -> Value:
-    *others, last = axes
-    x = transform(call, x, others, norm, False)
-    return along(concat([x.real, x.imag], last), last, _inverse_basis(x.real.fixed(last), size, norm))
+complex_converts("_fft_c2c")(lambda call, x, axes, norm, forward: transform(x, axes, norm, forward))
+complex_converts("_fft_r2c")(lambda call, x, axes, norm, onesided: real_transform(x, axes, norm, onesided))
+complex_converts("_fft_c2r")(lambda call, x, axes, norm, size: inverse_real_transform(x, axes, norm, size))
 
 
 def _framing(call: Call) -> tuple[int, int, Tensor]:
@@ -209,25 +157,13 @@ def _framing(call: Call) -> tuple[int, int, Tensor]:
 @converts("stft")
 @complex_converts("stft")
 def stft(call: Call) -> Any:
-    """A convolution over blocks of one hop, whose samples are the channels: its stride is 1 and its kernel short."""
     named, (size, hop, window) = call.arguments, _framing(call)
     if isinstance(named["self"], Complex):
         raise NoCounterpartError("it takes a real signal")
     x = named["self"].with_rank(2)
     if named.get("center"):
         x = padded(x, 1, size // 2, size // 2, named["pad_mode"])
-    basis = torch.ops.aten._fft_r2c(
-        _identity(size) * window, [0], int(named["normalized"]), named["onesided"] is not False
-    )
-    taps = -(-size // hop)
-    count = (x.shape[1] - size) // hop + taps
-    blocks = x.pad({1: (0, taps * hop - size)}).slice(1, 0, count * hop).regroup(1, 2, count, hop).transpose()
-
-    def part(rows: Tensor) -> Value:
-        weight = functional.pad(_exact(rows), (0, taps * hop - size)).reshape(-1, taps, hop).transpose(1, 2)
-        return convolve(blocks, x.lift(weight.contiguous()), None, [Sweep(taps)])
-
-    spectrum = Complex(part(basis.real), part(basis.imag))
+    spectrum = short_time_transform(x, window, hop, int(named["normalized"]), named["onesided"] is not False)
     return spectrum if call.example.is_complex() else spectrum.stacked()
 
 
@@ -240,7 +176,7 @@ def istft(call: Call) -> Value:
     bins = size // 2 + 1
     x = named["self"].map(lambda part: part.with_rank(3).slice(1, 0, bins))
     frames = x.real.fixed(2)
-    weight = (_inverse_basis(bins, size, 1 if named["normalized"] else 2).T * window).unsqueeze(1)
+    weight = (inverse_basis(bins, size, 1 if named["normalized"] else 2).T * window).unsqueeze(1)
     envelope = functional.conv_transpose1d(window.new_ones(1, frames), window.square().view(1, 1, -1), stride=hop)[0]
     start = size // 2 if named["center"] else 0
     envelope = envelope[start : start + call.shape[-1]]

@@ -10,14 +10,12 @@ import sympy
 import torch
 
 from requant import ops
+from requant.frontends import movement
+from requant.frontends.movement import padded, repeated, take, wrapped
 from requant.frontends.torch.call import Call, converts
-from requant.frontends.torch.sizes import DataDependentError
-from requant.frontends.value import NoCounterpartError, Operand, Value, arange, concat, stack
-from requant.ir import Dim, DType
-from requant.ir.types import plain, with_size
-
-# Beyond this many slices, one Gather is the smaller program.
-_MOST_SLICES = 8
+from requant.frontends.value import DataDependentError, NoCounterpartError, Operand, Value, arange, concat, stack
+from requant.ir import Dim
+from requant.ir.types import plain
 
 converts(
     "alias clone contiguous detach lift_fresh lift_fresh_copy positive resolve_conj resolve_neg conj _conj real "
@@ -133,18 +131,6 @@ def roll(call: Call, x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Va
     return x
 
 
-def repeated(x: Value, axis: int, count: Dim, *, each: bool) -> Value:
-    """The whole axis `count` times over, or `each` of its elements that many times."""
-    if count == 1:
-        return x
-    axis = x.axis(axis)
-    if x.shape[axis] == 1:
-        return x.expand(*with_size(x.shape, axis, count))
-    before, size, after = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    rows, columns = (before * size, after) if each else (before, size * after)
-    return x.reshape(rows, 1, columns).expand(rows, count, columns).reshape(*with_size(x.shape, axis, size * count))
-
-
 @converts("repeat tile")
 def repeat(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
     x = x.with_rank(len(call.shape))
@@ -163,47 +149,6 @@ def repeat_interleave(call: Call, x: Value, counts: Operand, axis: int | None) -
     return take(x, axis, x.lift(torch.arange(x.fixed(axis)).repeat_interleave(counts.tensor)))
 
 
-def wrapped(indices: Value, size: Dim) -> Value:
-    """Indices that count from the end where they are negative."""
-    source = indices.node
-    while isinstance(source.op, ops.Reshape | ops.Expand | ops.Slice | ops.Permute):
-        source = source.inputs[0]
-    if isinstance(source.op, ops.Argmax) or (isinstance(source.op, ops.Range) and source.op.start == 0):
-        return indices
-    return (indices < 0).where(indices + size, indices)
-
-
-def take(x: Value, axis: int, indices: Value) -> Value:
-    """`index_select`. Constant indices that form a few even runs are slices."""
-    axis = x.axis(axis)
-    runs = _runs(indices.tensor.tolist()) if indices.is_constant and not x.is_constant else None
-    if runs is None:
-        return x.apply(ops.Gather(axis), indices)
-    parts = []
-    for first, step, count in runs:
-        last = first + step * (count - 1)
-        part = x.slice(axis, min(first, last), max(first, last) + 1, abs(step) or 1)
-        parts.append(
-            part.apply(ops.Flip(axis)) if step < 0 else part if step else repeated(part, axis, count, each=True)
-        )
-    return concat(parts, axis)
-
-
-def _runs(indices: list[int]) -> list[list[int]] | None:
-    """[first, step, count] for each run, or None if there are too many."""
-    runs: list[list[int]] = []
-    for index in indices:
-        if runs and runs[-1][2] == 1:
-            runs[-1][1:] = index - runs[-1][0], 2
-        elif runs and index == runs[-1][0] + runs[-1][1] * runs[-1][2]:
-            runs[-1][2] += 1
-        elif len(runs) < _MOST_SLICES:
-            runs.append([index, 1, 1])
-        else:
-            return None
-    return runs
-
-
 @converts("pad")
 def pad(call: Call, x: Value, amounts: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
     sides = {-1 - index: (amounts[2 * index], amounts[2 * index + 1]) for index in range(len(amounts) // 2)}
@@ -212,26 +157,6 @@ def pad(call: Call, x: Value, amounts: Sequence[int], mode: str = "constant", va
     for axis, (before, after) in sides.items():
         x = padded(x, axis, before, after, mode)
     return x
-
-
-def padded(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
-    """One axis, with reflected, replicated or circular edges."""
-    if mode == "constant":
-        return x.pad({axis: (before, after)})
-    crop = {axis: (min(before, 0), min(after, 0))}
-    x, crop = (x.pad(crop), {}) if mode == "circular" else (x, crop)
-    size = x.shape[axis]
-
-    def edge(count: int, at_start: bool) -> Value:
-        if mode == "replicate":
-            return repeated(x.slice(axis, *((0, 1) if at_start else (size - 1, size))), axis, count, each=True)
-        if mode == "circular":
-            return x.slice(axis, *((size - count, size) if at_start else (0, count)))
-        inside = x.slice(axis, *((1, count + 1) if at_start else (size - 1 - count, size - 1)))
-        return inside.apply(ops.Flip(x.axis(axis)))
-
-    parts = [edge(before, True) if before > 0 else None, x.pad(crop), edge(after, False) if after > 0 else None]
-    return concat([part for part in parts if part is not None], axis)
 
 
 converts("constant_pad_nd")(lambda call, x, amounts, value: pad(call, x, amounts, "constant", value))
@@ -260,9 +185,7 @@ def channel_shuffle(call: Call, x: Value, groups: int) -> Value:
 
 @converts("tril triu")
 def triangle(call: Call, x: Value, diagonal: int) -> Value:
-    offsets = arange(call.builder, x.shape[-1]) - arange(call.builder, x.shape[-2]).unsqueeze(1)
-    keep = offsets <= diagonal if call.name == "tril" else offsets >= diagonal
-    return keep & x if x.dtype is DType.BOOL else keep.where(x, 0)
+    return movement.triangle(x, diagonal, upper=call.name == "triu")
 
 
 @converts("diagonal")

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-from requant import ops
 from requant.errors import Error
+from requant.frontends import arithmetic
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.decompose import operator_names
-from requant.frontends.value import NoCounterpartError, Operand, Value, combine, number_in
+from requant.frontends.value import NoCounterpartError, Operand, Value, number_in
 from requant.ops.pointwise import FUNCTIONS, Function
 
 _ALIASES = {
@@ -26,19 +26,11 @@ _ALIASES = {
     "sgn": "sign",
     "special_expit": "sigmoid",
 }
-_KEEP_INTEGERS = ("ceil", "floor", "round", "trunc")
 
 
 @converts(" ".join(name for name in [*FUNCTIONS, *_ALIASES] if not name.endswith(("pow", "fmod", "remainder"))))
 def function(call: Call, x: Value, *arguments: Any) -> Value:
-    name = _ALIASES.get(call.name, call.name)
-    if not x.is_real and name in _KEEP_INTEGERS:
-        return x
-    if not x.is_real and name == "abs":
-        return combine(ops.Maximum(), x, -x) if x.dtype.bounds[0] else x
-    if not x.is_real and name == "sign":
-        return (x > 0).cast(call.dtype) - (x < 0).cast(call.dtype) if x.dtype.bounds[0] else x > 0
-    return x.function(name, *map(_scalar, arguments))
+    return arithmetic.function(x, _ALIASES.get(call.name, call.name), *map(_scalar, arguments))
 
 
 def _scalar(argument: Any) -> Any:
@@ -104,12 +96,7 @@ def log_sigmoid_forward(call: Call, x: Value) -> Any:
 
 @converts("clamp clip hardtanh")
 def clamp(call: Call, x: Value, low: Operand | None, high: Operand | None) -> Value:
-    x = x.cast(call.dtype)
-    bounds = number_in(-math.inf if low is None else low), number_in(math.inf if high is None else high)
-    if x.is_real and bounds[0] is not None and bounds[1] is not None:
-        return x.apply(ops.Clamp(float(min(bounds[0], bounds[1])), float(bounds[1])))
-    x = x if low is None else combine(ops.Maximum(), x, low)
-    return x if high is None else combine(ops.Minimum(), x, high)
+    return arithmetic.clamp(x.cast(call.dtype), low, high)
 
 
 converts("relu")(lambda call, x: clamp(call, x, 0, None))
@@ -129,17 +116,12 @@ converts("isneginf")(lambda call, x: x.equals(-math.inf))
 converts("isfinite")(lambda call, x: ~(x.equals(math.inf) | x.equals(-math.inf)))
 
 
-def _may_be_undefined(x: Value) -> bool:
-    """Integers hold no NaN, so a guard against it matters only where a table can take it in with its cause."""
-    return isinstance(x.node.op, ops.Pointwise | ops.Scale | ops.Div)
-
-
-converts("isnan")(lambda call, x: ~x.equals(x) if _may_be_undefined(x) else call.lift(False).expand(*x.shape))
+converts("isnan")(lambda call, x: arithmetic.is_nan(x))
 
 
 @converts("nan_to_num")
 def nan_to_num(call: Call, x: Value, nan: float | None, high: float | None, low: float | None) -> Value:
-    matters = _may_be_undefined(x) or high is not None or low is not None
+    matters = arithmetic.may_be_undefined(x) or high is not None or low is not None
     return x.function("nan_to_num", nan, high, low) if x.is_real and matters else x
 
 
@@ -150,13 +132,9 @@ def threshold(call: Call, x: Value, limit: float, value: float) -> Value:
 
 @converts("prelu _prelu_kernel")
 def prelu(call: Call, x: Value, slopes: Value) -> Value:
-    if (slope := number_in(slopes)) is not None:
-        return x.function("leaky_relu", slope)
     if call.name == "prelu" and x.rank > 1:
         slopes = slopes.reshape(-1, *(1,) * (x.rank - 2))
-    if slopes.is_constant and (slopes.tensor <= 1).all():
-        return combine(ops.Maximum(), x, x * slopes)
-    return clamp(call, x, 0, None) + clamp(call, x, None, 0) * slopes
+    return arithmetic.prelu(x, slopes)
 
 
 @converts("glu")

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from requant import ops
+from requant.frontends.movement import take
 from requant.frontends.products import along
+from requant.frontends.resampling import resized
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.convolution import sweeps
-from requant.frontends.torch.converters.movement import take
 from requant.frontends.value import NoCounterpartError, Value, concat, fixed_amount
-from requant.frontends.windows import Sweep, by_planes, pool
+from requant.frontends.windows import Sweep, pool
 from requant.ir import Dim
 from requant.ir.limits import check_shape
 
@@ -137,8 +138,4 @@ def resize(call: Call, x: Value, _: Any, *arguments: Any) -> Value:
                 x = take(x, axis, x.lift(exact.argmax(1))) if nearest else along(x, axis, exact)
         targets.append(count)
 
-    def apply(planes: Value, height: Dim, width: Dim) -> Value:
-        op = ops.Resize((height, width), "nearest" if nearest else "bilinear", any(corners))
-        return planes if planes.shape[2:] == op.size else planes.apply(op)
-
-    return by_planes(x.real(), targets, lambda size: size, apply)
+    return resized(x, targets, "nearest" if nearest else "bilinear", any(corners))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,42 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from requant import ops
-from requant.errors import DataError
+from requant.frontends.quantized import block_encoding, dequantized, fitting_codes, pinned, quantized, weight_codes
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.weights import is_packed
 from requant.frontends.value import NoCounterpartError, Value, dtype_of, lift
-from requant.ir import Builder, DType, Node, Type
-from requant.numerics.encoding import Codes, Encoding
+from requant.ir import Builder, Type
+from requant.numerics.encoding import Encoding
 
 _FORMS = ("per_tensor", "per_channel", "per_channel_group", "per_token")
-
-
-def _codes(low: int, high: int, smallest: int) -> Codes:
-    """The narrowest storage, of `smallest` bits or more, for a range."""
-    widths = (bits for bits in (4, 8, 16, 32) if bits >= smallest)
-    fitting = (Codes.full(bits, low < 0) for bits in widths)
-    storage = next(codes for codes in fitting if codes.low <= low and high <= codes.high)
-    return Codes(storage.bits, storage.signed, low, high)
-
-
-def _encoding(codes: Codes, scales: Tensor, zeros: Tensor | None, shape: Any, block: Sequence[Any]) -> Encoding:
-    """`block` is the extent, on each axis, of the elements that share a scale."""
-    counts = [-(-size // extent) for size, extent in zip(shape, block, strict=True)]
-    scale_array = scales.detach().float().numpy().reshape(counts)
-    if not (np.isfinite(scale_array) & (scale_array > 0)).all():
-        raise DataError("A scale in the quantized model is not a positive number. Calibrate it before converting it.")
-    if zeros is not None and (zeros != zeros.round()).any():
-        raise NoCounterpartError("its zero points are not whole numbers")
-    zero_array = np.zeros(counts, np.int64) if zeros is None else zeros.long().numpy().reshape(counts)
-    varying = [axis for axis, count in enumerate(counts) if count > 1]
-    if not varying:
-        return Encoding(codes, scale_array.reshape(()), zero_array.reshape(()))
-    if len(varying) == 1 and block[varying[0]] == 1:
-        return Encoding(codes, scale_array.ravel(), zero_array.ravel(), varying[0])
-    axis = max(range(len(block)), key=lambda axis: (block[axis] > 1, axis))
-    others = [np.arange(size) // (1 if index == axis else block[index]) for index, size in enumerate(shape)]
-    others[axis] = np.arange(counts[axis])
-    return Encoding(codes, scale_array[np.ix_(*others)], zero_array[np.ix_(*others)], axis, block[axis])
 
 
 def _stated(call: Call, x: Value) -> Encoding | None:
@@ -60,7 +31,7 @@ def _stated(call: Call, x: Value) -> Encoding | None:
     if low is None or high is None:
         storage = named.get("input_dtype") or named["output_dtype"]
         low, high = dtype_of(storage).bounds
-    codes = _codes(int(call.lift(low).tensor), int(call.lift(high).tensor), 4 if x.is_constant else 8)
+    codes = fitting_codes(int(call.lift(low).tensor), int(call.lift(high).tensor), 4 if x.is_constant else 8)
     shape = [size if isinstance(size, int) else 1 for size in x.shape]
     if "block_size" in named:
         block = [extent if isinstance(extent, int) else 1 for extent in named["block_size"]]
@@ -70,34 +41,9 @@ def _stated(call: Call, x: Value) -> Encoding | None:
         block = shape
     else:
         block = [*(1,) * (x.rank - 1), min(named.get("group_size", shape[-1]), shape[-1])]
-    return _encoding(codes, call.lift(scales).tensor, None if zeros is None else call.lift(zeros).tensor, shape, block)
-
-
-def _spread(x: Value, encoding: Encoding) -> tuple[Value, Value]:
-    scales, zero_points = encoding.spread(x.shape)
-    return x.lift(torch.from_numpy(scales)), x.lift(torch.from_numpy(zero_points), DType.FLOAT)
-
-
-def _pinned(x: Value, encoding: Encoding) -> Value:
-    if x.is_constant:
-        return Value(x.builder, x.builder.constant(encoding.quantize(x.node.values), encoding))
-    if encoding.axis is None:
-        return x if x.node.op == ops.Pin(encoding) else x.apply(ops.Pin(encoding))
-    # Only constants have several scales, so the codes themselves are pinned.
-    scales, zero_points = _spread(x, encoding)
-    return (_pinned(x / scales + zero_points, Encoding.per_tensor(encoding.codes, 1.0)) - zero_points) * scales
-
-
-def _real_source(codes: Node, encoding: Encoding) -> Node | None:
-    """The pinned value whose codes these are."""
-    if not isinstance(codes.op, ops.Cast) or codes.inputs[0].op != ops.Pointwise("round"):
-        return None
-    source = codes.inputs[0].inputs[0]
-    if encoding.axis is None and source.op == ops.Scale(1 / encoding.scale, encoding.zero_point):
-        source = source.inputs[0]
-    elif encoding.axis is not None or (encoding.scale, encoding.zero_point) != (1, 0):
-        return None
-    return source if source.op == ops.Pin(encoding) else None
+    return block_encoding(
+        codes, call.lift(scales).tensor, None if zeros is None else call.lift(zeros).tensor, shape, block
+    )
 
 
 @converts(" ".join(f"quantized_decomposed::quantize_{form}" for form in _FORMS) + " torchao::quantize_affine")
@@ -107,10 +53,7 @@ def quantize(call: Call, x: Value) -> Value:
         # It stands only until its dequantize, which reads through it.
         reason = "its scale is chosen at run time, and its integers are read"
         return x.apply(ops.Opaque(call.name, Type(x.shape, call.dtype), lambda x: x, reason))
-    scales, zero_points = _spread(x, encoding)
-    if encoding.axis is not None:
-        return _pinned(x / scales + zero_points, Encoding.per_tensor(encoding.codes, 1.0)).function("round")
-    return _pinned(x, encoding).scale(1 / encoding.scale, encoding.zero_point).function("round")
+    return quantized(x, encoding)
 
 
 @converts(" ".join(f"quantized_decomposed::dequantize_{form}" for form in _FORMS) + " torchao::dequantize_affine")
@@ -124,18 +67,7 @@ def dequantize(call: Call, codes: Value) -> Value:
             stacklevel=1,
         )
         return Value(call.builder, codes.node.inputs[0])
-    if codes.is_constant:
-        data = codes.node.data
-        if data.min() < encoding.codes.low or data.max() > encoding.codes.high:
-            raise DataError(f"The weight {codes.node.name} holds integers outside its stated range. Convert it again.")
-        return Value(call.builder, call.builder.constant(data, encoding))
-    if (source := _real_source(codes.node, encoding)) is not None:
-        return Value(call.builder, source)
-    scales, zero_points = _spread(codes, encoding)
-    if encoding.axis is None:
-        return _pinned((codes.real() - zero_points) * scales, encoding)
-    steps = _real_source(codes.node, Encoding.per_tensor(encoding.codes, 1.0))
-    return ((codes.real() if steps is None else Value(call.builder, steps)) - zero_points) * scales
+    return dequantized(codes, encoding)
 
 
 @converts(
@@ -145,7 +77,7 @@ def fake_quantize(call: Call, x: Value) -> Value:
     encoding = _stated(call, x)
     if encoding is None:
         raise NoCounterpartError("its scale is chosen at run time")
-    return _pinned(x, encoding)
+    return pinned(x, encoding)
 
 
 converts("quantized_decomposed::convert_element_type")(lambda call, x: x)
@@ -160,14 +92,10 @@ def scaled_codes(product: Value, scales: Value) -> Value | None:
         return None
     if not all(np.array_equal(rows, rows.clip(-128, 127).round()) for rows in (weight.data[:1], weight.data)):
         return None
-    encoding = Encoding.per_axis(_weight_codes(8, int(weight.data.min())), scales.node.values, 0)
+    encoding = Encoding.per_axis(weight_codes(8, int(weight.data.min())), scales.node.values, 0)
     return Value(
         product.builder, product.builder.add(ops.Linear(), x, product.builder.constant(weight.data, encoding), bias)
     )
-
-
-def _weight_codes(bits: int, lowest: int) -> Codes:
-    return Codes.symmetric(bits) if lowest > Codes.full(bits).low else Codes.full(bits)
 
 
 def weight_only(builder: Builder, tensor: Tensor) -> Value | None:
@@ -179,8 +107,8 @@ def weight_only(builder: Builder, tensor: Tensor) -> Value | None:
     plain = data is not None and data.dtype is torch.int8 and data.shape == weight.shape
     if plain and data is not None and getattr(weight, "act_pre_scale", None) is None:
         bits = 4 if str(getattr(weight, "target_dtype", ""))[-4:] in ("int1", "int2", "int3", "int4") else 8
-        codes = _weight_codes(bits, int(data.min()))
-        encoding = _encoding(codes, weight.scale, weight.zero_point, weight.shape, weight.block_size)
+        codes = weight_codes(bits, int(data.min()))
+        encoding = block_encoding(codes, weight.scale, weight.zero_point, weight.shape, weight.block_size)
         return Value(builder, builder.constant(data.numpy(), encoding))
     warnings.warn(
         f"No target holds the integers of a {type(weight).__name__}, so its values are rounded again. "

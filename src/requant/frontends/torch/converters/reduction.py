@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from requant import ops
+from requant.frontends import reductions
+from requant.frontends.reductions import length, ordered
 from requant.frontends.torch.call import Call, converts
-from requant.frontends.value import Value, combine, stack
+from requant.frontends.value import Value, stack
 from requant.ir import Dim, DType
 
 
@@ -40,12 +42,8 @@ def cumsum(call: Call, x: Value, axis: int) -> Value:
 
 @converts("argmax argmin")
 def arg_extreme(call: Call, x: Value, axis: int | None) -> Value:
-    x, axis = (x.reshape(-1), 0) if axis is None or not x.rank else (x, x.axis(axis))
-    if x.dtype in (DType.BOOL, DType.UINT8):
-        x = x.cast(DType.INT32)
-    if "min" in call.name:
-        x = -x if x.is_real else combine(ops.Sub(), -1, x)  # The lowest integer has no negative.
-    return x.apply(ops.Argmax(axis))
+    x, axis = (x.reshape(-1), 0) if axis is None or not x.rank else (x, axis)
+    return reductions.arg_extreme(x, axis, largest="min" not in call.name)
 
 
 @converts("max.dim min.dim")
@@ -72,38 +70,17 @@ def spread(call: Call, x: Value) -> Any:
 
 @converts("linalg_vector_norm norm")
 def vector_norm(call: Call, x: Value, order: float | None = 2) -> Value:
-    return _length(x.real(), _axes(call, x), order)
-
-
-def _length(x: Value, axes: Sequence[int], order: float | None) -> Value:
-    if order is None or order == 2:
-        return x.reduce(ops.L2Norm, axes)
-    if order == 0:
-        return (~x.equals(0)).real().reduce(ops.Sum, axes)
-    x = x.function("abs")
-    if math.isinf(order):
-        return x.reduce(ops.Amax if order > 0 else ops.Amin, axes)
-    if order == 1:
-        return x.reduce(ops.Sum, axes)
-    return x.function("pow", order).reduce(ops.Sum, axes).function("pow", 1 / order)
+    return length(x.real(), _axes(call, x), order)
 
 
 @converts("logsumexp special_logsumexp")
 def logsumexp(call: Call, x: Value) -> Value:
-    axes = _axes(call, x)
-    peak = x.real().reduce(ops.Amax, axes)
-    return (x - peak).function("exp").reduce(ops.Sum, axes).function("log") + peak
+    return reductions.logsumexp(x, _axes(call, x))
 
 
 @converts("prod")
 def product(call: Call, x: Value) -> Value:
-    x = x.cast(call.dtype)
-    for axis in _axes(call, x) if x.rank else ():
-        while (size := x.fixed(axis)) > 1:
-            x = x.pad({axis: (0, size % 2)}, 1)
-            half = (size + 1) // 2
-            x = x.slice(axis, 0, half) * x.slice(axis, half, 2 * half)
-    return x
+    return reductions.product(x.cast(call.dtype), _axes(call, x))
 
 
 @converts("hypot")
@@ -113,25 +90,17 @@ def hypot(call: Call, x: Value, y: Value) -> Value:
 
 @converts("cdist _cdist_forward")
 def distances(call: Call, x: Value, y: Value, order: float) -> Value:
-    return _length(x.unsqueeze(-2) - y.unsqueeze(-3), [-1], order)
-
-
-def _ordered(x: Value, axis: int, count: int | None, largest: bool) -> Any:
-    """The values and the indices."""
-    x = x.with_rank(max(x.rank, 1))
-    x = x if x.dtype in (DType.FLOAT, DType.INT64) else x.cast(DType.INT32)
-    axis, count = x.axis(axis), x.shape[axis] if count is None else count
-    return [lambda flag=flag: x.apply(ops.TopK(axis, count, bool(largest), flag)) for flag in (False, True)]
+    return length(x.unsqueeze(-2) - y.unsqueeze(-3), [-1], order)
 
 
 @converts("topk")
 def top(call: Call, x: Value, count: int, axis: int, largest: bool) -> Any:
     if count != 1:
-        return _ordered(x, axis, count, largest)
+        return ordered(x, axis, count, largest)
     return extreme_with_index(replace(call, name="max" if largest else "min"), x, axis)
 
 
 @converts("sort argsort")
 def sort(call: Call, x: Value) -> Any:
-    results = _ordered(x, call.arguments["dim"], None, call.arguments["descending"])
+    results = ordered(x, call.arguments["dim"], None, call.arguments["descending"])
     return results[1]() if call.name == "argsort" else results
