@@ -1,5 +1,5 @@
 PYTHON ?= python3
-EXTRAS ?= dev,qualcomm,transformers
+EXTRAS ?= dev,qualcomm,tflite,transformers
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 

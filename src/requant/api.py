@@ -48,15 +48,17 @@ def compile(
     inputs: Mapping[str, Input] | None = None,
     fallback: Literal["host"] | None = None,
     tap: Sequence[str] | None = None,
+    cut_at: Sequence[str] | None = None,
     debug: str | os.PathLike[str] | None = None,
     device: str | torch.device = "cpu",
 ) -> Compiled:
-    """Compile a PyTorch model to an integer program, and measure it against the float model.
+    """Compile a model to an integer program, and measure it against the float model.
 
     Args:
-        model: A module, an exported program or the path of a `.pt2` file. It is never modified.
+        model: A module, an exported program, or the path of a `.pt2`, `.onnx` or `.tflite` file. It is never modified.
         calibration: Any iterable of samples. A sample is a tensor, a tuple of positional arguments or a dict of
-            keyword arguments. `requant.RESET` between two samples starts a new sequence.
+            keyword arguments. `requant.RESET` between two samples starts a new sequence. A model that is quantized
+            throughout needs none.
         target: The chip or runtime, such as "ethos-u55-128". `requant targets` lists them.
         example: One sample that fixes the arguments and their shapes. The default is the first calibration sample.
         evaluation: The samples on which accuracy is measured. The default is calibration samples, of which a search
@@ -83,6 +85,7 @@ def compile(
         inputs: By name, the inputs whose encoding is pinned, or that take a sensor's raw values.
         fallback: "host" runs what the chip lacks on the host. The default refuses it.
         tap: Globs of modules whose results become extra outputs of the saved program, for `requant compare`.
+        cut_at: ONNX and TFLite. The tensors that are the outputs, in place of the file's own.
         debug: A folder that receives the graph after every pass.
         device: Where to calibrate and round, such as "cuda". Under torchrun, the ranks share that work.
 

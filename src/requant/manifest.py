@@ -67,11 +67,29 @@ class Calibrated(BaseModel, frozen=True):
     std: Annotated[FiniteFloat, Field(ge=0)]
 
 
-class Tensor(Port, frozen=True):
-    """A leaf of the model's arguments or result."""
+class Leaf(BaseModel, frozen=True):
+    """A tensor of the model's arguments or result."""
 
     label: str  # Its name in options and reports, whether or not the program reads it.
     model_dtype: ModelDType
+    # Where the model's own tensor holds codes, as a quantized file's does: what they stand for.
+    model_scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    model_zero_point: int = 0
+
+    @model_validator(mode="after")
+    def _codes_fit(self) -> Self:
+        if self.model_scale is not None and not self.model_dtype.startswith(("int", "uint")):
+            raise ValueError(f"{self.model_dtype} has no scale")
+        return self
+
+    @property
+    def is_real(self) -> bool:
+        return "float" in self.model_dtype or self.model_scale is not None
+
+
+class Tensor(Leaf, Port, frozen=True):
+    """A leaf that is one tensor in the file too."""
+
     # For a sensor's raw values: the model's value is (integer - mean) / std.
     mean: tuple[FiniteFloat, ...] | None = None
     std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] | None = None
@@ -93,14 +111,12 @@ class Tap(Port, frozen=True):
     module: str
 
 
-class Joined(BaseModel, frozen=True):
+class Joined(Leaf, frozen=True):
     """An output that the caller concatenates from `parts`."""
 
     shape: Shape
     axis: NonNegativeInt
     parts: tuple[Port, ...] = Field(min_length=1)
-    label: str
-    model_dtype: ModelDType
 
 
 class Fixed(BaseModel, frozen=True):

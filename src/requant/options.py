@@ -41,6 +41,7 @@ class Options(BaseModel):
     inputs: dict[str, Input] = {}
     fallback: Literal["host"] | None = None
     tap: tuple[str, ...] = ()
+    cut_at: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, **values: Any) -> Options:

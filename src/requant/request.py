@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.export import ExportedProgram
 
 from requant.codegen.checks import check_options
-from requant.data.example import example_for
+from requant.data.example import Example, example_for
 from requant.data.samples import Feeder, Model, Source
 from requant.errors import DataError, Error
-from requant.frontends.torch import capture, open_model
+from requant.frontends.file import CapturedFile, ModelFile, capture_file
+from requant.frontends.file_example import file_example
+from requant.frontends.models import read_model_file
+from requant.frontends.torch import Captured, capture, open_model
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.quantize.executors import checked_device
@@ -50,16 +54,15 @@ class Request:
 
     def capture(self) -> tuple[Model, Splits]:
         calibration, evaluation, example = (self.arguments[name] for name in ("calibration", "evaluation", "example"))
-        opened = open_model(self.arguments["model"])
+        file = read_model_file(self.arguments["model"], self.options.cut_at)
+        opened = file or open_model(self.arguments["model"])
         calibrating = None if calibration is None else Source(calibration, "calibration")
         evaluating = None if evaluation is None or evaluation is calibration else Source(evaluation, "evaluation")
-        if example is None and calibrating is None and not isinstance(opened, ExportedProgram):
-            raise DataError("There are no samples. Pass calibration data or, for a model that needs none, example=.")
         first = calibrating.first if example is None and calibrating is not None else example
-        call = example_for(opened, first, explicit=example is not None)
-        free_axes = self.arguments["dynamic_shapes"]
+        if first is None and file is not None and evaluating is not None:
+            first = evaluating.first
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-            captured = capture(opened, call.args, call.kwargs, state=self.options.state, dynamic_shapes=free_axes)
+            call, captured = self._captured(opened, first)
         for warning in {str(warning.message): warning for warning in caught}.values():
             warnings.warn(warning.message, stacklevel=4)
         remarks = (str(x.message) for x in caught if Path(x.filename).is_relative_to(Path(__file__).parent))
@@ -72,8 +75,23 @@ class Request:
         if evaluating is not None:
             feeder.check(evaluating)
             unseen = feeder.dataset(evaluating)
-        model = Model(captured.graph, feeder, captured.reference, (*call.notes, *remarks))
+        notes = (*call.notes, *captured.notes, *remarks)
+        model = Model(captured.graph, feeder, captured.reference, notes, captured.reference_name)
         return model, Splits.of(model.graph, samples, unseen, self.options)
+
+    def _captured(
+        self, model: nn.Module | ExportedProgram | ModelFile, sample: Any
+    ) -> tuple[Example, Captured | CapturedFile]:
+        state, free_axes = self.options.state, self.arguments["dynamic_shapes"]
+        if not isinstance(model, nn.Module | ExportedProgram):
+            if free_axes is not None:
+                raise Error("dynamic_shapes is for PyTorch models. Leave it out: a sample fixes a file's free axes.")
+            call = file_example(model, sample, state)
+            return call, capture_file(model, call, state)
+        if sample is None and isinstance(model, nn.Module):
+            raise DataError("There are no samples. Pass calibration data or, for a model that needs none, example=.")
+        call = example_for(model, sample, explicit=self.arguments["example"] is not None)
+        return call, capture(model, call.args, call.kwargs, state=state, dynamic_shapes=free_axes)
 
 
 def _options(arguments: Mapping[str, Any], recipe: Recipe | None) -> Options:
@@ -89,7 +107,6 @@ def _options(arguments: Mapping[str, Any], recipe: Recipe | None) -> Options:
     if "target" not in given:
         raise Error('No target was given. Pass one, such as target="ethos-u55-128"; `requant targets` lists them.')
     # One name may stand alone. Left a string, "y" would be read as a boolean.
-    alone = {
-        name: (given[name],) for name in ("channels_last", "quantized_io", "tap") if isinstance(given.get(name), str)
-    }
+    listed = "channels_last", "quantized_io", "tap", "cut_at"
+    alone = {name: (given[name],) for name in listed if isinstance(given.get(name), str)}
     return Options.checked(**given | alone)

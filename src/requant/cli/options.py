@@ -153,6 +153,9 @@ COMPILE = {
     ),
     "fallback": flag("--fallback", click.Choice(["host"]), None, "Run what the chip lacks on the host."),
     "tap": flag("--tap", str, "GLOB", "Also output the results of the modules that match. Repeatable.", multiple=True),
+    "cut_at": flag(
+        "--cut-at", str, "TENSOR", "ONNX and TFLite: an output in place of the file's. Repeatable.", multiple=True
+    ),
     "device": flag("--device", str, "NAME", "Where to calibrate and round, such as cuda. Default: cpu."),
     "debug": flag("--debug", PATH, "DIR", "Write the graph after every pass here."),
 }

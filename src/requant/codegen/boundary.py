@@ -16,7 +16,7 @@ from requant.ir.evaluate import Feed
 from requant.ir.graph import lineage
 from requant.ir.program import Part
 from requant.ir.trace import Trace
-from requant.ops import Clamp, Compare, Join, Permute, Pin, Scale, Sensor
+from requant.ops import Clamp, Compare, Edge, Join, Permute, Pin, Scale, Sensor
 from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options, chosen
 from requant.simplify.axes import inverse
@@ -61,11 +61,12 @@ class Boundary:
 def detach_boundary(quantized: Graph, float_graph: Graph, options: Options) -> tuple[Graph, Boundary]:
     """The graph that the files compute, and what is left for their caller to do.
 
-    An output's parts follow it, and both ends of a state follow either. A pinned input is integers. A mask keeps the
+    An output's parts follow it, and both ends of a state follow either. A pinned tensor is integers. A mask keeps the
     model's dtype unless it is named.
     """
     graph, joins = _take_apart(quantized)
-    graph, sensors = _take_sensors(graph)
+    pinned = [name for name, node in graph.outputs.items() if isinstance(node.op, Edge)]
+    graph, sensors = _take_edges(graph)
 
     def names(option: bool | tuple[str, ...]) -> frozenset[str]:
         picked = {name for name in (*graph.inputs, *graph.outputs, *joins) if chosen(option, name)}
@@ -73,7 +74,7 @@ def detach_boundary(quantized: Graph, float_graph: Graph, options: Options) -> t
         return frozenset(picked).union(*(pair for x in graph.state if (pair := {x.input, x.output}) & picked))
 
     masks = _masks(graph) if options.quantized_io is True else set()
-    integers = (names(options.quantized_io) - masks).union(options.inputs)
+    integers = (names(options.quantized_io) - masks).union(options.inputs, sensors, pinned)
     tapped, taps = _add_taps(graph, float_graph, options.tap)
     return tapped, Boundary(names(options.channels_last), integers, sensors, joins, taps)
 
@@ -96,22 +97,24 @@ def _take_apart(graph: Graph) -> tuple[Graph, dict[str, Joined]]:
     return replace(graph, nodes=nodes, outputs=outputs), joins
 
 
-def _take_sensors(graph: Graph) -> tuple[Graph, dict[str, Sensor]]:
-    """The graph with each Sensor's integers as the input, and the Sensors by that input's name."""
+def _take_edges(graph: Graph) -> tuple[Graph, dict[str, Sensor]]:
+    """The graph with each Edge's integers as the input or output, and the Sensors by their input's name."""
     sensors = {
         name: reader.op
         for name, node in graph.inputs.items()
         for reader in graph.readers[node]
         if isinstance(reader.op, Sensor)
     }
-    if not sensors:
+    if not any(isinstance(node.op, Edge) for node in graph.operations):
         return graph, {}
     builder = Builder(graph.stage)
 
     def visit(node: Node, operands: list[Node]) -> Node:
         if isinstance(node.op, Input) and node.op.name in sensors:
             return builder.input(node.op.name, node.type.encoded(sensors[node.op.name].encoding))
-        return operands[0] if isinstance(node.op, Sensor) else builder.copy(node, operands)
+        if isinstance(node.op, Edge):
+            return builder.convert(operands[0], node.op.encoding)
+        return builder.copy(node, operands)
 
     return builder.transform(graph, visit), sensors
 

@@ -11,7 +11,7 @@ from requant.codegen.boundary import check_taps
 from requant.codegen.host import falls_back, why_not_on_host
 from requant.errors import DataError, Error, UnsupportedError
 from requant.ir import Graph, Node
-from requant.ops import Add, CumSum, Join, Mul, Opaque, Pin, Sensor, Sub, Sum
+from requant.ops import Add, CumSum, Edge, Join, Mul, Opaque, Pin, Sensor, Sub, Sum
 from requant.options import TARGET_SPECIFIC, Options
 from requant.precision import FLOAT, Precision
 from requant.quantize.precisions import assign_precisions, check_overrides
@@ -49,6 +49,9 @@ def _check_names(graph: Graph, options: Options) -> None:
     fed_back = {state.input for state in graph.state}
     if state := [name for name in options.inputs if name in fed_back]:
         raise Error(f"inputs names {state[0]!r}, which is state: the program itself writes it. Leave it out.")
+    for node in graph.operations:
+        if isinstance(node.op, Sensor) and (name := node.inputs[0].name) in options.inputs:
+            raise Error(f"inputs names {name!r}, whose integers have a scale in the file. Leave it out.")
     fitting = {
         "channels_last": ("rank-4 input or output", [name for name, node in tensors.items() if node.rank == 4]),
         "quantized_io": ("float input or output", [name for name, node in tensors.items() if node.is_real]),
@@ -74,9 +77,7 @@ def unsupported(graph: Graph, precisions: Mapping[Node, Precision], target: Targ
     for node in graph.operations:
         if isinstance(node.op, Opaque):
             found[node] = node.op.reason or "requant has no integer form of it"
-        elif not isinstance(node.op, Pin | Sensor | Join) and (
-            reason := target.why_unsupported(node, precisions[node])
-        ):
+        elif not isinstance(node.op, Pin | Edge | Join) and (reason := target.why_unsupported(node, precisions[node])):
             found[node] = reason
     return found
 

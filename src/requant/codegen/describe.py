@@ -65,12 +65,12 @@ def describe(
         if sensor := raw.get(leaf.name):
             port |= {"mean": sensor.mean, "std": sensor.std, "channel_axis": sensor.axis}
         seen = _calibrated(plan, leaf.name, example[leaf.name]) if plan and example else None
-        return Tensor.model_validate({**port, "label": leaf.name, "model_dtype": leaf.dtype, "calibrated": seen})
+        return Tensor.model_validate({**port, **_as_in_model(leaf), "calibrated": seen})
 
     def result(leaf: Leaf) -> Tensor | Joined | Fixed:
         if leaf.name is None:
             return Fixed(value=leaf.value)
-        model = {"label": leaf.name, "model_dtype": leaf.dtype}
+        model = _as_in_model(leaf)
         if (join := boundary.joins.get(leaf.name)) is None:
             return Tensor.model_validate({**dict(written[leaf.name]), **model})
         parts = [written[name] for name in join.parts]
@@ -90,6 +90,11 @@ def describe(
         synthetic_example=example is not None,
         tools=tools | {"stream_check": asdict(check)} if (check := StreamCheck.of(artifact.built)) else tools,
     )
+
+
+def _as_in_model(leaf: Leaf) -> dict[str, object]:
+    codes = {"model_scale": leaf.encoding.scale, "model_zero_point": leaf.encoding.zero_point} if leaf.encoding else {}
+    return {"label": leaf.name, "model_dtype": leaf.dtype, **codes}
 
 
 def _graph_file(part: Part, built: Built, raw: Container[str]) -> GraphFile:

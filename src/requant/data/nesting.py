@@ -51,7 +51,13 @@ class Nesting(BaseModel, frozen=True):
         )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """A call's arguments by name."""
+        """A call's arguments by name. Where they are all tensors, they may come as one sample: a tuple or a dict."""
+        if len(args) == 1 and not kwargs and all(isinstance(nest, int) for nest in self.arguments.values()):
+            (sample,) = args
+            if isinstance(sample, Mapping):
+                args, kwargs = (), sample
+            elif isinstance(sample, tuple):
+                args = sample
         if len(args) > len(self.positions):
             raise DataError(f"it has {len(args)} arguments, but the program takes {self}")
         named = dict(zip(self.positions, args, strict=False))

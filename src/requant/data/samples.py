@@ -20,7 +20,7 @@ from requant.data.nesting import Nesting
 from requant.errors import DataError
 from requant.ir import Graph
 from requant.ir.evaluate import Feed
-from requant.ir.program import Signature
+from requant.ir.program import FLOAT_MODEL, Signature
 from requant.reset import RESET
 
 
@@ -57,7 +57,7 @@ class Feeder:
         self.signature = signature
         self.nesting = Nesting.of(signature, example.positions)
         leaves = pytree.tree_leaves((example.args, example.kwargs))
-        self.example = {leaf.name: value for leaf, value in zip(signature.inputs, leaves, strict=True) if leaf.name}
+        self.example = {leaf.name: leaf.real(x) for leaf, x in zip(signature.inputs, leaves, strict=True) if leaf.name}
         self._shapes = {
             name: tuple(size if isinstance(size, int) else str(size) for size in graph.inputs[name].shape)
             for name in self.example
@@ -114,7 +114,7 @@ class Feeder:
 
     def call(self, feed: Feed) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """The model's arguments."""
-        leaves = [leaf.value if leaf.name is None else feed[leaf.name] for leaf in self.signature.inputs]
+        leaves = [leaf.value if leaf.name is None else leaf.own(feed[leaf.name]) for leaf in self.signature.inputs]
         args, kwargs = pytree.tree_unflatten(leaves, self.signature.input_tree)
         return args, kwargs
 
@@ -128,7 +128,7 @@ class Feeder:
                 tensor = converted(given[index], leaf.name, getattr(torch, leaf.dtype))
                 if tensor.is_floating_point() and tensor.isposinf().any():  # Only -inf can be a mask.
                     raise DataError(f"{leaf.name} holds infinity")
-                feed[leaf.name] = tensor
+                feed[leaf.name] = leaf.real(tensor)
             elif leaf.name not in self._state:
                 raise DataError(f"it lacks {leaf.name}; the model is called with {self.nesting}")
         if (problem := misfit(feed, self._shapes)) is not None:
@@ -184,3 +184,4 @@ class Model:
     feeder: Feeder
     reference: Callable[[], Callable[..., Any]]  # Gives the float model, with its buffers as they start.
     notes: tuple[str, ...] = ()
+    reference_name: str = FLOAT_MODEL

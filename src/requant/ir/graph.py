@@ -89,11 +89,12 @@ class Op:
 class Source:
     """Where the user wrote an operation."""
 
-    module: str = ""  # As `named_modules` names it.
-    line: str = ""  # "model.py:12"
+    module: str = ""  # As `named_modules` names it, or the name of a file's node.
+    line: str = ""  # "model.py:12", or that node's operator.
+    noun: str = "module"
 
     def __str__(self) -> str:
-        module = f"module {self.module}" if self.module else "the model's forward"
+        module = f"{self.noun} {self.module}" if self.module else "the model's forward"
         return f"{module} ({self.line})" if self.line else module
 
 

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+from torch import Tensor
 from torch.utils._pytree import TreeSpec
 
 from requant.ir.graph import Graph
-from requant.numerics.encoding import Array
+from requant.numerics.encoding import Array, Encoding
 
 MAIN = "main"  # The entry of a program that has only one.
+FLOAT_MODEL = "the float model"  # What a program is measured against, unless a file has a runtime of its own.
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,16 @@ class Leaf:
     name: str | None  # The graph's input or output; None for a leaf that is no tensor.
     dtype: str = ""  # The model's own, as torch names it: "float16".
     value: bool | int | float | str | None = None  # What a leaf that is no tensor was fixed to.
+    encoding: Encoding | None = None  # Where the model's own tensor holds codes. The graph has their real numbers.
+
+    def real(self, own: Tensor) -> Tensor:
+        """The model's own tensor, as the graph has it."""
+        return torch.from_numpy(self.encoding.dequantize(own.numpy())) if self.encoding else own
+
+    def own(self, real: Tensor) -> Tensor:
+        """The graph's tensor, as the model has it."""
+        own = torch.from_numpy(self.encoding.quantize(real.numpy())) if self.encoding else real
+        return own.to(getattr(torch, self.dtype))
 
 
 @dataclass(frozen=True)

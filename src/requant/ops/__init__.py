@@ -1,7 +1,7 @@
 """The operators of the float and quantized stages. Each declares its shape, meaning, quantization rule and axes."""
 
 from requant.ops.axes import SingleAxis
-from requant.ops.boundary import Join, Opaque, Pin, Sensor, TopK
+from requant.ops.boundary import Edge, Join, Opaque, Pin, Sensor, TopK
 from requant.ops.elementwise import (
     Add,
     Cast,

@@ -34,20 +34,32 @@ class Pin(Op):
 
 
 @dataclass(frozen=True)
-class Sensor(Op):
+class Edge(Op):
+    """An output that leaves the program as the codes of `encoding`, in their own dtype. Nothing reads it."""
+
+    encoding: Encoding
+
+    def infer(self, *operands: Type) -> Type:
+        return operands[0]
+
+    def evaluate(self, *operands: Tensor) -> Tensor:
+        return operands[0]
+
+    def axis_map(self, axis: int, *operands: Type) -> AxisMap:
+        return {0: axis}
+
+
+@dataclass(frozen=True)
+class Sensor(Edge):
     """What the caller does to an input of the model, so that the program can take it under `encoding`.
 
     With `mean` and `std`, one number or one for each index of `axis`, the codes are `x * std + mean`.
     Only a Pin reads it, and it becomes the input before a target sees the quantized graph.
     """
 
-    encoding: Encoding
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     axis: int | None = None
-
-    def infer(self, *operands: Type) -> Type:
-        return operands[0]
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         (x,) = operands

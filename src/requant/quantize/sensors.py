@@ -140,7 +140,7 @@ def sensor_precisions(graph: Graph, default: Precision, overrides: Mapping[str, 
     precisions, carried = {}, _carried_bits(graph)
     for node in graph.nodes:
         bits = max((carried.get(x, 0) for x in node.inputs or [node]), default=0)
-        if isinstance(node.op, ops.Sensor):
+        if isinstance(node.op, ops.Edge):
             precisions[node] = FLOAT
         elif bits and (usual := default.activations) and not (node.inputs and overridden(node, overrides)):
             precisions[node] = replace(default, activations=max(bits, usual))

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from requant.ir.program import FLOAT_MODEL
 from requant.recover.tally import OutputAccuracy
 from requant.runtime.emulator import EmulatorResult
 from requant.runtime.tables import TablePlot
@@ -61,6 +62,7 @@ class Facts(BaseModel, frozen=True):
 
     measured_on: Literal["evaluation", "held-out", "calibration", "example"]
     samples: int
+    reference: str = FLOAT_MODEL  # What the outputs are compared with.
     sqnr: float | None  # Of the worst output or part.
     outputs: tuple[OutputAccuracy, ...]
     worst_layers: tuple[Layer, ...] = ()

@@ -63,6 +63,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             ],
             "measured_on": "example" if splits.validation is None else splits.kind,
             "samples": accuracy.samples,
+            "reference": model.reference_name,
             "sqnr": accuracy.sqnr,
             "outputs": accuracy.outputs,
             "min_sqnr": options.min_sqnr,
@@ -130,7 +131,7 @@ def _shortfall(facts: Facts, options: Options) -> str | None:
         ),
     ]
     more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-    return f"The program is far from the float model: {'; '.join(faults[:3])}{more}." if faults else None
+    return f"The program is far from {facts.reference}: {'; '.join(faults[:3])}{more}." if faults else None
 
 
 def _remedies(facts: Facts, graph: Graph, target: Target) -> Iterator[str]:

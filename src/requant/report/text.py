@@ -9,7 +9,7 @@ from requant.quantize.sqnr import EXACT_DB
 from requant.recover.tally import OutputAccuracy
 from requant.report.data import Facts, Layer
 
-_EDGES = ("Convert", "Pin", "Sensor")  # These only change how a tensor is encoded.
+_EDGES = ("Convert", "Edge", "Pin", "Sensor")  # These only change how a tensor is encoded.
 _NOTABLE_DB = 6.0
 
 
@@ -58,9 +58,9 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
     rows = []
     if facts.sqnr is not None:
         which = "worst output's " * (len(facts.outputs) > 1)
-        rows.append(("Accuracy", db(facts.sqnr), f"{which}SQNR against the float model, on {basis(facts)}"))
+        rows.append(("Accuracy", db(facts.sqnr), f"{which}SQNR against {facts.reference}, on {basis(facts)}"))
     elif shares := [output.exact for output in facts.outputs if output.exact is not None]:
-        rows.append(("Accuracy", percent(min(shares)), f"equal to the float model, on {basis(facts)}"))
+        rows.append(("Accuracy", percent(min(shares)), f"equal to {facts.reference}, on {basis(facts)}"))
     figures = [(sqnr, f"{x.title}, on {words}") for x in facts.outputs for words, sqnr in x.weakest.items()]
     if figures and facts.sqnr is not None and min(figures)[0] < facts.sqnr - _NOTABLE_DB:
         rows.append(("Weakest", db(min(figures)[0]), min(figures)[1]))
@@ -70,7 +70,7 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
     if facts.min_sqnr is not None:
         rows.append(("Budget", db(facts.min_sqnr), "min_sqnr"))
     if (metric := facts.metric) is not None:
-        how = f"the float model has {metric.float_model:.6g}, and max_drop is {metric.max_drop:g}"
+        how = f"{facts.reference} has {metric.float_model:.6g}, and max_drop is {metric.max_drop:g}"
         rows.append(("Metric", f"{metric.program:.6g}", how))
     for layer in facts.worst_layers[:1]:
         why = "by its own error" + ", and it holds an outlier" * bool(layer.outlier)

@@ -174,7 +174,7 @@ def _float_outputs(model: Callable[..., Any], feeder: Feeder, feed: Feed, index:
             f"The float model gives {len(leaves)} results for sample {index}, and {len(feeder.signature.outputs)} for "
             "the example. Return the same number each time, such as by stacking them."
         )
-    outputs = {leaf.name: value for leaf, value in zip(feeder.signature.outputs, leaves, strict=True) if leaf.name}
+    outputs = {leaf.name: leaf.real(x) for leaf, x in zip(feeder.signature.outputs, leaves, strict=True) if leaf.name}
     if any(value.isnan().any() for value in outputs.values()) and any(x.isinf().any() for x in feed.values()):
         raise DataError(
             f"Sample {index} holds infinity, and the float model gives NaN for it. Correct it or leave it out."

@@ -9,12 +9,25 @@ import torch
 
 from requant.errors import DataError
 from requant.ir.evaluate import Feed
-from requant.manifest import Manifest, Port, Tensor
+from requant.manifest import Leaf, Manifest, Port, Tensor
 from requant.numerics.encoding import Array, Codes, Encoding
 
 
 def array_of(tensor: torch.Tensor) -> Array:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def from_model(leaf: Leaf, values: Array) -> Array:
+    """The real numbers that the model's own codes stand for. Its other tensors stay as they are."""
+    if leaf.model_scale is None:
+        return values
+    return _encoding(leaf.model_dtype, leaf.model_scale, leaf.model_zero_point).dequantize(values)
+
+
+def to_model(leaf: Leaf, values: Array) -> Array:
+    if leaf.model_scale is None:
+        return values
+    return _encoding(leaf.model_dtype, leaf.model_scale, leaf.model_zero_point).quantize(values)
 
 
 def to_file(port: Port, values: Array) -> Array:
@@ -23,7 +36,7 @@ def to_file(port: Port, values: Array) -> Array:
         along = (-1,) + (1,) * (len(port.shape) - 1 - (port.channel_axis or 0))
         values = values * np.reshape(port.std or 1.0, along) + np.reshape(port.mean, along)
     if port.scale is not None:
-        values = _encoding(port).quantize(values)
+        values = _encoding(port.dtype, port.scale, port.zero_point).quantize(values)
     if port.permutation is not None:
         values = _permuted(values, port.permutation)
     return np.ascontiguousarray(exactly(port, values))
@@ -40,7 +53,7 @@ def file_inputs(manifest: Manifest, feeds: Sequence[Feed]) -> dict[str, Array]:
 def from_file(port: Port, values: Array) -> Array:
     if port.permutation is not None:
         values = _permuted(values, np.argsort(port.permutation).tolist())
-    return values if port.scale is None else _encoding(port).dequantize(values)
+    return values if port.scale is None else _encoding(port.dtype, port.scale, port.zero_point).dequantize(values)
 
 
 def between(source: Port, destination: Port, values: Array) -> Array:
@@ -61,9 +74,9 @@ def exactly(port: Port, values: Array) -> Array:
     return cast
 
 
-def _encoding(port: Port) -> Encoding:
-    limits = np.iinfo(port.dtype)
-    return Encoding.per_tensor(Codes.full(limits.bits, limits.min < 0), port.scale or 1.0, port.zero_point or 0)
+def _encoding(dtype: str, scale: float, zero_point: int | None) -> Encoding:
+    limits = np.iinfo(dtype)
+    return Encoding.per_tensor(Codes.full(limits.bits, limits.min < 0), scale, zero_point or 0)
 
 
 def _permuted(values: Array, order: Sequence[int]) -> Array:

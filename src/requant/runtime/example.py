@@ -63,7 +63,7 @@ def from_bytes(data: bytes) -> Inputs:
 def _draw(entry: Tensor, like: Array, random: np.random.Generator) -> Array:
     shape: tuple[int, ...] = like.shape
     seen = entry.calibrated
-    if "float" not in entry.model_dtype:
+    if not entry.is_real:
         low, high = int(like.min(initial=1)), int(like.max(initial=0))
         if entry.model_dtype == "bool" or (low >= 0 and high == 1):
             return _mask(shape, random)
@@ -99,7 +99,7 @@ def _weaker(entry: Tensor, array: Array, gain: float, centred: bool) -> Array:
     """Nearer to its mean, or to zero; integers in a smaller range from 1, or from 0. A mask stays as it is."""
     if array.dtype == np.bool_ or not array.any() or len(np.unique(array)) == 2 < array.size:
         return array
-    if "float" not in entry.model_dtype:
+    if not entry.is_real:
         return np.asarray(array % max(int(gain * array.max()), 2) + centred, array.dtype)
     centre = array.mean(dtype=np.float64) if centred or entry.mean else entry.zero_point or 0
     values = centre + gain * (array.astype(np.float64) - centre)

@@ -16,7 +16,7 @@ from requant.data.arguments import as_tensor, batched, check_fixed, converted, i
 from requant.data.nesting import fill
 from requant.errors import AccuracyWarning, DataError
 from requant.numerics.encoding import Array
-from requant.runtime.convert import array_of, exactly, from_file, to_file
+from requant.runtime.convert import array_of, exactly, from_file, from_model, to_file, to_model
 from requant.runtime.runner import Runner
 from requant.runtime.saturation import Range, far_message
 
@@ -111,7 +111,8 @@ class IntegerModel:
             if isinstance(entry, saved.Fixed):
                 check_fixed(value, entry.value)
             elif not raw:
-                tensors[entry.label] = converted(value, entry.label, getattr(torch, entry.model_dtype))
+                own = converted(value, entry.label, getattr(torch, entry.model_dtype))
+                tensors[entry.label] = torch.from_numpy(from_model(entry, array_of(own)))
             elif entry.name is not None:
                 if entry.scale is not None and as_tensor(value, entry.label).is_floating_point():
                     raise DataError(f"{entry.label} holds floats, but with raw=True it is the file's {entry.dtype}")
@@ -139,7 +140,7 @@ def _result(
         return entry.value
     parts = []
     for port in saved.ports_of(entry):
-        samples = values[port.name] if raw else from_file(port, values[port.name])
+        samples = values[port.name] if raw else to_model(entry, from_file(port, values[port.name]))
         array = samples[0] if rows is None else np.concatenate(samples)[:rows]
         parts.append(torch.from_numpy(np.array(array, order="C")))  # A copy: an engine may reuse its arrays.
     if raw:

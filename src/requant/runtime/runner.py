@@ -44,7 +44,10 @@ class Runner:
                 feed = {str(port.name): between(ports[port.name], port, values[port.name]) for port in graph.inputs}
                 outputs = self._open(graph, engine)(feed)
                 for port in graph.outputs:
-                    output = outputs[str(port.name)]  # A graph that reads nothing gives one sample for them all.
+                    output = outputs[str(port.name)]
+                    if port.dtype.startswith("uint"):  # TOSA's types have no sign.
+                        output = output.view(port.dtype)
+                    # A graph that reads nothing gives one sample for them all.
                     ports[port.name], values[port.name] = port, output if feed else output.repeat(samples, 0)
         self._buffers = {
             state.input: between(ports[state.output], state, values[state.output]).copy() for state in manifest.buffers

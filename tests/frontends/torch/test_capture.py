@@ -256,8 +256,6 @@ def test_what_is_no_model_is_refused(tmp_path):
     for model, message in [
         (tmp_path / "weights.pt", "torch.save is not one"),
         (tmp_path / "missing.pt2", "No such file"),
-        ("model.onnx", "ONNX"),
-        ("model.tflite", "TensorFlow Lite"),
         (nn.Linear, "the class Linear"),
         ({}, "a dict"),
     ]:

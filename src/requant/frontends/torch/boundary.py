@@ -19,7 +19,7 @@ from requant.data.example import program_parameters
 from requant.errors import DataError, Error
 from requant.frontends.torch.sizes import Sizes
 from requant.frontends.value import Value, dtype_of
-from requant.ir import Builder, Dim, Node, State, Type
+from requant.ir import Builder, Dim, Type
 from requant.ir.program import Leaf
 
 
@@ -102,27 +102,6 @@ def numbers_as_tensors(result: Any, leaves: Sequence[Leaf]) -> Any:
     if len(values) != len(leaves) or not any(numbers):
         return result
     return tree.unflatten([torch.tensor(x) if number else x for number, x in zip(numbers, values, strict=True)])
-
-
-def passed_state(
-    state: Mapping[str, int], inputs: Mapping[str, Node], leaves: list[Leaf], outputs: Mapping[str, Node]
-) -> list[State]:
-    pairs: list[State] = []
-    for name, index in state.items():
-        if name not in inputs:
-            raise Error(f"state= names {name!r}, which is not an input. The inputs are: {', '.join(inputs)}.")
-        if not isinstance(index, int) or not -len(leaves) <= index < len(leaves) or not (output := leaves[index].name):
-            choices = ", ".join(f"{index} ({leaf.name})" for index, leaf in enumerate(leaves) if leaf.name)
-            raise Error(f"state= pairs {name} with {index!r}, which is not an output's index. Choose from: {choices}.")
-        if inputs[name].type != outputs[output].type.encoded(None):
-            raise Error(
-                f"state= pairs {name}, which is {inputs[name].type}, with output {index}, which is "
-                f"{outputs[output].type}. Pair it with the output that holds its next value."
-            )
-        if any(pair.output == output for pair in pairs):
-            raise Error(f"state= pairs output {index} with two inputs. Return that value twice, once for each.")
-        pairs.append(State(name, output))
-    return pairs
 
 
 def _paths(tree: pytree.TreeSpec) -> list[tuple[Any, ...]]:

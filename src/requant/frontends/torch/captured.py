@@ -16,6 +16,7 @@ from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
 from requant.errors import UnsupportedError
+from requant.frontends.state import passed_state
 from requant.frontends.torch import boundary
 from requant.frontends.torch.aliasing import has_visible_writes, stored_into
 from requant.frontends.torch.export import export, functionalized, open_model
@@ -27,7 +28,7 @@ from requant.frontends.torch.weights import checked_weight, is_packed
 from requant.frontends.value import Value, dtype_of, lift
 from requant.ir import Builder, Graph, Source, Stage, State, Type
 from requant.ir.limits import check_program
-from requant.ir.program import Signature
+from requant.ir.program import FLOAT_MODEL, Signature
 
 _MUTATIONS = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
 
@@ -38,6 +39,8 @@ class Captured:
     signature: Signature
     _model: nn.Module | ExportedProgram = field(repr=False)
     _mutated: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    reference_name: str = FLOAT_MODEL
 
     def reference(self) -> Callable[..., Any]:
         """The user's model in eval mode, called as it is. Each new one starts from the buffers' first values."""
@@ -123,7 +126,7 @@ def _translated(
     outputs = {leaf.name: result(index).node for leaf, index in zip(leaves, returned, strict=True) if leaf.name}
     if not outputs:
         raise UnsupportedError("The model returns no tensor, so there is nothing to compile. Return its result.")
-    pairs = boundary.passed_state(state, arguments, leaves, outputs)
+    pairs = passed_state(state, arguments, leaves, outputs)
     for target, index in mutated.items():
         initial, name = lift(builder, tensors[target]).node, names.claim(buffers[target], "next")
         outputs[name] = result(index).cast(initial.dtype).expand(*initial.shape).node

@@ -33,7 +33,6 @@ from requant.ir import Source
 from requant.ir.limits import check_call
 
 _HOW_TO_SAVE = "Pass the nn.Module, or save it with torch.export.save(torch.export.export(model, example), 'model.pt2')"
-_OTHER_FORMATS = {".onnx": "an ONNX model", ".tflite": "a TensorFlow Lite model", ".safetensors": "weights alone"}
 _ASSIGNED = re.compile(r"The tensor attributes? (.*) w(?:as|ere) assigned during export")
 _RESULT_MODULES = re.compile(r"\b(transformers\.(?:modeling_outputs|models\.\w+\.modeling_\w+))\.\w+Output")
 # PyTorch loads these with no restriction: compiled libraries, and objects that are no tensors.
@@ -48,10 +47,12 @@ def open_model(model: object) -> nn.Module | ExportedProgram:
         return model
     if not isinstance(model, str | os.PathLike):
         kind = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise Error(f"The model is {kind}. Pass an nn.Module, an ExportedProgram or the path of a .pt2 file.")
+        raise Error(
+            f"The model is {kind}. Pass an nn.Module, an ExportedProgram or the path of a .pt2, .onnx or .tflite file."
+        )
     path = Path(model).expanduser()
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise DataError(f"{path} holds {_OTHER_FORMATS[path.suffix.lower()]}; requant reads PyTorch. {_HOW_TO_SAVE}.")
+    if path.suffix.lower() == ".safetensors":
+        raise DataError(f"{path} holds weights alone. {_HOW_TO_SAVE}.")
     try:
         with path.open("rb") as file, _quietly():
             return _load_program(path, file)

@@ -9,7 +9,7 @@ import numpy as np
 
 from requant import ops
 from requant.ir import Convert, Node
-from requant.numerics.encoding import Encoding
+from requant.numerics.encoding import Codes, Encoding
 from requant.numerics.tables import HIGHEST, limit_steps, sample
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
@@ -49,18 +49,27 @@ def combine(emit: Emitter, name: tosa.BinaryName, a: Term, b: Term) -> tuple[Nod
 
 @lowers(Convert)
 def convert(emit: Emitter, node: Node, op: Convert, x: Node) -> Node:
-    """Only an input that the user pinned is unsigned, or has a zero point at 16 bits."""
-    given = node.inputs[0].encoding
+    """Only a pinned input or output is unsigned, and only such an input has a zero point at 16 bits."""
+    given, to = node.inputs[0].encoding, node.encoding
+    if to.codes.signed:
+        return _signed(emit, x, given, to)
+    middle = 1 << (to.bits - 1)
+    codes = Codes(to.bits, True, to.codes.low - middle, to.codes.high - middle)
+    x = _signed(emit, x, given, Encoding.per_tensor(codes, to.scale, to.zero_point - middle))
+    return emit.add(tosa.Rescale(x.dtype, (1 << 30,), (30,), output_zp=middle, output_unsigned=True), x)
+
+
+def _signed(emit: Emitter, x: Node, given: Encoding, to: Encoding) -> Node:
     middle = 0 if given.codes.signed else 1 << (given.bits - 1)
     if x.dtype is I8 or given.zero_point == middle:
         if middle:
             x = emit.add(tosa.Rescale(x.dtype, (1 << 30,), (30,), input_zp=middle, input_unsigned=True), x)
-        return emit.encode(x, given.scale, node.encoding, input_zp=given.zero_point - middle)
+        return emit.encode(x, given.scale, to, input_zp=given.zero_point - middle)
     x = emit.widen(x)
     if middle:  # Vela would fuse an unsigned RESCALE into the SUB, which Ethos-U55 then cannot run.
         sign = emit.binary("MAXIMUM", emit.binary("MINIMUM", x, 0), -1)
         x = emit.binary("SUB", x, emit.mul(sign, emit.scalar(1 << 16, x)))
-    return emit.encode(emit.binary("SUB", x, given.zero_point), given.scale, node.encoding, bound=2**16)
+    return emit.encode(emit.binary("SUB", x, given.zero_point), given.scale, to, bound=2**16)
 
 
 @lowers(ops.Add, ops.Sub)
