@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -32,19 +33,30 @@ class Estimate:
 
 def vela(folder: Path, chip: Chip) -> Estimate:
     """Vela's figures with default scheduling. It fails on a TOSA file that is not wholly on the NPU."""
+    return _run_vela(folder / "model.tosa", chip, "raw")[0]
+
+
+@cache
+def vela_on_tflite(file: Path, chip: Chip) -> tuple[Estimate, bool]:
+    """With whether the file is wholly on the NPU."""
+    estimate, printed = _run_vela(file, chip, "tflite")
+    return estimate, "CPU operators = 0 " in printed
+
+
+def _run_vela(file: Path, chip: Chip, output_format: str) -> tuple[Estimate, str]:
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "accelerator-config": chip.target,
             "config": "Arm/vela.ini",
             "system-config": chip.system_config,
             "memory-mode": chip.memory_mode,
-            "output-format": "raw",
+            "output-format": output_format,
             "output-dir": scratch,
         }
         flags = [f"--{name}={value}" for name, value in settings.items()] + chip.arena_flags
-        command = [sys.executable, "-m", "ethosu.vela", folder / "model.tosa", *flags]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return Estimate.read(Path(scratch))
+        command = [sys.executable, "-m", "ethosu.vela", file, *flags]
+        done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True)
+        return Estimate.read(Path(scratch)), done.stdout
 
 
 def read_manifest(folder: Path) -> dict:
