@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from requant import ops
 from requant.frontends.value import (
     NoCounterpartError,
@@ -11,6 +13,7 @@ from requant.frontends.value import (
     Value,
     aligned,
     combine,
+    common_shape,
     number_in,
     promoted,
 )
@@ -101,3 +104,15 @@ def may_be_undefined(x: Value) -> bool:
 
 def is_nan(x: Value) -> Value:
     return ~x.equals(x) if may_be_undefined(x) else x.lift(False).expand(*x.shape)
+
+
+def arctangent(y: Value, x: Value) -> Value:
+    """From the smaller side over the larger, which stays within [0, 1] where y / x has a pole."""
+    shape = common_shape(*aligned(y, x))
+    y, x = y.real().expand(*shape), x.real().expand(*shape)
+    rise, run = y.function("abs"), x.function("abs")
+    larger = rise.apply(ops.Maximum(), run).apply(ops.Clamp(low=torch.finfo(torch.float32).tiny))
+    octant = (rise.apply(ops.Minimum(), run) / larger).function("atan")
+    quadrant = (rise > run).where(octant.scale(-1, math.pi / 2), octant)
+    half = (x < 0).where(quadrant.scale(-1, math.pi), quadrant)
+    return (y < 0).where(-half, half)

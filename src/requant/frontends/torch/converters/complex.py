@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from requant import ops
+from requant.frontends.arithmetic import arctangent
 from requant.frontends.fourier import (
     Complex,
     inverse_basis,
@@ -122,21 +122,10 @@ complex_converts("conj _conj conj_physical _conj_physical")(lambda call, x: x.co
 
 @complex_converts("angle")
 def angle(call: Call, x: Complex) -> Value:
-    return arctangent(call, x.imag, x.real)
+    return arctangent(x.imag, x.real)
 
 
-@converts("atan2 arctan2")
-def arctangent(call: Call, y: Value, x: Value) -> Value:
-    """From the smaller side over the larger, which stays within [0, 1] where y / x has a pole."""
-    y, x = y.real().expand(*call.shape), x.real().expand(*call.shape)
-    rise, run = y.function("abs"), x.function("abs")
-    larger = rise.apply(ops.Maximum(), run).apply(ops.Clamp(low=torch.finfo(torch.float32).tiny))
-    octant = (rise.apply(ops.Minimum(), run) / larger).function("atan")
-    quadrant = (rise > run).where(octant.scale(-1, torch.pi / 2), octant)
-    half = (x < 0).where(quadrant.scale(-1, torch.pi), quadrant)
-    return (y < 0).where(-half, half)
-
-
+converts("atan2 arctan2")(lambda call, y, x: arctangent(y, x))
 complex_converts("_fft_c2c")(lambda call, x, axes, norm, forward: transform(x, axes, norm, forward))
 complex_converts("_fft_r2c")(lambda call, x, axes, norm, onesided: real_transform(x, axes, norm, onesided))
 complex_converts("_fft_c2r")(lambda call, x, axes, norm, size: inverse_real_transform(x, axes, norm, size))
