@@ -27,7 +27,7 @@ U55, U85 = "ethos-u55-128", "ethos-u85-256"
 
 
 def causal():
-    layers = {name: nn.Conv1d(4, 4, 3, padding=8, dilation=4) for name in ("first", "second")}
+    layers = {name: nn.Conv1d(4, 4, 3, stride, 8, 4) for name, stride in (("first", 1), ("second", 2))}
     return module(lambda self, x: self.second(self.first(x).relu()[..., :-8])[..., :-8], **layers)
 
 
@@ -50,7 +50,14 @@ CASES = {
     "causal": ("_split_window_on_a_slice", causal, (1, 4, 24), U55, {}),
     "groups at batch 3": ("_split_window_on_a_slice", lambda: nn.Conv2d(6, 6, 3, 1, 1, 1, 3), (3, 6, 7, 7), U85, {}),
     "stride 5": ("_split_window_on_a_slice", lambda: nn.Conv2d(4, 4, 3, 5, 1, groups=4), (1, 4, 20, 20), U85, {}),
-    "dilation past the input": ("_dilation_into_padding", lambda: nn.Conv2d(4, 4, 3, 1, 8, 4), (1, 4, 9, 3), U85, {}),
+    "dilation of a crop": (
+        "_split_window_on_a_slice",
+        function(lambda self, x: self.conv(x[..., 5:, 6:]), conv=lambda: nn.Conv2d(4, 4, 3, 2, 0, 3)),
+        (1, 4, 20, 21),
+        U55,
+        {},
+    ),
+    "dilation past the input": ("_dilation_into_padding", lambda: nn.Conv2d(4, 4, 3, 2, 8, 4), (1, 4, 9, 2), U85, {}),
     "minimum": (
         "_minimum",
         function(lambda _, x: x.amin((2, 3), keepdim=True)),

@@ -13,12 +13,11 @@ from itertools import groupby
 from requant.ir import Graph, Node
 from requant.ir.graph import owner
 from requant.targets.tosa import dialect as tosa
-from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.chip import MAX_DILATION, MAX_STRIDE, Chip
 from requant.targets.tosa.dialect import I32, I48
 from requant.targets.tosa.lower.emitter import Emitter
 
 _RANK = 4
-_MOST_DILATION, _MOST_STRIDE = 2, 3  # The chip's own. Vela splits an operator that has more.
 _ELEMENTWISE = tosa.Rescale | tosa.Clamp | tosa.Table | tosa.Unary | tosa.Binary | tosa.Mul
 _LONGEST_CHAIN = 4  # Operations.
 _TABLES_SHARE_MEMORY = 64  # With no more MACs than this, the accumulators' memory holds the tables too.
@@ -105,7 +104,7 @@ def _padded_first(emit: Emitter, node: Node, axes: tuple[int, ...]) -> Node:
 def _dilation_into_padding(emit: Emitter, node: Node) -> Node | None:
     """Vela makes a large dilation one operation for each phase, and a phase may read nothing but padding."""
     op = node.op
-    if not isinstance(op, tosa.Convolution) or max(op.dilation) <= _MOST_DILATION:
+    if not isinstance(op, tosa.Convolution) or max(op.dilation) <= MAX_DILATION:
         return None
     x, weight, _ = node.inputs
     kernel = weight.shape[:2] if isinstance(op, tosa.DepthwiseConv2d) else weight.shape[1:3]
@@ -123,13 +122,19 @@ def _dilation_into_padding(emit: Emitter, node: Node) -> Node | None:
 
 
 def _split_window_on_a_slice(emit: Emitter, node: Node) -> Node | None:
-    """Where Vela splits an operator that reads a SLICE, the padding moves from the top and left to the other sides."""
+    """Where Vela splits an operator that reads a SLICE, the padding moves from the top and left to the other sides.
+
+    The phases of a dilation also lose as many rows and columns as lie before the SLICE.
+    """
     op, x = node.op, node.inputs[0]
     if not isinstance(op, tosa.Convolution | tosa.Pool) or not _is_slice(x):
         return None
-    stepped = max(op.stride) > _MOST_STRIDE or (isinstance(op, tosa.Convolution) and max(op.dilation) > _MOST_DILATION)
-    split = stepped or x.shape[0] > 1 or _multiplies_depth(node)
-    return _with_first(emit, node, emit.copied(x)) if split and (op.pad[0] or op.pad[2]) else None
+    dilated = isinstance(op, tosa.Convolution) and max(op.dilation) > MAX_DILATION
+    split = dilated or max(op.stride) > MAX_STRIDE or x.shape[0] > 1 or _multiplies_depth(node)
+    cut = x.op if isinstance(x.op, tosa.Slice) else x.inputs[0].op
+    assert isinstance(cut, tosa.Slice)
+    wrong = (split and (op.pad[0] or op.pad[2])) or (dilated and any(cut.start[-3:-1]))
+    return _with_first(emit, node, emit.copied(x)) if wrong else None
 
 
 def _minimum(emit: Emitter, node: Node) -> Node | None:

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# The windows that an Ethos-U takes as they are.
+MAX_STRIDE, MAX_DILATION = 3, 2
+MAX_KERNEL_AREA, MAX_KERNEL_HEIGHT = 4096, 64
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -18,4 +22,5 @@ class Chip:
     wide_reverse: bool = True  # REVERSE of 32 bits.
     bilinear_resize: bool = True
     long_strides: bool = True  # Above 3.
+    long_dilations: bool = True  # Above 2.
     u55_backend: bool = False  # Vela compiles for U55 and U65 in one back end, whose slow and wrong cases are its own.

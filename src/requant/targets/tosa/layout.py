@@ -18,7 +18,7 @@ from requant.ir import Builder, Graph, Input, Node, Role, Shape
 from requant.numerics.encoding import Array
 from requant.ops.normalize import AlongAxis
 from requant.ops.spatial import CHANNELS_LAST
-from requant.targets.tosa.lower.convolution import MAX_KERNEL_HEIGHT
+from requant.targets.tosa.chip import MAX_KERNEL_HEIGHT
 
 Order = tuple[int, ...]
 

@@ -15,8 +15,7 @@ from requant.numerics.encoding import Array, Codes, Encoding
 from requant.ops import Window
 from requant.simplify import fuse_tables
 from requant.simplify.decompositions import nearest_indices, sum_by_doubling
-from requant.targets.tosa.chip import Chip
-from requant.targets.tosa.lower.convolution import MAX_KERNEL_AREA, MAX_KERNEL_HEIGHT, MAX_STRIDE
+from requant.targets.tosa.chip import MAX_KERNEL_AREA, MAX_KERNEL_HEIGHT, MAX_STRIDE, Chip
 
 _PADDED_POOL = 8  # The largest kernel of an AVG_POOL2D with padding.
 _LONGEST_DOT = 2**15  # So many int8 products fill half of an int32 accumulator, and the bias may fill the rest.

@@ -14,12 +14,12 @@ from requant.ir import Node
 from requant.numerics.encoding import Array, Encoding
 from requant.ops import Window
 from requant.targets.tosa import dialect as tosa
+from requant.targets.tosa.chip import MAX_DILATION, MAX_STRIDE
 from requant.targets.tosa.dialect import I8, I32, I48
+from requant.targets.tosa.lower.dilation import by_phases, gains_from_phases
 from requant.targets.tosa.lower.emitter import Emitter, lowers
 from requant.targets.tosa.lower.movement import strided
 
-MAX_STRIDE = 3
-MAX_KERNEL_AREA, MAX_KERNEL_HEIGHT = 4096, 64
 FEW_CHANNELS = 12  # Past this, folding columns into channels gains too little.
 _TAPS, _DEPTH = 4, 8  # What the array takes in one step.
 
@@ -58,9 +58,38 @@ class Filter:
         steps = np.tile(self.steps, columns) if len(self.steps) > 1 else self.steps
         return Filter(np.concatenate(shifted), np.tile(self.bias, columns), steps, window)
 
+    def reaching(self, axis: int, size: int) -> Filter:
+        """Without the outer taps that read only padding, wherever the window is on an axis of `size`."""
+        window = self.window
+        taps, (before, after), gap = window.kernel[axis], window.padding[axis], window.dilation[axis]
+        travel = (window.positions(axis, size) - 1) * window.stride[axis]
+        first = min(max(-((travel - before) // gap), 0), before // gap, taps - 1)
+        stop = max(min(-(-(before + size) // gap), taps), taps - after // gap, first + 1)
+        if stop - first == taps or (stop - 1) * gap + travel < before:  # TOSA has no window that ends so early.
+            return self
+        padding = _put(window.padding, axis, (before - first * gap, after - (taps - stop) * gap))
+        shorter = replace(window, kernel=_put(window.kernel, axis, stop - first), padding=padding)
+        return replace(self, weights=self.weights.take(range(first, stop), 1 + axis), window=shorter)
+
+    def under(self, window: Window) -> Filter:
+        weights = self.weights.reshape(len(self.weights), *window.kernel, -1)
+        return replace(self, weights=weights, window=window)
+
+
+def _put(pair: tuple[Item, Item], axis: int, value: Item) -> tuple[Item, Item]:
+    return (pair[0], value) if axis else (value, pair[1])
+
 
 def convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Encoding) -> Node:
     """The convolution and its RESCALE. Accumulators have 32 bits for int8 inputs and 48 for int16."""
+    if max(layer.window.dilation) > MAX_DILATION and not emit.chip.long_dilations:
+        layer = layer.reaching(0, x.shape[1]).reaching(1, x.shape[2])
+        # Vela leaves out a wait between the phases of a batch with a depth multiplier.
+        safe = x.shape[0] == 1 or not layer.depthwise or len(layer.weights) == x.shape[3]
+        if gains_from_phases(window := layer.window) and safe:
+            return by_phases(
+                emit, x, zero_point, window, lambda x, near: _convolve(emit, x, zero_point, layer.under(near), result)
+            )
     for axis in (1, 0):
         if layer.window.stride[axis] > MAX_STRIDE and not layer.depthwise and layer.window.dilation[axis] == 1:
             x, layer = fold_into_channels(emit, x, zero_point, layer, axis, layer.window.stride[axis])
@@ -201,11 +230,11 @@ def fold_into_channels(
     after = max((positions - 1) * stride + kernel - before - x.shape[1 + axis], 0)
     x = emit.slice(x, 1 + axis, 0, max(min(x.shape[1 + axis], (positions - 1) * stride + kernel - before), 1))
 
-    def put(pair: tuple[Item, Item], value: Item) -> tuple[Item, Item]:
-        return (pair[0], value) if axis else (value, pair[1])
-
     folded = Window(
-        put(window.kernel, kernel), put(window.stride, stride), put(window.padding, (before, after)), window.dilation
+        _put(window.kernel, axis, kernel),
+        _put(window.stride, axis, stride),
+        _put(window.padding, axis, (before, after)),
+        window.dilation,
     )
     return x, replace(layer, weights=weights, window=folded)
 

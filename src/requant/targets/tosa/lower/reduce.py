@@ -12,9 +12,9 @@ from requant.ir import DType, Node
 from requant.numerics.encoding import Codes, Encoding
 from requant.ops import Window
 from requant.targets.tosa import dialect as tosa
-from requant.targets.tosa.chip import Chip
+from requant.targets.tosa.chip import MAX_KERNEL_HEIGHT, Chip
 from requant.targets.tosa.dialect import I8, I16, I32
-from requant.targets.tosa.lower.convolution import MAX_KERNEL_HEIGHT, Filter, convolve
+from requant.targets.tosa.lower.convolution import Filter, convolve
 from requant.targets.tosa.lower.emitter import Emitter, lowers
 
 LARGEST_TOTAL = 2**30
