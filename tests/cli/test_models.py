@@ -43,8 +43,7 @@ def test_code_gives_a_model_in_eval_mode_and_a_notice_without_weights(source, tm
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("model.ONNX", "an ONNX model.*torch.export.save"),
-        ("model.tflite", "a TFLite model"),
+        ("model.H5", "a Keras model.*TFLiteConverter"),
         ("model.pth", "--weights model.pth"),
         ("model.pt2", "does not exist"),
         ("zoo", "is not a model"),

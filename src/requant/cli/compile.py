@@ -69,7 +69,8 @@ def _compile(model: str, stored: Mapping[str, Any], flags: dict[str, Any]) -> Co
     for key, off in options.OFF.items():
         if flags.pop(f"no_{key}") and settings.setdefault(key, off) != off:
             raise Error(f"--{key.replace('_', '-')} and --no-{key.replace('_', '-')} contradict each other. Give one.")
-    job = open_job(model, state={**stored, **settings}.get("state") or (), **flags)
+    given = {**stored, **settings}
+    job = open_job(model, state=given.get("state") or (), cut_at=given.get("cut_at") or (), **flags)
     compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
     compiled.runner.files = {**compiled.runner.files, **steps_file(job)}
     return compiled

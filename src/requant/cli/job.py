@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from requant.cli.file_inputs import file_inputs
 from requant.cli.models import load_model
 from requant.data.example import example_for
 from requant.data.files.dataset import Dataset
@@ -25,6 +27,8 @@ from requant.data.files.reading import Reading
 from requant.data.files.shapes import first_arrays, settle, slot_dtype
 from requant.data.files.source import Source
 from requant.errors import DataError
+from requant.frontends.file import ModelFile, capture_file
+from requant.frontends.file_example import file_example, noise_for
 from requant.numerics.encoding import Array
 from requant.reset import RESET, Reset
 
@@ -47,7 +51,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class Job:
-    model: nn.Module | ExportedProgram
+    model: nn.Module | ExportedProgram | Path
     example: Sample | None
     calibration: Samples | None
     evaluation: Samples | None
@@ -77,13 +81,22 @@ def open_job(
     example: Path | None,
     shape: Sequence[tuple[int, ...]],
     preprocessor: str | None,
+    fix: Mapping[str, float] = MappingProxyType({}),
     state: Collection[str] = (),
+    cut_at: Sequence[str] = (),
     **flags: Any,
 ) -> Job:
     paths = calibration, evaluation, example
     open_sources(paths, preprocessor, flags)  # Wrong paths are told before a model is downloaded.
-    model, from_hub = load_model(name, weights)
+    model, from_hub = load_model(name, weights, cut_at)
     *sources, example_source = open_sources(paths, preprocessor or (name if from_hub else None), flags)
+
+    if example and shape:
+        raise DataError("--example and --shape both fix the inputs' shapes. Give one of them.")
+    if not isinstance(model, nn.Module | ExportedProgram):
+        return _file_job(model, sources, example_source, shape, fix, state)
+    if fix:
+        raise DataError("--fix is for ONNX and TFLite files. Give a PyTorch model's argument a default value.")
 
     fixed = None
     if isinstance(model, ExportedProgram):
@@ -93,8 +106,6 @@ def open_job(
     else:
         inputs, arrange = _module_inputs(model, from_hub)
         if example_source:
-            if shape:
-                raise DataError("--example and --shape both fix the inputs' shapes. Give one of them.")
             inputs, start = _from_example(example_source, inputs)
             fixed, complete = arrange(start), arrange
 
@@ -124,6 +135,33 @@ def open_job(
             fixed = arrange(next(iter(dataset)).arrays)  # So that an optional input is not taken for a label.
         samples.append(Samples(Dataset(source, settled, stateful=bool(stateful)), arrange))
     return Job(model, fixed, samples[0], samples[1], [source for source in (*sources, example_source) if source])
+
+
+def _file_job(
+    file: ModelFile,
+    sources: Sequence[Source | None],
+    example: Source | None,
+    shapes: Sequence[tuple[int, ...]],
+    fix: Mapping[str, float],
+    state: Collection[str],
+) -> Job:
+    opened = [source for source in (*sources, example) if source]
+    inputs = file_inputs(file, example or next(iter(opened), None), shapes, fix, state)
+
+    def arrange(arrays: Mapping[str, Any]) -> Sample:
+        return {**arrays, **fix}
+
+    def dataset(source: Source, **options: bool) -> Dataset:
+        return Dataset(source, settle(source, inputs, arrange), **options)
+
+    if opened:
+        first = arrange(next(iter(dataset(example or opened[0], from_start=True))).arrays)
+    else:
+        ports = (replace(x, usual=inputs.slots[x.name].shape) for x in file.inputs if x.name in inputs.required)
+        first = arrange({port.name: noise_for(port) for port in ports})
+    stateful = bool(state or (opened and capture_file(file, file_example(file, first), {}).graph.state))
+    calibration, evaluation = (Samples(dataset(x, stateful=stateful), arrange) if x else None for x in sources)
+    return Job(file.path, first, calibration, evaluation, opened)
 
 
 def _twin(model: nn.Module | ExportedProgram) -> nn.Module:

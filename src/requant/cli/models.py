@@ -1,4 +1,4 @@
-"""The model that a command names: a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder."""
+"""The model that a command names: a file, file.py:name, package.module:name, or a Hugging Face id or folder."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -20,17 +20,21 @@ from torch.export import ExportedProgram
 from requant.data.files import arrays, hub
 from requant.data.files.reading import first_line
 from requant.errors import DataError
+from requant.frontends.file import ModelFile
+from requant.frontends.models import FILE_FORMATS, read_model_file
 from requant.frontends.torch import open_model
 
-FORMS = "A model is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder."
-FOREIGN = {".onnx": "an ONNX", ".tflite": "a TFLite", ".h5": "a Keras", ".keras": "a Keras", ".pb": "a TensorFlow"}
+FORMS = "A model is a .pt2, .onnx or .tflite file, file.py:name, package.module:name, or a Hugging Face id or folder."
+FOREIGN = {".h5": "a Keras", ".keras": "a Keras", ".pb": "a TensorFlow"}
 WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 # What DataParallel, torch.compile and Lightning put before each name.
 WRAPPERS = (r"", r"^(module\.|_orig_mod\.)+", r"^(module\.|_orig_mod\.)*model\.")
 
 
-def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedProgram, bool]:
+def load_model(
+    source: str, weights: Path | None, cut_at: Sequence[str] = ()
+) -> tuple[nn.Module | ExportedProgram | ModelFile, bool]:
     """The model in eval mode, and whether it is Hugging Face's."""
     path, suffix = Path(source), Path(source).suffix.lower()
     if code := re.fullmatch(r"(.+):([A-Za-z_][\w.]*)", source):
@@ -43,8 +47,8 @@ def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedP
 
     if suffix in FOREIGN:
         raise DataError(
-            f"{source} is {FOREIGN[suffix]} model, and requant compiles PyTorch. Give the model that it came from, "
-            "as file.py:name or as a .pt2 file from torch.export.save that you trust."
+            f"{source} is {FOREIGN[suffix]} model. Convert it with tf.lite.TFLiteConverter, with or without "
+            "quantization, and give the .tflite file."
         )
     if suffix in WEIGHTS:
         raise DataError(
@@ -55,6 +59,8 @@ def load_model(source: str, weights: Path | None) -> tuple[nn.Module | ExportedP
         raise DataError(f"Say which model of {source} to take, as {source}:name.")
     if weights:
         raise DataError(f"--weights is for file.py:name and package.module:name; {source} holds its own.")
+    if suffix in FILE_FORMATS and (file := read_model_file(path, cut_at)):
+        return file, False
     if suffix == ".pt2" and path.is_file():
         return open_model(path), False
     is_id = suffix != ".pt2" and not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)

@@ -79,6 +79,13 @@ def pair(kind: type) -> Callable[[str], tuple[str, Any]]:
     return parse
 
 
+def fixed_input(text: str) -> tuple[str, float]:
+    name, value = pair(str)(text)
+    if not re.fullmatch(NUMBER, value.strip()):
+        raise ValueError(f"{value!r} is not a number.")
+    return name, int(value) if re.fullmatch(r"[-+]?\d+", value.strip()) else float(value)
+
+
 def pinned_input(text: str) -> tuple[str, dict[str, Any]]:
     """`x:dtype=uint8,mean=1,2,3,std=4`, or for short `x:uint8`, as a name and the fields of a `requant.Input`."""
     if not (match := re.fullmatch(r"([^:=]+)[:=]\s*([a-z]+\d+)?(.*)", text.strip())):
@@ -210,6 +217,7 @@ model_and_data = together(
     flag(
         "--shape", numbers(int, positive=True), "SIZES", "An input's shape, with its batch. Repeatable.", multiple=True
     ),
+    mapping("--fix", fixed_input, "NAME=NUMBER", "ONNX and TFLite: an input that is always this number."),
     weights,
     data,
 )

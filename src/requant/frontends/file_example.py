@@ -20,7 +20,7 @@ def file_example(file: ModelFile, sample: Any, state: Collection[str] = ()) -> E
     """The sample fixes the free axes. It may leave out the inputs in `state`, which then start at zero."""
     names = tuple(port.name for port in file.inputs)
     if sample is None:
-        return Example(tuple(_zeros(x) if x.name in state else _drawn(x) for x in file.inputs), {}, names)
+        return Example(tuple(_zeros(x) if x.name in state else noise_for(x) for x in file.inputs), {}, names)
     notes = []
     if isinstance(sample, Mapping):
         given = {name: sample[name] for name in names if name in sample}
@@ -75,14 +75,18 @@ def _fitted(given: Any, port: Port) -> Any:
 
 
 def _zeros(port: Port) -> Tensor:
-    if (shape := usual_shape(port)) is None:
-        raise DataError(f"The input {port.name} has free axes. Pass a sample that holds it, or example=, to fix them.")
+    """A free axis of state is its batch, wherever it lies."""
+    if port.shape is None:
+        raise DataError(f"The file does not declare the shape of {port.name}. Pass a sample that holds it.")
+    shape = port.usual or tuple(1 if size is None else size for size in port.shape)
     check_shape("An input", shape)
     return torch.full(shape, port.encoding.zero_point if port.encoding else 0, dtype=getattr(torch, port.dtype))
 
 
-def _drawn(port: Port) -> Tensor:
+def noise_for(port: Port) -> Tensor:
     """Seeded noise, on which the program is compared with the file. Plain integers may be ids, so they are 0."""
+    if usual_shape(port) is None:
+        raise DataError(f"The input {port.name} has free axes. Pass calibration data or example=, which fixes them.")
     zeros = _zeros(port)
     noise = np.random.default_rng(0).standard_normal(zeros.shape)
     if port.encoding is None:

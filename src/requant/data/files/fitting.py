@@ -14,7 +14,7 @@ from requant.data.example import check_keys
 from requant.data.files.pictures import MODES, normalize
 from requant.data.files.reading import LABEL_NAMES, Reading, Record
 from requant.errors import DataError
-from requant.numerics.encoding import Array
+from requant.numerics.encoding import Array, Encoding
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Slot:
 
     shape: tuple[int, ...]
     dtype: str  # As NumPy names it.
+    encoding: Encoding | None = None  # Where the model takes codes: real numbers are quantized for it.
 
     @property
     def rows(self) -> int:
@@ -141,6 +142,8 @@ def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 def convert(rows: Array, name: str, slot: Slot, reading: Reading, where: str) -> Array:
     """Read rows into the slot's type. A value that would change its meaning is refused."""
     real = np.dtype(slot.dtype).kind == "f"
+    if slot.encoding and (rows.dtype.kind == "f" or reading.mean or reading.std or reading.pixel_range):
+        return slot.encoding.quantize(convert(rows, name, Slot(slot.shape, "float32"), reading, where))
     if real and (reading.mean or reading.std or reading.pixel_range):
         rows = normalize(rows, reading, slot.channel_axis, where)
     elif real and rows.dtype == np.uint8:

@@ -121,14 +121,17 @@ class Source:
         picture = pictures.open_picture(file, channels)
         values = pictures.fitted(picture, size, self.reading.resize, str(file))
         integers = np.iinfo(slot.dtype) if slot is not None and np.dtype(slot.dtype).kind in "iu" else None
-        if integers is None or self.given("pictures").keys() - {"resize"}:
+        coded = slot is not None and slot.encoding is not None
+        if integers is None or (coded and integers.bits > 8) or self.given("pictures").keys() - {"resize"}:
             values = pictures.normalize(values, self.reading, 1, str(file), picture.white)
-            values = np.rint(values) if integers and self.reading.pixel_range else values
+            values = np.rint(values) if integers and self.reading.pixel_range and not coded else values
         elif integers.bits == 8 and picture.white > 255:
             raise DataError(
                 f"{file} has more than 8 bits, and the model takes {integers.dtype}. Say what white becomes: "
                 f"--pixel-range 255 scales the values down, and --pixel-range {picture.white} keeps them."
             )
+        elif coded:  # A file that was calibrated on pictures gives black its lowest code, and white its highest.
+            values = values.astype(np.int16) + integers.min
         return values.transpose(0, 2, 3, 1) if last else values
 
     def _tokenizer(self) -> Tokenizer:
