@@ -33,6 +33,10 @@ def attention_weights(q: Value, k: Value, mask: Value | None, causal: bool = Fal
         rows, columns = (arange(q.builder, size) for size in scores.shape[-2:])
         earlier = columns <= rows.unsqueeze(1)
         keep = earlier if keep is None else keep & earlier
+    return masked_softmax(scores, keep)
+
+
+def masked_softmax(scores: Value, keep: Value | None) -> Value:
     if keep is None or (keep.is_constant and keep.tensor.all()):
         return scores.apply(ops.Softmax(scores.rank - 1))
     return scores.apply(ops.Softmax(scores.rank - 1), keep.with_rank(scores.rank).agreeing(scores.shape))

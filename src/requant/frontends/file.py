@@ -14,10 +14,10 @@ from torch.utils import _pytree as pytree
 
 from requant import ops
 from requant.data.example import Example
-from requant.errors import Error, UnsupportedError
+from requant.errors import DataError, Error, UnsupportedError
 from requant.frontends.state import passed_state
 from requant.frontends.value import Value, dtype_of, lift
-from requant.ir import Builder, DType, Graph, Node, Source, Stage, State, Type
+from requant.ir import Builder, DType, Graph, Node, Role, Source, Stage, State, Type
 from requant.ir.evaluate import Interpreter
 from requant.ir.program import Leaf, Signature
 from requant.numerics.encoding import Array, Encoding
@@ -78,9 +78,13 @@ class ModelFile(Protocol):
         """
 
 
-def at_node(builder: Builder, name: str, operator: str) -> None:
-    """The nodes that follow implement the file's node `name`. `overrides`, `tap` and the report go by that name."""
-    builder.at(f"{name}.{operator.lower()}", Source(name, operator, "node"))
+def at_node(builder: Builder, name: str, operator: str) -> str:
+    """The nodes that follow implement the file's node `name`. `overrides`, `tap` and the report go by that name.
+
+    Returns the stem of their own names.
+    """
+    builder.at(stem := f"{name}.{operator.lower()}", Source(name, operator, "node"))
+    return stem
 
 
 @dataclass(frozen=True)
@@ -147,7 +151,16 @@ def capture_file(file: ModelFile, example: Example, state: Mapping[str, int]) ->
     signature = Signature(
         tuple(leaves), tuple(results), pytree.tree_structure((example.args, {})), result_tree, example.positions
     )
-    return CapturedFile(builder.finish(outputs, pairs), signature, tuple(translation.notes), file)
+    graph = builder.finish(outputs, pairs)
+    _check_weights(graph)
+    return CapturedFile(graph, signature, tuple(translation.notes), file)
+
+
+def _check_weights(graph: Graph) -> None:
+    """Other constants may be infinite, as masks are."""
+    for node in graph.operations:
+        if node.op.role is Role.WEIGHTED and not all(np.isfinite(x.data).all() for x in node.inputs[1:]):
+            raise DataError(f"A weight of {node.source} holds NaN or infinity. Export a checkpoint with valid weights.")
 
 
 def _claim(name: str, taken: set[str]) -> str:

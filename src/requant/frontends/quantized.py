@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,7 +67,7 @@ def pinned(x: Value, encoding: Encoding) -> Value:
     return (pinned(x / scales + zero_points, Encoding.per_tensor(encoding.codes, 1.0)) - zero_points) * scales
 
 
-def _real_source(codes: Node, encoding: Encoding) -> Node | None:
+def real_source(codes: Node, encoding: Encoding) -> Node | None:
     """The pinned value whose codes these are."""
     if not isinstance(codes.op, ops.Cast) or codes.inputs[0].op != ops.Pointwise("round"):
         return None
@@ -76,6 +77,13 @@ def _real_source(codes: Node, encoding: Encoding) -> Node | None:
     elif encoding.axis is not None or (encoding.scale, encoding.zero_point) != (1, 0):
         return None
     return source if source.op == ops.Pin(encoding) else None
+
+
+def warn_of_run_time_scales() -> None:
+    warnings.warn(
+        "The model chooses activation scales at run time. They are replaced by those of the requested precision.",
+        stacklevel=1,
+    )
 
 
 def quantized(x: Value, encoding: Encoding) -> Value:
@@ -92,10 +100,10 @@ def dequantized(codes: Value, encoding: Encoding) -> Value:
         if data.min() < encoding.codes.low or data.max() > encoding.codes.high:
             raise DataError(f"The weight {codes.node.name} holds integers outside its stated range. Convert it again.")
         return Value(codes.builder, codes.builder.constant(data, encoding))
-    if (source := _real_source(codes.node, encoding)) is not None:
+    if (source := real_source(codes.node, encoding)) is not None:
         return Value(codes.builder, source)
     scales, zero_points = _spread(codes, encoding)
     if encoding.axis is None:
         return pinned((codes.real() - zero_points) * scales, encoding)
-    steps = _real_source(codes.node, Encoding.per_tensor(encoding.codes, 1.0))
+    steps = real_source(codes.node, Encoding.per_tensor(encoding.codes, 1.0))
     return ((codes.real() if steps is None else Value(codes.builder, steps)) - zero_points) * scales

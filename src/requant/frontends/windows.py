@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -151,3 +151,20 @@ def pool(x: Value, axes: Sequence[Sweep], op: Callable[[ops.Window], ops.Spatial
         return planes if height == width == Sweep() else planes.apply(op(window(height, width)))
 
     return by_planes(x.real(), axes, lambda _: Sweep(), apply)
+
+
+def average(x: Value, stated: Sequence[Sweep], axes: Sequence[Sweep], counts_padding: bool) -> Value:
+    """`axes` may overhang the `stated` padding. The overhang never counts."""
+    if counts_padding and axes != stated:
+        x = x.pad({index: (axis.before, axis.after) for index, axis in enumerate(stated, -len(axes))})
+        axes = [replace(axis, before=0, after=axis.after - own.after) for axis, own in zip(axes, stated, strict=True)]
+        counts_padding = False
+    if all(axis.reach == axis.kernel for axis in axes):
+        return pool(x, axes, lambda window: ops.AvgPool(window, counts_padding or not window.padded))
+
+    def sums(x: Value) -> Value:
+        ones = torch.ones(x.fixed(1), 1, *(axis.kernel for axis in axes))
+        return convolve(x, x.lift(ones), None, axes, x.fixed(1))
+
+    counted = x.lift(1.0).expand(1, 1, *x.shape[2:])
+    return sums(x) / (math.prod(axis.kernel for axis in axes) if counts_padding else sums(counted))

@@ -34,6 +34,22 @@ def check_shape(subject: str, shape: Sequence[int], allowed: int = 0) -> None:
         )
 
 
+def check_steps(steps: int) -> None:
+    if steps > MOST_RECURRENT_STEPS:
+        raise LimitError(
+            f"Recurrent layers are unrolled, and the model's take {steps:,} steps. The limit is "
+            f"{MOST_RECURRENT_STEPS:,}. Compile for a shorter stretch, and carry the hidden state with state=."
+        )
+
+
+def check_tensors(tensors: int) -> None:
+    if tensors > MOST_TENSORS:
+        raise LimitError(
+            f"Loops are unrolled, and one call of the model makes more than {MOST_TENSORS:,} tensors, which is "
+            "the limit. Compile one step of the loop, and carry its values with state=."
+        )
+
+
 def check_call(model: nn.Module, args: Any, kwargs: Any) -> None:
     """Call `model`, which may be changed, on tensors that hold no data. That is many times quicker than export."""
     from torch._export.utils import _compiling_state_context
@@ -80,21 +96,17 @@ class _Tally:
         if name in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):
             x, _, _, _, layers, _, _, bidirectional, batch_first = args
             self._steps += _size(x.shape[int(batch_first)]) * layers * (1 + bidirectional)
-            if self._steps > MOST_RECURRENT_STEPS:
-                raise LimitError(
-                    f"Recurrent layers are unrolled, and the model's take {self._steps:,} steps. The limit is "
-                    f"{MOST_RECURRENT_STEPS:,}. Compile for a shorter stretch, and carry the hidden state with state=."
-                )
+            check_steps(self._steps)
         elif name in ("unbind", "split", "chunk", "tensor_split"):
             x, *rest = args
             count = 1 if name == "unbind" else rest.pop(0) if rest else None
             if isinstance(count, int) and count > 0:
                 length = _size(x.shape[rest[0] if rest else kwargs.get("dim", 0)])
-                self._check_count(length // count if name in ("unbind", "split") else min(count, length))
+                check_tensors(length // count if name in ("unbind", "split") else min(count, length))
 
     def add_result(self, name: str, result: Any) -> None:
         self._tensors += self.check_sizes(f"The result of {name}", result)
-        self._check_count(self._tensors)
+        check_tensors(self._tensors)
 
     def check_sizes(self, subject: str, value: Any) -> int:
         """Gives the number of tensors."""
@@ -102,13 +114,6 @@ class _Tally:
         for x in tensors:
             check_shape(subject, [_size(size) for size in x.shape], self._largest_weight)
         return len(tensors)
-
-    def _check_count(self, tensors: int) -> None:
-        if tensors > MOST_TENSORS:
-            raise LimitError(
-                f"Loops are unrolled, and one call of the model makes more than {MOST_TENSORS:,} tensors, which is "
-                "the limit. Compile one step of the loop, and carry its values with state=."
-            )
 
 
 class _Counting(TorchFunctionMode):

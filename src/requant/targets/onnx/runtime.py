@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
 from requant.errors import DataError, ToolError
+from requant.frontends.onnx_runtime import onnxruntime, session_options
 from requant.numerics.encoding import Array
-
-_FATAL_ONLY = 4  # Anything worse comes back as an exception.
-
-
-def onnxruntime() -> ModuleType:
-    """It reports usage to Microsoft unless it is told not to before it is imported."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    module: ModuleType = onnxruntime
-    return module
 
 
 def open_session(
     file: str, files: Mapping[str, bytes], level: str, config: Mapping[str, str], optimized: Path | None = None
 ) -> Any:
     """`level` names a GraphOptimizationLevel. `optimized` receives the graph that will run."""
-    runtime = onnxruntime()
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, level)
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = _FATAL_ONLY
+    options = session_options(level)
     if optimized is not None:
         options.optimized_model_filepath = str(optimized)
         config = {**config, "session.optimized_model_external_initializers_file_name": "weights"}
@@ -44,7 +27,7 @@ def open_session(
     for name, weights in data_files(file, files).items():
         options.add_external_initializers_from_files_in_memory([name], [weights], [len(weights)])
     with _reported(ToolError, f"onnxruntime cannot load {file}"):
-        return runtime.InferenceSession(files[file], options, ["CPUExecutionProvider"], enable_fallback=False)
+        return onnxruntime().InferenceSession(files[file], options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
 class SessionEngine:

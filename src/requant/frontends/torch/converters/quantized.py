@@ -11,7 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from requant import ops
-from requant.frontends.quantized import block_encoding, dequantized, fitting_codes, pinned, quantized, weight_codes
+from requant.frontends.quantized import (
+    block_encoding,
+    dequantized,
+    fitting_codes,
+    pinned,
+    quantized,
+    warn_of_run_time_scales,
+    weight_codes,
+)
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.weights import is_packed
 from requant.frontends.value import NoCounterpartError, Value, dtype_of, lift
@@ -62,10 +70,7 @@ def dequantize(call: Call, codes: Value) -> Value:
     if encoding is None:
         if not isinstance(codes.node.op, ops.Opaque) or "::quantize" not in codes.node.op.name:
             raise NoCounterpartError("its scale is chosen at run time")
-        warnings.warn(
-            "The model chooses activation scales at run time. They are replaced by those of the requested precision.",
-            stacklevel=1,
-        )
+        warn_of_run_time_scales()
         return Value(call.builder, codes.node.inputs[0])
     return dequantized(codes, encoding)
 
