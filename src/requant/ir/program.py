@@ -28,7 +28,9 @@ class Leaf:
 
     def real(self, own: Tensor) -> Tensor:
         """The model's own tensor, as the graph has it."""
-        return torch.from_numpy(self.encoding.dequantize(own.numpy())) if self.encoding else own
+        if self.encoding:
+            return torch.from_numpy(self.encoding.dequantize(own.numpy()))
+        return own.long() if own.dtype in (torch.uint32, torch.uint64) else own
 
     def own(self, real: Tensor) -> Tensor:
         """The graph's tensor, as the model has it."""

@@ -47,6 +47,10 @@ def body_of(schema: Any, node: ir.Node, attributes: Sequence[ir.Attr], operands:
     if not serialized:
         raise ValueError("the standard does not define it for these operands")
     proto = onnx.FunctionProto.FromString(serialized)
+    made = {name for inner in proto.node for name in inner.output}
+    outputs = proto.output[: len(node.outputs)]
+    # An optional output that the node leaves out may not be in the body.
+    proto.output[:] = [name if name in made else outputs[0] for name in outputs]
     del proto.attribute_proto[:]
     defaults = {name: x.default_value for name, x in schema.attributes.items() if x.default_value.name}
     proto.attribute[:] = [name for name in proto.attribute if name not in defaults]

@@ -186,7 +186,7 @@ class Walk:
 _DATA_DEPENDENT = "the shape that it gives depends on a tensor's data"
 _DATA_SHAPED = "NonZero", "NonMaxSuppression", "Unique"
 # Exporters compute sizes, masks and filter banks with these, and they take time in proportion to their operands.
-_EVALUATED = "NonZero", "Unique", "Bit", "MelWeightMatrix"
+_EVALUATED = "NonZero", "Unique", "BitShift", "Bitwise", "MelWeightMatrix"
 
 
 def name_of(node: ir.Node) -> str:
