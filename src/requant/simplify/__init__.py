@@ -3,20 +3,31 @@
 from collections.abc import Mapping
 
 from requant.ir import Graph, rewrite_to_fixed_point
-from requant.simplify import arithmetic, broadcast, concats, logic, norms
+from requant.simplify import activations, arithmetic, broadcast, concats, logic, norms
 from requant.simplify.affine import fold_into_producer, fold_into_readers, fold_signs
 from requant.simplify.fused import fold_into_slices
+from requant.simplify.layout import cancel_permutes
 from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
 from requant.simplify.padding import fold_padding, merge_pads
 from requant.simplify.prune import prune_channels
 from requant.simplify.tables import fuse_tables
 from requant.simplify.unread import drop_unread_rows
 
-_CANONICAL = (*arithmetic.RULES, *broadcast.RULES, *logic.RULES, *concats.RULES, *norms.RULES, merge_pads, fold_padding)
+_CANONICAL = (
+    *arithmetic.RULES,
+    *broadcast.RULES,
+    *logic.RULES,
+    *concats.RULES,
+    *norms.RULES,
+    *activations.RULES,
+    merge_pads,
+    fold_padding,
+)
 
 
 def simplify(graph: Graph) -> Graph:
     """Apply every rewrite that suits all targets, until none applies."""
+    graph = cancel_permutes(rewrite_to_fixed_point(graph, *_CANONICAL))
     while True:
         # Norms and masks come first: they are found by their form, which folding would blur.
         graph = rewrite_to_fixed_point(graph, *_CANONICAL)

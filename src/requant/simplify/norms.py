@@ -7,36 +7,60 @@ term outside the root is moved inside it. That is the one inexact step: it shows
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from requant import ops
-from requant.ir import Builder, Node, Op, Rule
-from requant.simplify.affine import Affine
-from requant.simplify.edit import remake
+from requant.ir import Builder, DType, Node, Op, Rule
+from requant.simplify.edit import scalar
+from requant.simplify.terms import multiplied_out
 
 _SQUARE = ops.Pointwise("pow", (2.0,))
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
 _LARGEST_GUARD = 1.001e-3
+_LARGEST_TERM = 1.001e-5
 _LONGEST_DIVISOR = 8
+_DEEPEST_PRODUCT = 5
 
 
 def hand_written_norm(builder: Builder, node: Node) -> Node | None:
-    if not isinstance(node.op, ops.Mul | ops.Div):
+    """A sum of products that comes to gain * (x - mean) * factor + shift, however it is multiplied out."""
+    if not isinstance(node.op, ops.Mul | ops.Div | ops.Add | ops.Sub) or not node.is_real:
         return None
-    divides = isinstance(node.op, ops.Div)
-    for numerator, factor in (node.inputs,) if divides else (node.inputs, node.inputs[::-1]):
-        if (found := _mean_square(factor, 0.5 if divides else -0.5)) is None:
+    for factor, power in dict.fromkeys(_factors(node, _DEEPEST_PRODUCT)):
+        if (found := _mean_square(factor, -0.5 * power)) is None:
             continue
         x, axes, gain, epsilon = found
-        weighs = (affine := Affine.of(numerator)) is not None and not affine.shifts and numerator.inputs[0] is x
-        if numerator is not x and not weighs:
+        x, mean = _centred(x, axes) or (x, None)
+        terms = multiplied_out(node, {x, mean, factor}, _DEEPEST_PRODUCT)
+        if terms is None or node.shape != x.shape:
             continue
-        centred = _is_centred(x, axes)
-        source = x.inputs[0] if centred else x
-        if (y := _along(builder, source, axes, lambda axis: ops.Normalize(axis, centred, epsilon / gain))) is not None:  # noqa: B023
+        weight, shift = terms.pop(frozenset({(x, 1), (factor, power)}), None), terms.pop(frozenset(), None)
+        opposite = terms.pop(frozenset({(mean, 1), (factor, power)}), None) if mean else None
+        if weight is None or terms or (mean and (opposite is None or (weight != -opposite).any())):
+            continue
+        if (y := _along(builder, x, axes, partial(_normalize, mean is not None, epsilon / gain))) is not None:
             y = builder.add(ops.Scale(gain**-0.5), y)
-            return y if numerator is x else remake(builder, numerator, y, *numerator.inputs[1:])
+            if (weight != 1).any():
+                y = builder.add(ops.Mul(), y, builder.constant(weight))
+            return y if shift is None else builder.add(ops.Add(), y, builder.constant(shift))
     return None
+
+
+def _normalize(centred: bool, epsilon: float, axis: int) -> Op:
+    return ops.Normalize(axis, centred, epsilon)
+
+
+def _factors(node: Node, reach: int) -> Iterator[tuple[Node, int]]:
+    """What the sums and products that make `node` multiply by, with 1, or divide by, with -1."""
+    if reach and isinstance(node.op, ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Scale | ops.ChannelAffine):
+        for index, x in enumerate(node.inputs):
+            if isinstance(node.op, ops.Div) and index:
+                yield x, -1
+                continue
+            if isinstance(node.op, ops.Mul):
+                yield x, 1
+            yield from _factors(x, reach - 1)
 
 
 def _mean_square(factor: Node, wanted_power: float) -> tuple[Node, tuple[int, ...], float, float] | None:
@@ -74,8 +98,23 @@ def _is_guard(number: float, power: float) -> bool:
     return power > 0 and number >= 0 and number ** (0.5 / power) <= _LARGEST_GUARD
 
 
-def _is_centred(x: Node, axes: tuple[int, ...]) -> bool:
-    return isinstance(x.op, ops.Sub) and _applies(x.inputs[1], ops.Mean(axes), x.inputs[0])
+def _centred(difference: Node, axes: tuple[int, ...]) -> tuple[Node, Node] | None:
+    """(x, mean), if it is x less its mean, or the opposite."""
+    operands = _subtracted(difference)
+    pairs = (operands, operands[::-1]) if operands else ()
+    return next(((x, mean) for x, mean in pairs if _applies(mean, ops.Mean(axes), x)), None)
+
+
+def _subtracted(node: Node) -> tuple[Node, Node] | None:
+    """(a, b), if it is a - b."""
+    match node:
+        case (
+            Node(op=ops.Sub(), inputs=(a, b))
+            | Node(op=ops.Add(), inputs=(a, Node(op=ops.Scale(-1, 0), inputs=(b,))))
+            | Node(op=ops.Add(), inputs=(Node(op=ops.Scale(-1, 0), inputs=(b,)), a))
+        ):
+            return a, b
+    return None
 
 
 def _applies(node: Node, op: Op, operand: Node) -> bool:
@@ -84,6 +123,7 @@ def _applies(node: Node, op: Op, operand: Node) -> bool:
 
 def _along(builder: Builder, x: Node, axes: tuple[int, ...], op: Callable[[int], Op]) -> Node | None:
     """An operator on one axis, applied to neighbouring axes as if they were one."""
+    axes = tuple(axis for axis in axes if x.shape[axis] != 1) or axes
     first, end = axes[0], axes[-1] + 1
     if any(x.shape[axis] != 1 for axis in range(first, end) if axis not in axes):
         return None
@@ -93,8 +133,8 @@ def _along(builder: Builder, x: Node, axes: tuple[int, ...], op: Callable[[int],
 
 def centred_norm(builder: Builder, node: Node) -> Node | None:
     x = node.inputs[0]
-    if isinstance(node.op, ops.Normalize) and _is_centred(x, (node.op.axis,)):
-        return builder.add(ops.Normalize(node.op.axis, True, node.op.epsilon), x.inputs[0])
+    if isinstance(node.op, ops.Normalize) and (found := _centred(x, (node.op.axis,))) and found == _subtracted(x):
+        return builder.add(ops.Normalize(node.op.axis, True, node.op.epsilon), found[0])
     return None
 
 
@@ -113,9 +153,9 @@ def hand_written_softmax(builder: Builder, node: Node) -> Node | None:
         case (
             Node(op=ops.Div(), inputs=(powers, total))
             | Node(op=ops.Mul(), inputs=(powers, Node(op=ops.Pointwise("reciprocal"), inputs=(total,))))
+            | Node(op=ops.Mul(), inputs=(Node(op=ops.Pointwise("reciprocal"), inputs=(total,)), powers))
         ):
-            if isinstance(total.op, ops.Sum) and total.inputs[0] is powers and powers.op == ops.Pointwise("exp"):
-                return _along(builder, _unshifted(powers.inputs[0], total.op.axes), total.op.axes, ops.Softmax)
+            return _shares(builder, powers, total)
         case Node(op=ops.Sub(), inputs=(x, other)):
             if (found := _log_sum_exp(other)) is not None and found[0] is x:
                 return _along(builder, _unshifted(x, found[1]), found[1], ops.LogSoftmax)
@@ -124,16 +164,48 @@ def hand_written_softmax(builder: Builder, node: Node) -> Node | None:
         case Node(op=ops.Pointwise("log"), inputs=(Node(op=ops.Softmax(axis), inputs=(x,)),)):
             return builder.add(ops.LogSoftmax(axis), x)
         case Node(op=ops.Softmax(axis) | ops.LogSoftmax(axis), inputs=(x, *keep)):
-            if (plain := _unshifted(x, (axis,))) is not x:
-                return builder.add(node.op, plain, *keep)
+            gain, inner = (x.op.gain, x.inputs[0]) if isinstance(x.op, ops.Scale) else (1.0, x)
+            if (plain := _unshifted(inner, (axis,))) is not inner:
+                return builder.add(node.op, builder.add(ops.Scale(gain), plain), *keep)
     return None
+
+
+def _shares(builder: Builder, powers: Node, total: Node) -> Node | None:
+    """powers / total as a Softmax, if they are exponentials and their sum. Some may be set to zero."""
+    gain, guard = 1.0, 0.0
+    if isinstance(total.op, ops.Scale):
+        gain, guard, total = total.op.gain, total.op.offset, total.inputs[0]
+    elif isinstance(total.op, ops.Clamp) and total.op.high == math.inf:
+        guard, total = total.op.low, total.inputs[0]
+    if not isinstance(total.op, ops.Sum | ops.Mean) or total.inputs[0] is not powers:
+        return None
+    axes, keep = total.op.axes, None
+    if gain != (math.prod(powers.shape[axis] for axis in axes) if isinstance(total.op, ops.Mean) else 1):
+        return None
+    match powers:
+        case (
+            Node(op=ops.Mul(), inputs=(kept, Node(op=ops.Cast(), inputs=(keep,))))
+            | Node(op=ops.Mul(), inputs=(Node(op=ops.Cast(), inputs=(keep,)), kept))
+        ) if keep.dtype is DType.BOOL:
+            powers = kept
+        case Node(op=ops.Where(), inputs=(keep, kept, zero)) if scalar(zero) == 0:
+            powers = kept
+    if powers.op != ops.Pointwise("exp") or powers.shape != total.inputs[0].shape:
+        return None
+    (x,) = powers.inputs
+    if keep is not None:
+        return builder.add(ops.Softmax(axes[0]), x, keep) if len(axes) == 1 and not guard else None
+    # Below its row's maximum, the sum is at least 1, and a tiny term or floor does not show.
+    below_peak = (parts := _subtracted(x)) is not None and _applies(parts[1], ops.Amax(axes), parts[0])
+    if guard and not (below_peak and 0 < guard <= _LARGEST_TERM):
+        return None
+    return _along(builder, _unshifted(x, axes), axes, ops.Softmax)
 
 
 def _unshifted(x: Node, axes: tuple[int, ...]) -> Node:
     """Without a subtrahend that is the same along each row, such as its maximum. A softmax cancels that."""
-    if isinstance(x.op, ops.Sub) and x.inputs[0].shape == x.shape and all(x.inputs[1].shape[a] == 1 for a in axes):
-        return x.inputs[0]
-    return x
+    parts = _subtracted(x)
+    return parts[0] if parts and parts[0].shape == x.shape and all(parts[1].shape[a] == 1 for a in axes) else x
 
 
 def _log_sum_exp(node: Node) -> tuple[Node, tuple[int, ...]] | None:
@@ -146,8 +218,8 @@ def _log_sum_exp(node: Node) -> tuple[Node, tuple[int, ...]] | None:
             ):
                 if peak is None:
                     return x, axes
-                if _unshifted(x, axes) is not x and x.inputs[1] is peak:
-                    return x.inputs[0], axes
+                if _subtracted(x) == (plain := _unshifted(x, axes), peak):
+                    return plain, axes
     return None
 
 
