@@ -31,7 +31,10 @@ class Group:
     pinned: Encoding | None = None
 
 
-def form_groups(graph: Graph, widths: Widths, statistics: Mapping[Node, Statistics]) -> dict[Node, Group]:
+def form_groups(
+    graph: Graph, widths: Widths, statistics: Mapping[Node, Statistics], pinned: Mapping[Node, Encoding]
+) -> dict[Node, Group]:
+    """`pinned` has the values that hold only the codes of a Pin's encoding."""
     groups = {
         node: Group(bits, [node], Counter({node: max(graph.uses(node), 1)}))
         for node, bits in widths.of_result.items()
@@ -80,7 +83,7 @@ def form_groups(graph: Graph, widths: Widths, statistics: Mapping[Node, Statisti
         if source is target or (source.pinned and target.pinned) or not (others or source.pinned):
             return True
         if source.pinned:
-            return holds(source.pinned, target, node)
+            return pinned.get(node) == source.pinned or holds(source.pinned, target, node)
         if target.pinned:
             return False
         return span([*others, *target.exits]) <= _TOLERATED_WIDENING * min(span(others), span(target.exits))

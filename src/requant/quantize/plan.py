@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from requant.ir import Graph, Node, Role
-from requant.numerics.encoding import Encoding
+from requant.numerics.encoding import Codes, Encoding
 from requant.ops import (
     Add,
     Argmax,
@@ -35,6 +35,7 @@ from requant.quantize.ranges import Range, RangePolicy
 from requant.quantize.scheme import Scheme
 from requant.quantize.statistics import SATURATED, Statistics, merge_all, passes_through
 from requant.quantize.widths import FLOAT_BITS, assign_widths
+from requant.simplify.pins import pinned_encodings
 
 # These act on a tensor's largest values, so its range must not clip them.
 _READS_PEAKS = Argmax | Cast | Compare | Join | LogSoftmax | Softmax | TopK
@@ -48,6 +49,7 @@ class Plan:
     scheme: Scheme
     precisions: Mapping[Node, Precision]
     statistics: Mapping[Node, Statistics]  # Of what is needed of each real value.
+    pinned: Mapping[Node, Encoding] = field(default_factory=dict)  # As the model has them.
     results: dict[Node, Encoding | None] = field(default_factory=dict)
     operands: dict[tuple[Node, int], Encoding | None] = field(default_factory=dict)
     returned: dict[Node, Encoding | None] = field(default_factory=dict)  # As the caller gets them.
@@ -63,9 +65,9 @@ def make_plan(
     scheme: Scheme,
     policy: RangePolicy,
 ) -> Plan:
-    plan = Plan(graph, scheme, scheme.adjust(graph, precisions), _needed(graph, statistics))
+    plan = Plan(graph, scheme, scheme.adjust(graph, precisions), _needed(graph, statistics), pinned_encodings(graph))
     widths = assign_widths(graph, plan.precisions, precisions, scheme)
-    groups = form_groups(graph, widths, plan.statistics)
+    groups = form_groups(graph, widths, plan.statistics, plan.pinned)
     encodings: dict[Group, Encoding] = {}
     converted: dict[tuple[Node, int], Encoding] = {}
 
@@ -150,6 +152,8 @@ def _for_group(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
 def _calibrated(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
     exits = [node for node in group.exits if node in plan.statistics]
     if not exits:
+        if len(given := {plan.pinned.get(node) for node in group.exits}) == 1 and (encoding := given.pop()):
+            return _at_width(encoding, group.bits, plan.scheme)
         plan.uncalibrated += [node for node in group.exits if plan.graph.uses(node)]
         return plan.scheme.activation(group.bits, -1.0, 1.0)
     readers = [reader for node in exits for reader in plan.graph.readers[node]]
@@ -161,6 +165,13 @@ def _calibrated(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
         snug=any(isinstance(node.op, Table) for node in (*readers, *group.members)),
     )
     return plan.scheme.activation(group.bits, low, high)
+
+
+def _at_width(pinned: Encoding, bits: int, scheme: Scheme) -> Encoding:
+    """Widening loses nothing: a byte less its zero point has 9 bits, and gains 7."""
+    if pinned.bits <= 8 < bits:
+        return scheme.adopt(Encoding.per_tensor(Codes.full(16), pinned.scale / 128))
+    return scheme.activation(bits, *pinned.range)
 
 
 def _for_constant(constant: Node, bits: int, scheme: Scheme) -> Encoding:

@@ -44,10 +44,14 @@ class Scheme(ABC):
         return Encoding.per_axis(codes, scales.astype(np.float32), 0)
 
     def holds_weights(self, node: Node, precision: Precision) -> bool:
-        """Whether the weights of a node, which arrived quantized, can stay as they are."""
+        """Whether the weights of a node, which arrived quantized, can stay as they are: bytes, with one zero point."""
         encoding, weights = node.inputs[1].encoding, node.inputs[1].data
-        symmetric = not encoding.zero_points.any() and weights.min() >= -128 and weights.max() <= 127
-        return bool(symmetric and encoding.block is None and encoding.axis in (None, 0))
+        if encoding.block is not None or encoding.axis not in (None, 0):
+            return False
+        if not encoding.zero_points.any():
+            return bool(weights.min() >= -128 and weights.max() <= 127)
+        centred = weights - encoding.spread(weights.shape)[1]
+        return bool(centred.max(initial=0) - centred.min(initial=0) <= 255)
 
     def adopt(self, encoding: Encoding) -> Encoding:
         """A pinned activation encoding as the target holds it: the same real numbers, where it can."""

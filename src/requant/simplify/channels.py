@@ -30,21 +30,24 @@ class ChannelTrace:
     """`passes` says which elementwise and weighted operators channels go through, each staying itself.
 
     The other weighted layers end channels and start new ones. An operand of a Concat that carries none is one channel.
+    `editable` says which weighted layers may be changed: by default, none that arrived quantized.
     """
 
-    def __init__(self, graph: Graph, passes: Callable[[Node], bool]) -> None:
+    def __init__(
+        self, graph: Graph, passes: Callable[[Node], bool], editable: Callable[[Node], bool] | None = None
+    ) -> None:
         self.maps: dict[Node, ChannelMap] = {}
         self.sources: set[Node] = set()
         self.sinks: set[Node] = set()
         self.untracked: dict[tuple[Node, int], int] = {}  # By Concat and operand: one channel for all of it.
-        self._passes = passes
+        self._passes, self._editable = passes, editable or is_free_layer
         self._parents: list[int] = []
         stuck: list[Node] = []
         for node in graph.operations:
             if (held := self._follow(node)) is not None:
                 self.maps[node] = held
                 continue
-            if is_free_layer(node):
+            if self._editable(node):
                 x, axis = node.inputs[0], channel_axis(node)
                 self.sources.add(node)
                 self.maps[node] = ChannelMap(axis, self._new(node.shape[axis]))
@@ -74,7 +77,7 @@ class ChannelTrace:
         match op:
             case ops.Slice(sliced, int(start), int(stop), 1) if sliced == x.axis:
                 return ChannelMap(sliced, x.channels[start:stop], np.arange(start, stop))
-            case ops.Conv() | ops.ChannelAffine() if is_free_layer(node) and channel_axis(node) == x.axis:
+            case ops.Conv() | ops.ChannelAffine() if self._editable(node) and channel_axis(node) == x.axis:
                 repeats = node.shape[x.axis] // len(x.channels)
                 return ChannelMap(x.axis, x.channels.repeat(repeats)) if self._passes(node) else None
             case _ if axis is None:
@@ -83,6 +86,8 @@ class ChannelTrace:
                 passes = value == 0
             case ops.Concat() | ops.Elementwise():
                 passes = (isinstance(op, ops.Concat) or self._passes(node)) and self._unite_operands(node, x)
+            case ops.Pin():
+                passes = self._passes(node)
             case ops.Move() | ops.Reduce() | ops.MaxPool() | ops.AvgPool() | ops.Resize():
                 passes = node.operand_axes(axis) == {0: x.axis}
             case _:

@@ -1,7 +1,8 @@
 """Remove the channels that are constant, or that no layer reads.
 
 A channel is constant if its weights are zero, or weigh only constant channels. A layer that reads one takes its effect
-into the bias, unless zero padding would make that differ at the border. Layers that arrived quantized stay whole.
+into the bias, unless zero padding would make that differ at the border. A layer that arrived quantized keeps
+the integers and scales of the weights that are left.
 """
 
 from __future__ import annotations
@@ -40,8 +41,14 @@ def _is_channelwise(node: Node) -> bool:
     return node.is_real and not isinstance(node.op, ops.Where)
 
 
+def _is_editable(node: Node) -> bool:
+    if node.op.role is not Role.WEIGHTED or not all(x.is_constant for x in node.inputs[1:]):
+        return False
+    return (encoding := node.inputs[1].type.encoding) is None or (encoding.axis in (None, 0) and not encoding.block)
+
+
 def _prune_once(graph: Graph, multiple: int) -> Graph:
-    trace = ChannelTrace(graph, _is_channelwise)
+    trace = ChannelTrace(graph, _is_channelwise, _is_editable)
     needed = trace.fixed.copy()
     needed[list(trace.untracked.values())] = True
     constants: dict[Node, Array] = {}  # Each channel's value, or NaN if it varies.
@@ -84,7 +91,7 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
         if isinstance(op, ops.Slice) and op.axis == axis:
             op = ops.Slice(axis, int(columns[: op.start].sum()), int(columns[: op.stop].sum()))
         elif op.role is Role.WEIGHTED:
-            weight, bias = (operand.data for operand in node.inputs[1:])
+            weight, bias = (operand.values for operand in node.inputs[1:])
             if node in trace.sinks and not read.all():
                 bias = bias + response(node, np.where(read, 0, np.nan_to_num(constants[x])))
                 weight = np.where(along(read, 1, weight.ndim), weight, 0)[:, columns]
@@ -94,7 +101,7 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
             weight, bias = np.ascontiguousarray(weight[picks]), bias[picks]
             if (same := whole and _holds(node.inputs[1], weight)) and _holds(node.inputs[2], bias):
                 return None
-            inputs[1:] = builder.constant(weight), builder.constant(bias)
+            inputs[1:] = _like(builder, node.inputs[1], weight, picks), builder.constant(bias)
             if node.inputs[1] in graph.layers_by_weight:
                 inputs[1] = weights.setdefault(node.inputs[1], current.inputs[1] if same else inputs[1])
         return builder.add(op, *inputs)
@@ -102,8 +109,17 @@ def _prune_once(graph: Graph, multiple: int) -> Graph:
     return rewrite(graph, narrow)
 
 
+def _like(builder: Builder, old: Node, weight: Array, rows: Array) -> Node:
+    """`weight`, which has these rows of `old`, under their encoding."""
+    if (encoding := old.type.encoding) is None:
+        return builder.constant(weight)
+    if encoding.axis == 0:
+        encoding = replace(encoding, scales=encoding.scales[rows], zero_points=encoding.zero_points[rows])
+    return builder.constant(encoding.quantize(weight), encoding)
+
+
 def _holds(constant: Node, values: Array) -> bool:
-    return np.array_equal(constant.data, values.astype(constant.data.dtype), equal_nan=True)
+    return np.array_equal(constant.values, values.astype(np.float32), equal_nan=True)
 
 
 def _groups(layer: Node) -> int:
@@ -114,7 +130,7 @@ def _groups(layer: Node) -> int:
 
 def _layer_constants(layer: Node, given: Array) -> tuple[Array, Array]:
     """The constant value of each output channel, and which input channels the layer cannot do without."""
-    weight, bias = (operand.data for operand in layer.inputs[1:])
+    weight, bias = (operand.values for operand in layer.inputs[1:])
     groups = _groups(layer)
     magnitudes = np.abs(weight.reshape(groups, len(weight) // groups, len(given) // groups, -1))
     weighs = (magnitudes > _NEGLIGIBLE * magnitudes.max()).any(axis=3)
@@ -137,7 +153,7 @@ def _moved_constants(node: Node, trace: ChannelTrace, constants: dict[Node, Arra
     if np.isnan(x).all():
         return np.full(len(held.channels), np.nan)
     match op:
-        case ops.Elementwise():
+        case ops.Elementwise() | ops.Pin():
             values = op.evaluate(*map(torch.from_numpy, operands)).numpy()
             return np.where(np.isnan(operands).any(axis=0) | np.isinf(values), np.nan, values)
         case ops.Concat():

@@ -4,6 +4,8 @@ Each elementwise node whose operands are scalars and functions of one tensor, it
 Each such function that the rest of the graph reads is looked up from the root, so no table reads another. Clamps and
 affine maps alone stay as they are, and so does a Clamp that is all that reads a root: it is free there, and it spends
 the root's codes on the part that matters.
+
+In a model that arrived quantized, the Pins within a chain are links too. The one at its end stays, as its encoding.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, Stage, Type, rewrite
 from requant.simplify.axes import is_view
 from requant.simplify.edit import remake_chain, scalar
+from requant.simplify.pins import pinned_encodings
 
 
 def fuse_tables(graph: Graph) -> Graph:
@@ -28,15 +31,18 @@ def fuse_tables(graph: Graph) -> Graph:
 def _tabulate(graph: Graph) -> Graph:
     roots = _roots(graph)
     tables: dict[Node, tuple[Node, Graph]] = {}
-    needed = set(graph.results)
+    needed, read = set(graph.results), set(graph.results)  # `read`: by anything but a Pin.
     for node in reversed(graph.nodes):
         if node not in needed:
             continue
-        if node in roots and node.is_real and _needs_table(links := _links(node, roots)):
+        ends = isinstance(node.op, ops.Pin) and node in read
+        if node in roots and node.is_real and not ends and _needs_table(links := _links(node, roots)):
             tables[node] = roots[node], _body(roots[node], links)
             needed.add(roots[node])
+            read.add(roots[node])
         else:
             needed.update(node.inputs)
+            read.update(() if isinstance(node.op, ops.Pin) else node.inputs)
     if not tables:
         return graph
 
@@ -56,13 +62,17 @@ def _tabulate(graph: Graph) -> Graph:
 def _roots(graph: Graph) -> dict[Node, Node]:
     """The real tensor that each elementwise node is a function of, where there is just one."""
     roots: dict[Node, Node] = {}
+    pinned = pinned_encodings(graph)
     for node in graph.operations:
-        if not isinstance(node.op, ops.Elementwise):
+        if not isinstance(node.op, ops.Elementwise | ops.Pin):
             continue
         candidates = {roots.get(x, x) for x in node.inputs if scalar(x) is None}
         if len(candidates) != 1:
             continue
         (root,) = candidates
+        # A 16-bit table interpolates, and could not follow the steps of a rounding to 8 bits.
+        if isinstance(node.op, ops.Pin) and (root not in pinned or node.op.encoding.bits <= 8 < pinned[root].bits):
+            continue
         leads = isinstance(node.op, ops.Clamp) and node.inputs[0] is root and graph.uses(root) == 1
         if root.is_real and root.shape == node.shape and not leads:
             roots[node] = root
@@ -85,6 +95,8 @@ def _links(last: Node, roots: dict[Node, Node]) -> list[Node]:
 def _needs_table(links: list[Node]) -> bool:
     if len(links) == 1 and isinstance(links[0].op, ops.Table):
         return False
+    if all(isinstance(link.op, ops.Pin | ops.Clamp) for link in links):
+        return False
     clamps = all(isinstance(link.op, ops.Scale | ops.Clamp) for link in links)
     return not clamps and not all(isinstance(link.op, ops.Scale | ops.Add | ops.Sub) for link in links)
 
@@ -97,6 +109,8 @@ def _body(root: Node, links: list[Node]) -> Graph:
         inputs = [made[x] if x in made else builder.constant(x.data.flat[0], dtype=x.dtype) for x in link.inputs]
         if isinstance(link.op, ops.Table):
             (made[link],) = builder.inline(link.op.body, *inputs)
+        elif isinstance(link.op, ops.Pin) and link.op.encoding.bits > 8:  # Its steps would only be noise.
+            made[link] = builder.add(ops.Clamp(*link.op.encoding.range), *inputs)
         else:
             made[link] = builder.add(link.op, *inputs)
     return builder.finish({"y": made[links[-1]]})

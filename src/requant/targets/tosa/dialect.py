@@ -54,12 +54,13 @@ class TosaOp(Op):
 
 @dataclass(frozen=True)
 class Convolution(TosaOp):
-    """Reads (NHWC input, weight, bias). The weight's zero point is 0."""
+    """Reads (NHWC input, weight, bias)."""
 
     pad: Sides = (0, 0, 0, 0)
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
     input_zp: int = 0
+    weight_zp: int = 0
 
     def _result(self, x: Type, weight: Type, bias: Type, kernel: Pair, channels: int) -> Type:
         accumulator = _accumulator(x, weight)

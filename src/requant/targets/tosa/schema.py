@@ -156,7 +156,7 @@ _CONVOLUTION = (
         Attribute(None, "bool", derive=lambda node: False),  # local_bound concerns floats.
         Attribute(None, "enum", derive=lambda node: file_dtype(node.dtype)),
     ),
-    (_like_input("input_zp"), _like_input(None, 1)),
+    (_like_input("input_zp"), _like_input("weight_zp", 1)),
 )
 _MODES = (("NEAREST", ts.ResizeMode.NEAREST), ("BILINEAR", ts.ResizeMode.BILINEAR))
 _ROUNDINGS = ((False, ts.RoundingMode.SINGLE_ROUND), (True, ts.RoundingMode.DOUBLE_ROUND))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from requant.ir import DType, Graph, Input, Node, Type
+from requant.ir import DType, Graph, Input, Node, Role, Type
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I32
 from requant.targets.tosa.lower import arithmetic, convolution, logic, movement, normalize, reduce, softmax, table  # noqa: F401
@@ -30,6 +30,9 @@ def lower(graph: Graph, chip: Chip, columns: int = 0) -> Graph:
         if node.is_constant:
             # Past int32, a plain integer is a sentinel such as the largest int64.
             return emit.constant(np.clip(node.data, -(2**30), 2**30) if _too_wide(node) else node.data, dtype=dtype)
+        if node.op.role is Role.WEIGHTED and (given := node.inputs[1]).encoding.zero_points.any():
+            # Without its zero point, so that a tap that is added is 0. The convolution chooses one again.
+            operands[1] = emit.constant(given.data - given.encoding.spread(given.shape)[1], dtype=DType.INT16)
         result = LOWERINGS[type(node.op)](emit, node, node.op, *operands)
         assert result.type == Type(node.shape, dtype), f"{node!r} was lowered to {result!r}"
         return result

@@ -154,17 +154,19 @@ def slide(emit: Emitter, x: Node, window: Window, apply: Callable[[Node, Window]
 
 
 def _accumulate(emit: Emitter, x: Node, zero_point: int, layer: Filter, window: Window, result: Encoding) -> Node:
-    weights = layer.weights
+    # Weights that arrived with a zero point span a byte, though not a signed one.
+    weight_zp = max(-128 - int(layer.weights.min()), 0) + min(127 - int(layer.weights.max()), 0)
+    weights = layer.weights + weight_zp
     if layer.depthwise:
         weights = weights.reshape(x.shape[3], -1, *window.kernel).transpose(2, 3, 0, 1)
     kind = tosa.DepthwiseConv2d if layer.depthwise else tosa.Conv2d
     total = emit.add(
-        kind(_sides(window), window.stride, window.dilation, zero_point),
+        kind(_sides(window), window.stride, window.dilation, zero_point, weight_zp),
         x,
         emit.constant(weights, dtype=I8),
         emit.constant(layer.bias, dtype=I32 if x.dtype is I8 else I48),
     )
-    weight_sums = np.abs(layer.weights).view(np.uint8).sum((1, 2, 3), dtype=np.int64)
+    weight_sums = np.abs(layer.weights, dtype=np.int16).sum((1, 2, 3), dtype=np.int64)
     bounds = weight_sums * (255 if x.dtype is I8 else 2**15) + np.abs(layer.bias)
     return emit.encode(total, layer.steps, result, bound=bounds if len(layer.steps) > 1 else bounds.max())
 

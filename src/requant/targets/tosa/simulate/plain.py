@@ -91,13 +91,15 @@ def compute(op: Op, node: Node, *operands: Array) -> Array:
 @compute.register
 def _conv2d(op: dialect.Conv2d, node: Node, x: Array, weight: Array, bias: Array) -> Array:
     taps = _taps(padded(_wide(x) - op.input_zp, op.pad, 0), node, weight.shape[2:4], op.stride, op.dilation)
-    products = (seen @ _wide(weight[:, None, None, :, row, column]).swapaxes(-1, -2) for (row, column), seen in taps)
+    weight = _wide(weight) - op.weight_zp
+    products = (seen @ weight[:, None, None, :, row, column].swapaxes(-1, -2) for (row, column), seen in taps)
     return _biased(node, reduce(np.add, products), bias)
 
 
 @compute.register
 def _depthwise(op: dialect.DepthwiseConv2d, node: Node, x: Array, weight: Array, bias: Array) -> Array:
     taps = _taps(padded(_wide(x) - op.input_zp, op.pad, 0), node, weight.shape[1:3], op.stride, op.dilation)
+    weight = _wide(weight) - op.weight_zp
     products = (seen[..., None] * weight[:, None, None, None, row, column] for (row, column), seen in taps)
     return _biased(node, reduce(np.add, products).reshape(-1, *node.shape), bias)
 

@@ -96,12 +96,22 @@ def _expand(node: Node, compiled: bool) -> list[Node]:
         return nodes[-1]
 
     def constant(data: Array) -> Node:
-        data = data.reshape(1, 1, 1, -1)
+        data = data if data.ndim == 4 else data.reshape(1, 1, 1, -1)
         nodes.append(Node(Constant(data), (), Type(data.shape, I48), node.name))
         return nodes[-1]
 
     plus = dialect.Binary("ADD")
     match node.op, node.inputs:
+        case dialect.Conv2d(weight_zp=zero_point) as op, (x, weight, bias) if zero_point:
+            if math.prod(weight.shape[1:]) > _SAFE_TERMS // 2:
+                return [node]
+            # Every output loses the same: the window's sum times the zero point.
+            signed = replace(op, weight_zp=0)
+            common = constant(np.full((1, *weight.shape[1:]), zero_point, np.int8)), constant(np.zeros(1, np.int32))
+            nodes += _expand(Node(signed, (x, *common), node.type.shaped((*node.shape[:3], 1)), node.name), compiled)
+            excess = nodes[-1]
+            nodes += _expand(replace(node, op=signed), compiled)
+            add(dialect.Binary("SUB"), node.dtype, nodes[-1], excess)
         case dialect.Conv2d() as op, (x, weight, bias) if weight.is_constant and bias.is_constant:
             if math.prod(weight.shape[1:]) > _SAFE_TERMS:
                 return [node]
@@ -118,7 +128,8 @@ def _expand(node: Node, compiled: bool) -> list[Node]:
             weight_sums = weight.data.sum((1, 2, 3), np.int32).astype(np.int64)
             add(plus, node.dtype, sums, constant(bias.data + offset * weight_sums))
         case dialect.DepthwiseConv2d() as op, (x, weight, bias) if compiled and weight.is_constant and bias.is_constant:
-            if math.prod(weight.shape[:2]) > (_SAFE_TERMS if x.dtype is I8 else _SAFE_DEPTHWISE_TERMS):
+            terms = math.prod(weight.shape[:2]) * (2 if op.weight_zp else 1)
+            if terms > (_SAFE_TERMS if x.dtype is I8 else _SAFE_DEPTHWISE_TERMS):
                 return [node]
             add(plus, node.dtype, add(DepthwiseProducts(op), I32, x, weight), constant(bias.data.astype(np.int64)))
         case dialect.MatMul() as op, (a, b) if a.shape[2] <= _SAFE_TERMS // 2:
@@ -195,7 +206,7 @@ def _depthwise_products(op: DepthwiseProducts, node: Node, x: Array, weight: Arr
 
     _, height, width, _, multiplier = weight.shape
     images = _centred(x if multiplier == 1 else x.repeat(multiplier, -1), op.conv, node.shape[3])
-    factors = weight.reshape(height, width, -1).astype(np.int16, order="C")
+    factors = weight.reshape(height, width, -1).astype(np.int16, order="C") - np.int16(op.conv.weight_zp)
     sums = np.zeros((len(images), *node.shape[1:]), np.int32)
     loop = partial(direct.depthwise, images, factors, np.array([*op.conv.stride, *op.conv.dilation]), sums)
     in_parallel(loop, len(sums) * node.shape[1], sums.size * height * width)
