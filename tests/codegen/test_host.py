@@ -116,6 +116,6 @@ def test_a_model_that_the_chip_takes_has_no_host_part(tmp_path):
 
 @pytest.mark.parametrize("fallback", [None, "host"])
 def test_what_the_host_lacks_too_is_refused_without_false_hope(fallback):
-    with pytest.raises(requant.Error, match="cummax") as refusal:
-        requant.compile(module(lambda self, x: x.cummax(1).values), SAMPLES, "tosa", fallback=fallback)
+    with pytest.raises(requant.Error, match="nextafter") as refusal:
+        requant.compile(module(lambda self, x: x.nextafter(-x)), SAMPLES, "tosa", fallback=fallback)
     assert "fallback" not in str(refusal.value)

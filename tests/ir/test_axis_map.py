@@ -29,6 +29,12 @@ def along(axis):
     yield ops.Concat(axis), X, Type(with_size(SHAPE, axis, 2))
     yield ops.Gather(axis), X, Type((6,), DType.INT64)
     yield ops.GatherElements(axis), X, Type(with_size(SHAPE, axis, 6), DType.INT64)
+    yield (
+        ops.Scatter(axis, "sum"),
+        X,
+        Type(with_size((1, 4, 1, 3), axis, 6), DType.INT64),
+        Type(with_size(SHAPE, axis, 6)),
+    )
     yield ops.ChannelAffine(axis), X, Type((size,)), Type((size,))
     yield ops.Softmax(axis), X, MASK
     yield ops.Normalize(axis, True, 1e-5), X
@@ -63,6 +69,8 @@ CASES = [
     (ops.Expand(SHAPE), ROW),
     (ops.Linear(), X, Type((6, 3)), Type((6,))),
     (ops.MatMul(), X, Type((1, 4, 3, 6))),
+    (ops.PoolIndices((2, 2), (2, 1), ((1, 0), (0, 1)), (1, 1)), X),
+    *((op(), Type((2, 4, 3, 3))) for op in (ops.Inverse, ops.Determinant)),
     (ops.Range(2, 6),),
     (ops.Pin(ENCODING), X),
     (ops.Opaque("roll", X, lambda x: x.roll(1)), X),

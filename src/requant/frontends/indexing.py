@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from requant import ops
-from requant.frontends.movement import spliced, take, wrapped
-from requant.frontends.products import matmul
+from requant.frontends.movement import spliced, take, unexpanded, wrapped
+from requant.frontends.scatter import scatter_slices
 from requant.frontends.value import (
     DataDependentError,
-    Operand,
     Value,
     arange,
 )
@@ -29,20 +28,10 @@ def gather_elements(x: Value, axis: int, indices: Value) -> Value:
     axis = x.axis(axis)
     for other in set(range(x.rank)) - {axis}:
         x = x.slice(other, 0, indices.shape[other])
-    row = _unexpanded(indices)
+    row = unexpanded(indices)
     if row.node.type.size == row.shape[axis] == indices.shape[axis]:
         return take(x, axis, row.reshape(-1))
     return x.apply(ops.GatherElements(axis), indices)
-
-
-def _unexpanded(x: Value) -> Value:
-    """`x` with size 1 on the axes along which it is known to repeat."""
-    if isinstance(x.node.op, ops.Expand):
-        return Value(x.builder, x.node.inputs[0])
-    for axis in range(x.rank) if x.is_constant else ():
-        if (x.tensor == x.tensor.narrow(axis, 0, 1)).all():
-            x = x.slice(axis, 0, 1)
-    return x
 
 
 @dataclass(frozen=True)
@@ -82,6 +71,7 @@ def _indexed(x: Value, indices: Sequence[Value | None]) -> _Indexed:
 
 def put(x: Value, axis: int, positions: Value, update: Value, accumulate: bool = False) -> Value:
     """Write `update`'s slices along `axis` at rank-1 `positions`. Of two writes to one place, the later stays."""
+    x = x.with_rank(max(x.rank, 1))
     axis, count = x.axis(axis), positions.shape[0]
     if count == 0:
         return x
@@ -89,8 +79,7 @@ def put(x: Value, axis: int, positions: Value, update: Value, accumulate: bool =
     column = with_size((1,) * x.rank, axis, x.shape[axis])
     places = arange(x.builder, x.shape[axis])
     if accumulate:
-        hits = positions.unsqueeze(1).equals(places).cast(x.dtype)
-        return x + matmul(update.expand(*with_size(x.shape, axis, count)).move(axis, -1), hits).move(-1, axis)
+        return scatter_slices(x, axis, positions, update, "sum")
     if positions.is_constant and isinstance(size := x.shape[axis], int):
         sources = torch.arange(size)
         sources[positions.tensor.long()] = size + torch.arange(count)
@@ -107,31 +96,7 @@ def put(x: Value, axis: int, positions: Value, update: Value, accumulate: bool =
             hit = places.equals(positions.slice(0, slot, slot + 1)).reshape(*column)
             x = hit.where(update.slice(axis, slot, slot + 1), x)
         return x
-    hits = places.unsqueeze(1).equals(positions)
-    slots = hits.where(arange(x.builder, count), 0).reduce(ops.Amax, [1]).reshape(-1)
-    return hits.reduce(ops.Amax, [1]).reshape(*column).where(take(update, axis, slots), x)
-
-
-def scatter(x: Value, axis: int, indices: Value, source: Operand, accumulate: bool = False) -> Value:
-    """`torch.scatter`. No index is negative."""
-    axis, update = x.axis(axis), x.lift(source, x.dtype)
-    for other in range(update.rank):
-        update = update.slice(other, 0, indices.shape[other])
-    # Rows that the indices do not reach get one that matches no place.
-    short = {other: (0, x.shape[other] - indices.shape[other]) for other in range(x.rank) if other != axis}
-    indices, update = indices.pad(short, -1), update.pad(short) if update.rank else update
-    places = arange(x.builder, x.shape[axis]).reshape(-1, *(1,) * (x.rank - axis))
-    hits = indices.unsqueeze(axis).equals(places)
-
-    def over_updates(value: Value, kind: type[ops.Reduce]) -> Value:
-        return value.reduce(kind, [axis + 1]).reshape(*x.shape)
-
-    if accumulate:
-        return x + over_updates(hits.where(update.unsqueeze(axis), 0), ops.Sum)
-    if update.rank and update.shape[axis] != 1:
-        slots = arange(x.builder, indices.shape[axis]).reshape(-1, *(1,) * (x.rank - axis - 1))
-        update = update.apply(ops.GatherElements(axis), over_updates(hits.where(slots, 0), ops.Amax))
-    return over_updates(hits, ops.Amax).where(update, x)
+    return scatter_slices(x, axis, positions, update)
 
 
 def put_at(x: Value, indices: Sequence[Value | None], update: Value, accumulate: bool = False) -> Value:

@@ -31,12 +31,24 @@ def repeated(x: Value, axis: int, count: Dim, *, each: bool) -> Value:
     return x.reshape(rows, 1, columns).expand(rows, count, columns).reshape(*with_size(x.shape, axis, size * count))
 
 
+def unexpanded(x: Value) -> Value:
+    """`x` with size 1 on the axes along which it is known to repeat."""
+    if isinstance(x.node.op, ops.Expand):
+        return Value(x.builder, x.node.inputs[0])
+    for axis in range(x.rank) if x.is_constant else ():
+        if (x.tensor == x.tensor.narrow(axis, 0, 1)).all():
+            x = x.slice(axis, 0, 1)
+    return x
+
+
 def wrapped(indices: Value, size: Dim) -> Value:
     """Indices that count from the end where they are negative."""
     source = indices.node
     while isinstance(source.op, ops.Reshape | ops.Expand | ops.Slice | ops.Permute):
         source = source.inputs[0]
-    if isinstance(source.op, ops.Argmax) or (isinstance(source.op, ops.Range) and source.op.start == 0):
+    if isinstance(source.op, ops.Argmax | ops.PoolIndices) or (
+        isinstance(source.op, ops.Range) and source.op.start == 0
+    ):
         return indices
     return (indices < 0).where(indices + size, indices)
 

@@ -56,3 +56,17 @@ def ordered(x: Value, axis: int, count: int | None, largest: bool) -> list[Calla
     x = x if x.dtype in (DType.FLOAT, DType.INT64) else x.cast(DType.INT32)
     axis, count = x.axis(axis), x.shape[axis] if count is None else count
     return [partial(x.apply, ops.TopK(axis, count, bool(largest), flag)) for flag in (False, True)]
+
+
+def at_rank(x: Value, axis: int, rank: int) -> list[Callable[[], Value]]:
+    """The element that has `rank` others before it in ascending order, and its index."""
+    return [lambda part=part: part().slice(axis, rank, rank + 1) for part in ordered(x, axis, rank + 1, False)]  # type: ignore[misc]
+
+
+def quantile(x: Value, axis: int, share: float, interpolation: str) -> Value:
+    position = share * (x.fixed(axis) - 1)
+    below, above = math.floor(position), math.ceil(position)
+    weights = {"linear": position - below, "lower": 0, "higher": 1, "midpoint": 0.5, "nearest": round(position) - below}
+    low, high = (at_rank(x, axis, rank)[0]() for rank in (below, above))
+    weight = weights[interpolation] * (above - below)
+    return low if weight == 0 else high if weight == 1 else low * (1 - weight) + high * weight

@@ -18,7 +18,9 @@ from requant.ops.elementwise import (
     Sub,
     Where,
 )
+from requant.ops.indexed import PoolIndices, Scatter
 from requant.ops.linear import ChannelAffine, Conv, Linear, MatMul
+from requant.ops.matrices import Determinant, Inverse
 from requant.ops.movement import (
     Concat,
     Expand,

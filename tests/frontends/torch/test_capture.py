@@ -295,14 +295,14 @@ def test_data_dependence_is_refused_with_its_line(forward):
 @pytest.mark.parametrize("options", [{"target": "cpu"}, {"target": "ethos-u55-128", "fallback": "host"}])
 def test_a_shape_that_depends_on_data_is_refused_with_the_other_operators(options):
     def forward(self, x):
-        before = x.cumprod(0)
+        before = x.nextafter(x + 1)
         count = (before[before > 0].tanh() * 2).sum()
-        return count.expand(3).cummax(0).values, x.nonzero()[:, 0] + 1
+        return count.expand(3).hash_tensor().long(), x.nonzero()[:, 0] + 1
 
     with pytest.raises(UnsupportedError) as refusal:
         requant.compile(module(forward), [torch.randn(4)], **options)
     lines = [line.split(":")[0].strip() for line in str(refusal.value).splitlines() if "aten." in line]
-    assert lines == ["aten.cumprod", "aten.index", "aten.cummax", "aten.nonzero"]
+    assert lines == ["aten.nextafter", "aten.index", "aten.hash_tensor", "aten.nonzero"]
     assert "aten.index: the shape that it gives depends on a tensor's data" in str(refusal.value)
 
 
@@ -313,11 +313,11 @@ def test_a_failed_export_names_its_place():
 
 def test_unknown_operators_are_carried():
     def forward(self, x):
-        return x.cummax(0).values + torch.randn(3), torch.arange(3.0).sort(descending=True).values * x
+        return x.nextafter(-x) + torch.randn(3), torch.arange(3.0).sort(descending=True).values * x
 
     graph = capture(module(forward), (torch.randn(3),), {}).graph
     carried = [(node.op.name, node.op.reason) for node in operators(graph, ops.Opaque)]
-    assert carried == [("aten.cummax", ""), ("aten.randn", "it draws random numbers")]
+    assert carried == [("aten.nextafter", ""), ("aten.randn", "it draws random numbers")]
 
 
 def test_a_registered_operator_is_pointwise():

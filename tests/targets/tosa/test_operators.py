@@ -156,12 +156,14 @@ def test_a_pad_of_code_zero_is_never_lowered_to_pad():
 
 def test_all_that_a_chip_lacks_is_refused_at_once_before_calibration():
     def forward(m, ids):
-        return m.table(ids // 3)
+        return m.table(ids // (ids + 1))
 
     def samples():
         yield (torch.zeros(4, dtype=torch.long),)
         yield from [(torch.zeros(4, dtype=torch.long),)] * 3
         raise AssertionError("calibration began")
 
-    with pytest.raises(requant.Error, match=r"(?s)power of two.*test_operators.py:\d+.*no GATHER.*module table"):
+    with pytest.raises(
+        requant.Error, match=r"(?s)one positive constant.*test_operators.py:\d+.*no GATHER.*module table"
+    ):
         requant.compile(module(forward, table=nn.Embedding(5, 4)), samples(), target=U55, precision="a8w8")

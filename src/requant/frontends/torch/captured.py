@@ -108,7 +108,7 @@ def _translated(
     translator = Translator(builder, sizes, names.taken)
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         if spec.target is not None:
-            values[node] = tensor = checked_weight(spec.target, tensors[spec.target], node, spec.kind)
+            values[node] = tensor = checked_weight(spec.target, tensors[spec.target], node)
             translator.label(tensor, spec.target)
             if spec.target in buffers:
                 type = Type(tuple(tensor.shape), dtype_of(tensor.dtype))

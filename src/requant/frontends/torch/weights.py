@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from torch import Tensor, fx
-from torch.export.graph_signature import InputKind
 
 from requant.errors import DataError
 from requant.frontends.torch.source import source_of
@@ -19,7 +18,7 @@ def is_packed(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and hasattr(tensor, "__tensor_flatten__")
 
 
-def checked_weight(name: str, tensor: Any, node: fx.Node, kind: InputKind) -> Any:
+def checked_weight(name: str, tensor: Any, node: fx.Node) -> Any:
     if not isinstance(tensor, Tensor) or is_packed(tensor) or not node.users:
         return tensor
     if tensor.is_meta:
@@ -28,9 +27,9 @@ def checked_weight(name: str, tensor: Any, node: fx.Node, kind: InputKind) -> An
     if not tensor.is_floating_point() or not tensor.numel() or tensor.itemsize == 1:
         return tensor
     low, high = map(float, tensor.aminmax())
-    # A mask holds -inf on purpose, and a literal in the code may hold either infinity. Neither is multiplied.
-    multiplied = kind is InputKind.PARAMETER or any(w in str(user.target) for user in node.users for w in _WEIGHTED)
-    infinite = (low == -math.inf and multiplied) or (high == math.inf and (multiplied or kind is InputKind.BUFFER))
+    # Masks and invalid anchors are infinite on purpose, and are never multiplied.
+    multiplied = any(word in str(user.target) for user in node.users for word in _WEIGHTED)
+    infinite = multiplied and (low == -math.inf or high == math.inf)
     if math.isnan(high) or infinite:
         raise DataError(
             f"The weight {name}, read in {source_of(next(iter(node.users)))}, holds "

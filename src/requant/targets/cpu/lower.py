@@ -7,15 +7,17 @@ import onnx_ir as onnx
 
 from requant import ops
 from requant.ir import Convert, DType, Node, Op
+from requant.ir.types import with_size
 from requant.numerics.encoding import Array
 from requant.targets.cpu.writer import CpuWriter, exactly, saturates
 from requant.targets.onnx.lower.elementwise import with_constant
 from requant.targets.onnx.lower.pointwise import FORMULAS, domain_of, tabulated
 from requant.targets.onnx.lower.products import layer_operands, on_rows
-from requant.targets.onnx.sizes import sizes
+from requant.targets.onnx.sizes import reshape, sizes
 from requant.targets.onnx.writer import CONTRIB, QTensor, Writer
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level. The others are slower than float.
+_REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 _MASKED = -(2.0**120)  # It absorbs any score, and the sum is still finite.
 
 
@@ -34,6 +36,35 @@ def _top(w: Writer, node: Node, op: ops.TopK) -> QTensor:
     producer = values.value.producer()
     assert producer is not None
     return QTensor(producer.outputs[1]) if op.indices else w.quantize(values, node.type.encoding)
+
+
+@CpuWriter.lowers(ops.Scatter)
+def _scatter(w: Writer, node: Node, op: ops.Scatter) -> QTensor:
+    written = with_size(node.shape, op.axis, node.inputs[1].shape[op.axis])
+    x = w[node.inputs[0]]
+    indices, updates = (
+        w[y] if y.shape == written else w.select("Expand", w[y], sizes(w, written)) for y in node.inputs[1:]
+    )
+    if op.reduction == "replace":
+        return w.select("ScatterElements", x, indices, updates, axis=op.axis)
+    if not op.include_self:  # An extreme may start from any of its own updates.
+        start = {"sum": 0, "prod": 1}.get(op.reduction)
+        first = updates
+        if start is not None:
+            first = w.emit("Expand", w.constant(np.array(start, node.dtype.numpy)), sizes(w, written))
+        x = w.apply("ScatterElements", x, indices, first, axis=op.axis)
+    reduction = _REDUCTIONS[op.reduction]
+    return w.apply("ScatterElements", x, indices, updates, axis=op.axis, reduction=reduction, to=node.type.encoding)
+
+
+@CpuWriter.lowers(ops.Inverse)
+def _inverse(w: Writer, node: Node, op: Op) -> QTensor:
+    return w.apply(f"{CONTRIB}.Inverse", w[node.inputs[0]], to=node.type.encoding)
+
+
+@CpuWriter.lowers(ops.Determinant)
+def _determinant(w: Writer, node: Node, op: Op) -> QTensor:
+    return reshape(w, w.apply("Det", w[node.inputs[0]], to=node.type.encoding), node.shape)
 
 
 @CpuWriter.lowers(ops.Pointwise)

@@ -22,6 +22,7 @@ from requant.targets.base import Built, Cost, DecoderSupport, Engine, Target
 from requant.targets.cpu import lower  # noqa: F401
 from requant.targets.cpu.scheme import CpuScheme, DecoderScheme
 from requant.targets.cpu.writer import NO_OPTIONS, CpuWriter
+from requant.targets.expansions.pool_indices import expand_pool_indices
 from requant.targets.onnx.integer_checks import checked
 from requant.targets.onnx.legalize import COMMON_RULES
 from requant.targets.onnx.lower import why_no_lowering
@@ -51,7 +52,7 @@ class CpuTarget(Target):
     channel_multiple = 16  # Otherwise onnxruntime leaves its direct kernels for ones that take twice as long.
 
     def legalize(self, graph: Graph) -> Graph:
-        return rewrite_to_fixed_point(graph, *COMMON_RULES)
+        return rewrite_to_fixed_point(graph, expand_pool_indices, *COMMON_RULES)
 
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
         if isinstance(node.op, Pin | Join):  # They are gone by the time the file is written.

@@ -11,11 +11,12 @@ from requant.errors import Error
 from requant.ir import DType, Graph, Node, Role, rewrite_to_fixed_point
 from requant.ir.program import Part
 from requant.ir.trace import Trace
-from requant.ops import Join, Pin, TopK
+from requant.ops import Join, Pin
 from requant.options import Options
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
 from requant.targets.base import Built, CheckEngine, Cost, DecoderSupport, Engine, Target
+from requant.targets.expansions import expand_for_npu, why_not_expanded
 from requant.targets.htp import lower, qnn  # noqa: F401
 from requant.targets.htp.chips import CHIPS, WIDE_PRODUCTS, Chip
 from requant.targets.htp.legalize import HTP_RULES
@@ -49,14 +50,14 @@ class HtpTarget(Target):
             )
 
     def legalize(self, graph: Graph) -> Graph:
-        return rewrite_to_fixed_point(graph, *HTP_RULES)
+        return rewrite_to_fixed_point(expand_for_npu(graph, gathers=True), *HTP_RULES)
 
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
         op, tensors = node.op, (node, *node.inputs)
         if isinstance(op, Pin | Join):  # They are gone by the time the file is written.
             return None
         if type(op) not in HtpWriter.lowerings:
-            return "requant does not sort on the HTP" if isinstance(op, TopK) else why_no_lowering(node)
+            return why_not_expanded(node) or why_no_lowering(node)
         if not all(x.type.static for x in tensors):
             return "the HTP needs fixed shapes"
         if (rank := max(x.rank for x in tensors)) > highest_rank(op):

@@ -79,8 +79,8 @@ def _checks(graph: Graph, narrow: bool) -> Iterator[_Check]:
     """In the order in which the values are computed, so that the first to fail is the cause."""
     for node in graph.nodes:
         op, place = node.op, f"{node.op.kind} in {node.source}"
-        if isinstance(op, ops.Gather | ops.GatherElements):
-            table, indices = node.inputs
+        if isinstance(op, ops.Gather | ops.GatherElements | ops.Scatter):
+            table, indices, *_ = node.inputs
             size = table.shape[op.axis]
             # onnxruntime itself refuses an index past a free axis.
             high, last = (size - 1, size - 1) if isinstance(size, int) else (DType.INT64.bounds[1], "the last row")

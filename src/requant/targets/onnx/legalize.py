@@ -17,6 +17,9 @@ def widen_integers(builder: Builder, node: Node) -> Node | None:
     op = node.op
     if isinstance(op, ops.Gather | ops.GatherElements) and node.inputs[1].dtype not in _ARITHMETIC_TYPES:
         return builder.add(op, node.inputs[0], builder.add(ops.Cast(DType.INT32), node.inputs[1]))
+    if isinstance(op, ops.Scatter) and any(x.dtype not in _ARITHMETIC_TYPES for x in node.inputs):
+        given = (x if x.dtype in _ARITHMETIC_TYPES else builder.add(ops.Cast(DType.INT32), x) for x in node.inputs)
+        return builder.add(ops.Cast(node.dtype), builder.add(op, *given))
     logic = isinstance(op, ops.Maximum | ops.Minimum | ops.Not) and node.dtype is DType.BOOL
     if logic or isinstance(op, ops.Cast) or not isinstance(op, ops.Elementwise | ops.Reduce | ops.Argmax | ops.CumSum):
         return None

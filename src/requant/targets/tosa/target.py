@@ -14,6 +14,7 @@ from requant.options import Options
 from requant.precision import Precision
 from requant.quantize.scheme import Scheme
 from requant.targets.base import Built, BuiltPort, DecoderSupport, Engine, Target
+from requant.targets.expansions import expand_for_npu, why_not_expanded
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.deserialize import deserialize
 from requant.targets.tosa.dialect import MAX_RANK
@@ -61,11 +62,11 @@ class Tosa(Target):
         return precision.activations is not None and precision.weights in range(4, 9)
 
     def legalize(self, graph: Graph) -> Graph:
-        return legalize(graph, self.chip)
+        return legalize(expand_for_npu(graph, gathers=self.chip.gathers), self.chip)
 
     def why_unsupported(self, node: Node, precision: Precision) -> str | None:
         if type(node.op) not in LOWERINGS:
-            return "it has no integer lowering"
+            return why_not_expanded(node) or "it has no integer lowering"
         if precision.activations is None:
             return f"{self.chip.name} has no floating point"
         if any(x.rank > MAX_RANK for x in (node, *node.inputs)):

@@ -6,6 +6,7 @@ from requant.frontends.torch.converters import (
     complex,
     convolution,
     indexing,
+    matrices,
     movement,
     normalization,
     pointwise,

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from requant.frontends import indexing
 from requant.frontends.indexing import gather_elements, put, put_at, take_at
 from requant.frontends.movement import spliced, take, wrapped
+from requant.frontends.scatter import scatter, scatter_slices, unpool
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.movement import position
 from requant.frontends.value import Operand, Value, arange
@@ -64,6 +64,20 @@ def select_scatter(call: Call, x: Value, update: Value, axis: int, at: Any) -> V
     return spliced(x, axis, at + x.shape[axis] if isinstance(at, int) and at < 0 else at, update)
 
 
-@converts("scatter.src scatter.value scatter_add")
-def scatter(call: Call, x: Value, axis: int, indices: Value, source: Operand) -> Value:
-    return indexing.scatter(x, axis, indices, source, accumulate=call.name == "scatter_add")
+_REDUCTIONS: dict[str | None, Any] = {None: "replace", "add": "sum", "multiply": "prod"}
+
+
+@converts("scatter scatter_add scatter_reduce")
+def scatter_elements(call: Call, x: Value, axis: int, indices: Value, source: Operand) -> Value:
+    named = call.arguments.get("reduce", "sum" if call.name == "scatter_add" else None)
+    return scatter(x, axis, indices, source, _REDUCTIONS.get(named, named), call.arguments.get("include_self", True))
+
+
+@converts("index_reduce")
+def index_reduce(call: Call, x: Value, axis: int, at: Value, update: Value, reduction: Any, with_self: bool) -> Value:
+    return scatter_slices(x, axis, at, update, reduction, with_self)
+
+
+@converts("max_unpool2d max_unpool3d")
+def max_unpool(call: Call, values: Value, indices: Value, plane: Sequence[int]) -> Value:
+    return unpool(values, indices, plane)

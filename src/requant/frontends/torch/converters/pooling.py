@@ -12,11 +12,12 @@ from torch import Tensor
 
 from requant import ops
 from requant.frontends.movement import take
+from requant.frontends.pool_indices import bin_indices, max_pool_indices
 from requant.frontends.products import along
 from requant.frontends.resampling import resized
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.convolution import sweeps
-from requant.frontends.value import NoCounterpartError, Value, concat, fixed_amount
+from requant.frontends.value import Value, concat, fixed_amount
 from requant.frontends.windows import Sweep, pool
 from requant.ir import Dim
 from requant.ir.limits import check_shape
@@ -36,17 +37,14 @@ def _overhung(call: Call, x: Value, axes: Sequence[Sweep], ceil_mode: bool) -> l
     return [replace(axis, after=max(axis.after, fixed_amount(need))) for axis, need in needs]
 
 
-def _with_indices(call: Call, pooled: Callable[[], Value]) -> Any:
-    def indices() -> Value:
-        raise NoCounterpartError("the positions of the maxima are read; use return_indices=False")
-
+def _with_indices(call: Call, pooled: Callable[[], Value], indices: Callable[[], Value]) -> Any:
     return [pooled, indices] if isinstance(call.node.meta["val"], tuple | list) else pooled()
 
 
 @converts(" ".join(f"max_pool{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_with_indices")))
 def max_pool(call: Call, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
     axes = _overhung(call, x, sweeps(_rank(call), kernel, stride or kernel, padding, dilation), ceil_mode)
-    return _with_indices(call, lambda: pool(x, axes, ops.MaxPool))
+    return _with_indices(call, lambda: pool(x, axes, ops.MaxPool), lambda: max_pool_indices(x, axes))
 
 
 @converts("avg_pool1d avg_pool2d avg_pool3d")
@@ -100,7 +98,10 @@ def adaptive_max_pool(call: Call, x: Value) -> Any:
     def uneven(x: Value, axis: int, bins: list[tuple[int, int]]) -> Value:
         return concat([x.slice(axis, start, stop).reduce(ops.Amax, [axis]) for start, stop in bins], axis)
 
-    return _with_indices(call, lambda: _adaptive(call, x, ops.Amax, ops.MaxPool, uneven))
+    def indices() -> Value:
+        return bin_indices(x, [_bins(x.fixed(axis), call.shape[axis]) for axis in range(-_rank(call), 0)])
+
+    return _with_indices(call, lambda: _adaptive(call, x, ops.Amax, ops.MaxPool, uneven), indices)
 
 
 _RESIZES = {

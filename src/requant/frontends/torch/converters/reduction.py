@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from requant import ops
-from requant.frontends import reductions
-from requant.frontends.reductions import length, ordered
+from requant.frontends import reductions, scans
+from requant.frontends.reductions import at_rank, length, ordered
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import Value, stack
 from requant.ir import Dim, DType
@@ -38,6 +39,17 @@ converts("aminmax")(lambda call, x: [lambda k=kind: x.reduce(k, _axes(call, x)) 
 @converts("cumsum")
 def cumsum(call: Call, x: Value, axis: int) -> Value:
     return x.cast(call.dtype).apply(ops.CumSum(x.axis(axis))) if x.rank else x
+
+
+converts("cumprod")(lambda call, x, axis: scans.cumprod(x.cast(call.dtype), axis))
+converts("logcumsumexp _logcumsumexp")(lambda call, x, axis: scans.logcumsumexp(x, axis))
+converts("logaddexp")(lambda call, x, y: scans.logaddexp(x, y))
+
+
+@converts("cummax cummin")
+def running_extreme(call: Call, x: Value, axis: int) -> Any:
+    parts = scans.running_extreme, scans.running_extreme_indices
+    return [partial(part, x, axis, call.name == "cummax") for part in parts]
 
 
 @converts("argmax argmin")
@@ -104,3 +116,23 @@ def top(call: Call, x: Value, count: int, axis: int, largest: bool) -> Any:
 def sort(call: Call, x: Value) -> Any:
     results = ordered(x, call.arguments["dim"], None, call.arguments["descending"])
     return results[1]() if call.name == "argsort" else results
+
+
+@converts("kthvalue")
+def kth_value(call: Call, x: Value, k: int, axis: int) -> Any:
+    return at_rank(x, axis, k - 1)
+
+
+@converts("median nanmedian")
+def median(call: Call, x: Value, axis: int | None = None) -> Any:
+    """Of an even number of elements, the lower of the middle two."""
+    rows, along = (x.reshape(-1), 0) if axis is None or not x.rank else (x, axis)
+    results = at_rank(rows, along, (rows.fixed(along) - 1) // 2)
+    return results[0]() if axis is None else results
+
+
+@converts("quantile nanquantile")
+def quantile(call: Call, x: Value, shares: Value | float, axis: int | None) -> Value:
+    x, axis = (x.reshape(-1), 0) if axis is None or not x.rank else (x, axis)
+    wanted = shares.tensor.flatten().tolist() if isinstance(shares, Value) else [shares]
+    return stack([reductions.quantile(x, axis, share, call.arguments["interpolation"]) for share in wanted], 0)

@@ -182,22 +182,29 @@ def divide(emit: Emitter, node: Node, op: ops.Div, a: Node, b: Node) -> Node:
 
 
 def _divider(node: Node, bits: int, chip: Chip) -> str | None:
-    if not chip.divides and _shift_of(node.inputs[1]) is None:
-        return f"{chip.name} divides integers only by a constant power of two"
+    if not chip.divides and _fixed(node.inputs[1]) is None:
+        return f"{chip.name} divides integers only by one positive constant"
     return None
 
 
-def _shift_of(divisor: Node) -> int | None:
-    if divisor.is_constant and divisor.data.size == 1 and (value := int(divisor.data.item())) > 1:
-        return value.bit_length() - 1 if value.bit_count() == 1 else None
+def _fixed(divisor: Node) -> int | None:
+    if divisor.is_constant and divisor.data.size == 1 and 1 < (value := int(divisor.data.item())) <= 2**30:
+        return value
     return None
 
 
 @lowers(ops.FloorDiv, limit=_divider)
 def floor_divide(emit: Emitter, node: Node, op: ops.FloorDiv, a: Node, b: Node) -> Node:
-    if (shift := _shift_of(node.inputs[1])) is not None:
-        # The shift rounds to nearest, so half a step comes off first.
-        return emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.binary("SUB", a, 1 << (shift - 1)), shift)
+    if (divisor := _fixed(node.inputs[1])) is not None:
+        shift = (divisor - 1).bit_length()
+        if divisor == 1 << shift:
+            # The shift rounds to nearest, so half a step comes off first.
+            return emit.binary("ARITHMETIC_RIGHT_SHIFT", emit.binary("SUB", a, 1 << (shift - 1)), shift)
+        # A reciprocal of 31 bits errs by under 1/3 for any int32, and the product rounds to nearest. So this is the
+        # quotient or one more, and then the remainder is negative.
+        near = emit.mul(a, emit.scalar(round(2 ** (30 + shift) / divisor), a), 30 + shift)
+        remainder = emit.binary("SUB", a, emit.mul(near, b))
+        return emit.binary("ADD", near, emit.binary("MAXIMUM", emit.binary("MINIMUM", remainder, 0), -1))
     # INTDIV cuts towards zero: one too high where the remainder's sign is not the divisor's.
     quotient = emit.binary("INTDIV", a, b)
     remainder = emit.binary("SUB", a, emit.mul(quotient, b))
