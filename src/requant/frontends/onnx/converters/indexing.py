@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from requant.frontends import indexing
 from requant.frontends.arithmetic import remainder
 from requant.frontends.indexing import gather_elements, put, put_at, take_at
 from requant.frontends.movement import take, wrapped
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import empty, integer, sizes
+from requant.frontends.scatter import scatter
 from requant.frontends.value import DataDependentError, NoCounterpartError, Value, arange
 from requant.ir import DType, Input
 from requant.ops import Cast, Reshape
@@ -66,8 +66,12 @@ def _accumulates(reduction: str) -> bool:
 
 
 @converts("ScatterElements Scatter")
-def scatter(call: Call, x: Value, indices: Value, updates: Value, axis: int = 0, reduction: str = "none") -> Value:
-    return indexing.scatter(x, axis, _from_start(indices, x.fixed(axis)), updates, _accumulates(reduction))
+def scatter_elements(
+    call: Call, x: Value, indices: Value, updates: Value, axis: int = 0, reduction: str = "none"
+) -> Value:
+    return scatter(
+        x, axis, _from_start(indices, x.fixed(axis)), updates, "sum" if _accumulates(reduction) else "replace"
+    )
 
 
 @converts("ScatterND")
@@ -110,7 +114,7 @@ def write_cache(
         positions = remainder(positions, cache.fixed(axis), truncated=False)
     if cache.shape[0] == 1 or starts is None:
         return put(cache, axis, positions.reshape(-1), update)
-    return indexing.scatter(cache, axis, positions.expand(*update.shape), update)
+    return scatter(cache, axis, positions.expand(*update.shape), update)
 
 
 @converts("OneHot")
