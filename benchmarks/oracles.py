@@ -113,7 +113,8 @@ def parts(entries: Sequence[dict], leaves: Sequence[np.ndarray]) -> list[tuple[d
     for entry, leaf in zip(entries, leaves, strict=True):
         if entry.get("parts"):
             ends = np.cumsum([part["shape"][entry["axis"]] for part in entry["parts"]])
-            pairs += zip(entry["parts"], np.split(leaf, ends[:-1], entry["axis"]), strict=True)
+            joined = leaf.take(np.argsort(entry["order"]), entry["axis"]) if "order" in entry else leaf
+            pairs += zip(entry["parts"], np.split(joined, ends[:-1], entry["axis"]), strict=True)
         else:
             pairs.append((entry, leaf))
     return pairs

@@ -11,7 +11,17 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
-from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    StringConstraints,
+    model_serializer,
+    model_validator,
+)
 
 from requant.data.nesting import Nesting, indices
 from requant.numerics.encoding import Array
@@ -112,11 +122,32 @@ class Tap(Port, frozen=True):
 
 
 class Joined(Leaf, frozen=True):
-    """An output that the caller concatenates from `parts`."""
+    """An output that the caller concatenates from `parts`. Where they interleave, it then takes the indices `order`."""
 
     shape: Shape
     axis: NonNegativeInt
     parts: tuple[Port, ...] = Field(min_length=1)
+    order: tuple[NonNegativeInt, ...] | None = None
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        sizes = [x.shape[self.axis] if self.axis < len(x.shape) else None for x in (self, *self.parts)]
+        whole, *fixed = (size if isinstance(size, int) else -1 for size in sizes)
+        if min(fixed) < 0 or sum(fixed) != whole:
+            raise ValueError(f"the parts do not fill axis {self.axis} of the shape {list(self.shape)}")
+        if self.order is not None and (len(self.order) != whole or sorted(self.order) != list(range(whole))):
+            raise ValueError(f"the order does not hold each of the {whole} indices of axis {self.axis} once")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_empty_order(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in write(self).items() if key != "order" or value}
+
+    @property
+    def places(self) -> list[Array]:
+        """For each part, the indices along `axis` that it has in the output."""
+        ends = np.cumsum([part.shape[self.axis] for part in self.parts])
+        return np.split(np.arange(ends[-1]) if self.order is None else np.argsort(self.order), ends[:-1])
 
 
 class Fixed(BaseModel, frozen=True):
@@ -220,6 +251,11 @@ class Manifest(BaseModel, frozen=True):
     @property
     def buffers(self) -> list[State]:
         return [state for state in self.state if state.kind == "buffer"]
+
+
+def pieces_of(entry: Tensor | Joined, whole: Array) -> list[Array]:
+    """An output as the model gives it, cut into its parts."""
+    return [whole.take(places, entry.axis) for places in entry.places] if isinstance(entry, Joined) else [whole]
 
 
 def ports_of(entry: Tensor | Joined | Fixed) -> Iterator[Port]:

@@ -23,7 +23,7 @@ from requant.quantize.sensors import attach_sensors, fold_into_padded
 from requant.quantize.sqnr import sqnrs_so_far
 from requant.quantize.statistics import calibrate, mask_ranges
 from requant.recover.equalize import channel_axes, equalize
-from requant.recover.parts import sliced_axes, split_gains, split_outputs, split_uneven
+from requant.recover.parts import split_outputs, split_uneven, watched_axes
 from requant.recover.splits import Splits, calibration_warnings
 from requant.report.gather import Diagnosis, gather
 from requant.request import Request
@@ -93,7 +93,7 @@ def simplified(
     graph: Graph, samples: Dataset | None, target: Target, options: Options, trace: Trace
 ) -> tuple[Graph, Collection[str]]:
     """With the inputs that may be additive masks."""
-    graph = trace.run(split_gains, graph)
+    graph = trace("capture", graph)
     if options.inputs:
         graph = trace.run(attach_sensors, graph, options.inputs, _open_ranges(samples, options))
         graph = trace.run(fold_into_padded, trace.run(simplify, graph))
@@ -111,7 +111,7 @@ def calibrated(
     if samples is None:
         return Calibrated(graph, {})
     samples.check_finite(masks)
-    axes = channel_axes(graph) | sliced_axes(graph)
+    axes = watched_axes(graph) | channel_axes(graph)
     statistics = calibrate(BySample(graph, samples, device), axes, partial(refuse_overflow, target))
     split = trace.run(split_uneven, trace.run(split_outputs, graph, statistics), statistics)
     if (even := trace.run(equalize, split, statistics)) is not graph:

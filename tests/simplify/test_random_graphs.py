@@ -8,7 +8,7 @@ from requant.ir.types import with_size
 from requant.quantize.executors import BySample
 from requant.quantize.statistics import calibrate
 from requant.recover.equalize import channel_axes, equalize
-from requant.recover.parts import sliced_axes, split_outputs, split_uneven
+from requant.recover.parts import split_outputs, split_uneven, watched_axes
 from requant.recover.smooth import smooth
 from requant.simplify import drop_unread_rows, fuse_tables, prune_channels, simplify
 from tests.support.rewrites import Sketch, assert_same, checked, random_feed
@@ -75,7 +75,7 @@ def test_rewrites_keep_the_meaning(seed):
     graph = random_graph(seed)
     checked(lambda graph: prune_channels(graph, 1 + seed % 3), graph)
     simple = checked(fuse_tables, checked(prune_channels, checked(simplify, graph)))
-    statistics = calibrate(BySample(simple, [random_feed(simple)]), channel_axes(simple) | sliced_axes(simple))
+    statistics = calibrate(BySample(simple, [random_feed(simple)]), watched_axes(simple) | channel_axes(simple))
     for rewrite in (equalize, smooth):
         assert_same(graph, rewrite(simple, statistics, threshold=-100, strength=1))
     for rewrite in (split_outputs, split_uneven):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from requant.cli.output import Result, table
-from requant.manifest import Fixed, Port, ports_of
+from requant.manifest import Fixed, Joined, Port, ports_of
 from requant.runtime.folder import read_folder
 from requant.targets.registry import find_target, target_names
 
@@ -30,6 +30,11 @@ def describe_program(folder: Path) -> Result:
         f"{entry.label} takes raw values: the model's are (raw - {list(entry.mean)}) / {list(entry.std)}"
         for entry in manifest.tensors
         if entry.mean and entry.std
+    ]
+    sections += [
+        f"The parts of {entry.label} interleave along axis {entry.axis}, as its `order` in the manifest says"
+        for entry in manifest.outputs
+        if isinstance(entry, Joined) and entry.order
     ]
     for graph in manifest.graphs:
         heading = f"{graph.file} ({graph.device}): {sum(graph.operators.values())} operators"

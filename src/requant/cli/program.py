@@ -18,7 +18,7 @@ from requant.data.files.fitting import Inputs
 from requant.data.files.shapes import settle
 from requant.data.nesting import fill
 from requant.errors import DataError
-from requant.manifest import Fixed, Joined, Manifest, Tensor, ports_of
+from requant.manifest import Fixed, Manifest, Tensor, ports_of
 from requant.numerics.encoding import Array
 from requant.runtime.convert import array_of, from_file
 
@@ -126,11 +126,3 @@ class Program:
         return Dataset(
             source, settle(source, inputs, try_call), self.manifest.batch is not None, bool(self.manifest.state)
         )
-
-
-def part_edges(entry: Tensor | Joined) -> tuple[list[int], int]:
-    """Where, and along which axis, an output is cut into its parts."""
-    if isinstance(entry, Tensor):
-        return [], 0
-    sizes = [int(part.shape[entry.axis]) for part in entry.parts]
-    return [sum(sizes[:count]) for count in range(1, len(sizes))], entry.axis

@@ -14,11 +14,11 @@ from torch.export import ExportedProgram
 
 from requant.cli.models import load_model
 from requant.cli.output import Result, table
-from requant.cli.program import Program, Stepper, part_edges
+from requant.cli.program import Program, Stepper
 from requant.data.files.classes import class_indices
 from requant.data.files.reading import first_line
 from requant.errors import DataError
-from requant.manifest import Fixed, Manifest
+from requant.manifest import Fixed, Manifest, pieces_of
 from requant.numerics.encoding import Array
 from requant.progress import bar
 from requant.recover.tally import Tallies
@@ -69,8 +69,7 @@ def score_program(
                 raise DataError(
                     f"{model} returns {list(expected.shape)}, and the program {list(actual.shape)}. Check --model."
                 )
-            edges, axis = part_edges(entry)
-            parts = zip(*(np.split(x, edges, axis) if edges else [x] for x in (expected, actual)), strict=True)
+            parts = zip(pieces_of(entry, expected), pieces_of(entry, actual), strict=True)
             tallies.add(entry.label, list(parts), signals)
 
     saturation, saturated = program.saturation()

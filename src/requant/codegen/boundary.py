@@ -27,6 +27,7 @@ from requant.targets.base import Built, BuiltPort, Target
 class Joined:
     axis: int
     parts: tuple[str, ...]
+    order: tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _take_apart(graph: Graph) -> tuple[Graph, dict[str, Joined]]:
             stem += "_"
         parts = {f"{stem}{index}": part for index, part in enumerate(node.inputs)}
         outputs |= parts
-        joins[name] = Joined(node.op.axis, tuple(parts))
+        joins[name] = Joined(node.op.axis, tuple(parts), node.op.order)
     nodes = tuple(node for node in graph.nodes if not isinstance(node.op, Join))
     return replace(graph, nodes=nodes, outputs=outputs), joins
 

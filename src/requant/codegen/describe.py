@@ -75,7 +75,7 @@ def describe(
             return Tensor.model_validate({**dict(written[leaf.name]), **model})
         parts = [written[name] for name in join.parts]
         return Joined.model_validate(
-            {"shape": _shape(whole.outputs[leaf.name]), "axis": join.axis, "parts": parts, **model}
+            {"shape": _shape(whole.outputs[leaf.name]), "axis": join.axis, "parts": parts, "order": join.order, **model}
         )
 
     tools = {"requant": version("requant")} | {key: x for built in artifact.built for key, x in built.tools.items()}

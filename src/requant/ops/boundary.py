@@ -77,16 +77,25 @@ class Sensor(Edge):
 class Join(Op):
     """A concatenation that the caller does, so that each part of an output keeps its own encoding.
 
+    Where the parts interleave, the result is the indices `order` of the concatenation.
     Nothing reads it, and it is taken apart before a target sees the quantized graph.
     """
 
     axis: int
+    order: tuple[int, ...] | None = None
 
     def infer(self, *operands: Type) -> Type:
         return Concat(self.axis).infer(*operands)
 
     def evaluate(self, *operands: Tensor) -> Tensor:
-        return torch.cat(operands, self.axis)
+        joined = torch.cat(operands, self.axis)
+        return joined.index_select(self.axis, torch.tensor(self.order, device=joined.device)) if self.order else joined
+
+    def split(self, whole: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+        """The parts of a result, given their sizes along the axis."""
+        if self.order:
+            whole = whole.index_select(self.axis, torch.tensor(self.order, device=whole.device).argsort())
+        return torch.split(whole, sizes, self.axis)
 
 
 def parts_of(output: Node) -> tuple[Node, ...]:

@@ -33,6 +33,9 @@ _EXTREMES = 8
 _MOST_LEVELS = 256
 _THINNING = 31  # A prime, so that every channel is met.
 
+# One axis gives a vector of ranges. A tuple of axes gives an array that broadcasts against the tensor.
+Channels = int | tuple[int, ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
@@ -74,7 +77,7 @@ class Statistics:
         return middles[order].astype(np.float64).clip(self.low, self.high), self.counts[order]
 
     @classmethod
-    def of(cls, tensor: Tensor, axis: int | None = None) -> Statistics:
+    def of(cls, tensor: Tensor, axis: Channels | None = None) -> Statistics:
         """Of one sample. With `axis`, the range of each index along it is kept too."""
         tensor = tensor.detach().float()
         elements = tensor.cpu().numpy().ravel("K")
@@ -86,8 +89,10 @@ class Statistics:
         levels = _few(np.unique(elements)) if len(bins) <= _MOST_LEVELS else None
         channels: tuple[Array, ...] = ()
         if axis is not None:
-            others = [other for other in range(tensor.ndim + 1) if other != axis]
-            channels = tuple(end(tensor[..., None], others).cpu().numpy() for end in (torch.amin, torch.amax))
+            several = isinstance(axis, tuple)
+            others = [other for other in range(tensor.ndim + 1) if other not in np.atleast_1d(axis)]
+            ends = (end(tensor[..., None], others, several).cpu().numpy() for end in (torch.amin, torch.amax))
+            channels = tuple(end[..., 0] if several else end for end in ends)
         return cls((low,), (high,), bins.astype(np.uint16), counts[bins], levels, *channels)
 
     def merge(self, other: Statistics) -> Statistics:
@@ -128,7 +133,7 @@ def passes_through(node: Node) -> bool:
 
 def calibrate(
     executor: Executor,
-    channels: Mapping[str, int] | None = None,
+    channels: Mapping[str, Channels] | None = None,
     check: Observer | None = None,
     *,
     thinned: Container[str] = (),

@@ -150,7 +150,7 @@ class Evaluator:
         for name, node in (real or seen or self._graph.outputs).items():
             pieces: Sequence[Tensor] = [outputs[name]]
             if isinstance(node.op, Join) and node.type.static:
-                pieces = torch.split(outputs[name], [part.shape[node.op.axis] for part in node.inputs], node.op.axis)
+                pieces = node.op.split(outputs[name], [part.shape[node.op.axis] for part in node.inputs])
             parts[name] = [piece.numpy() for piece in pieces]
         return parts
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -183,7 +181,4 @@ def _float_outputs(model: Callable[..., Any], feeder: Feeder, feed: Feed, index:
 
 
 def _pieces(entry: saved.Tensor | saved.Joined, expected: Tensor, actual: Sequence[Array]) -> Pieces:
-    truth = [array_of(expected)]
-    if isinstance(entry, saved.Joined):
-        truth = np.split(truth[0], list(accumulate(part.shape[entry.axis] for part in actual[:-1])), entry.axis)
-    return list(zip(truth, actual, strict=True))
+    return list(zip(saved.pieces_of(entry, array_of(expected)), actual, strict=True))

@@ -16,6 +16,7 @@ from requant.data.arguments import as_tensor, batched, check_fixed, converted, i
 from requant.data.nesting import fill
 from requant.errors import AccuracyWarning, DataError
 from requant.numerics.encoding import Array
+from requant.ops import Join
 from requant.runtime.convert import array_of, exactly, from_file, from_model, to_file, to_model
 from requant.runtime.runner import Runner
 from requant.runtime.saturation import Range, far_message
@@ -145,5 +146,5 @@ def _result(
         parts.append(torch.from_numpy(np.array(array, order="C")))  # A copy: an engine may reuse its arrays.
     if raw:
         return tuple(parts) if isinstance(entry, saved.Joined) else parts[0]
-    whole = torch.cat(parts, entry.axis) if isinstance(entry, saved.Joined) else parts[0]
+    whole = Join(entry.axis, entry.order).evaluate(*parts) if isinstance(entry, saved.Joined) else parts[0]
     return whole.to(getattr(torch, entry.model_dtype))

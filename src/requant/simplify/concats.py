@@ -20,6 +20,7 @@ from requant import ops
 from requant.ir import Builder, Node, Rule
 from requant.ir.types import with_size
 from requant.simplify.edit import remake
+from requant.simplify.selection import read_after_write
 
 # How many operators a boundary is followed through. It bounds the recursion.
 _REACH = 6
@@ -184,4 +185,4 @@ def _joined(builder: Builder, left: Node, right: Node, axis: int) -> Node | None
     return builder.add(replace(left.op, stop=right.op.stop), left.inputs[0])
 
 
-RULES: tuple[Rule, ...] = (merge_slices, gather_as_slice, slice_of_concat, flatten_concat)
+RULES: tuple[Rule, ...] = (merge_slices, gather_as_slice, slice_of_concat, read_after_write, flatten_concat)

@@ -71,7 +71,7 @@ class Saved:
         self.target, self.tools = target, json.loads(json.dumps(result.tools))
         self.described = {
             "inputs": [port(None, [2]), *self.inputs, port(None, None, None, None, None) | {"value": 1}],
-            "outputs": [{"shape": [1, 4, 3, 5], "axis": 3, "parts": parts}, self.outputs[2]],
+            "outputs": [{"shape": [1, 4, 3, 5], "axis": 3, "parts": parts, "order": [2, 0, 3, 1, 4]}, self.outputs[2]],
             "state": [self.state | kept],
         }
 

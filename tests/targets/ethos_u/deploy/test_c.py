@@ -228,3 +228,13 @@ def test_quantize_and_dequantize_follow_the_manifests_rule(saved, board):
         np.testing.assert_array_equal(board.view(port["name"]).ravel(), codes)
         board.library.model_dequantize(board.memory, byref(tensor), c_void_p(real.ctypes.data))
         np.testing.assert_array_equal(real, scale * (codes - port["zero_point"]))
+
+
+def test_the_header_says_where_interleaved_parts_belong(folder):
+    header = (folder / "model.h").read_text()
+    assert re.findall(r"#define MODEL_OUTPUT_(\d)_(AXIS|PLACES) (.*)", header) == [
+        ("0", "AXIS", "3"),
+        ("0", "PLACES", "{ 1, 3 }"),
+        ("1", "AXIS", "3"),
+        ("1", "PLACES", "{ 0, 2, 4 }"),
+    ]

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load
 
 from requant.errors import DataError
-from requant.manifest import Manifest, Port
+from requant.manifest import Joined, Manifest, Port
 from requant.numerics.encoding import Array
 from requant.targets.ethos_u.stream import StreamProgram
 from requant.targets.ethos_u.vela import settings_of, whole_lines
@@ -71,6 +71,9 @@ class Image:
     example: Mapping[str, Array] = field(repr=False)  # One call's inputs, without the buffers.
     tosa: bytes = field(repr=False)
     stream: StreamProgram
+    places: Mapping[
+        str | None, tuple[int, list[int]]
+    ]  # Of each part that interleaves: its axis, and its indices there.
 
     @property
     def first_call(self) -> dict[str, Array]:
@@ -117,6 +120,12 @@ class Image:
             load(files["example.safetensors"]),
             files[file],
             StreamProgram.from_npz(npz),
+            {
+                part.name: ((part.permutation or range(len(part.shape))).index(entry.axis), places.tolist())
+                for entry in manifest.outputs
+                if isinstance(entry, Joined) and entry.order
+                for part, places in zip(entry.parts, entry.places, strict=True)
+            },
         )
 
 
