@@ -112,8 +112,8 @@ def _fold_into_padded(builder: Builder, conv: Node) -> Node | None:
     x = remake_chain(builder, x.inputs[0], views)
     if border.any():
         builder.at(conv.name, conv.source)
-        # Columns first: the pass that makes the codes signed can then write straight into the copy.
-        for axis in (3, 2):
+        # Rows first: the pass that makes the codes signed can then write straight into the copy.
+        for axis in (2, 3):
             before, after = (
                 [builder.constant(np.broadcast_to(along(border, 1, 4), with_size(x.shape, axis, n)).copy())] * (n > 0)
                 for n in _border(op.window, axis - 2, x.shape[axis])

@@ -18,6 +18,7 @@ from requant.ir import Graph
 from requant.ir.graph import owner
 from requant.ir.trace import Trace
 from requant.targets.base import LayerCost
+from requant.targets.ethos_u.planes import best_run
 from requant.targets.ethos_u.proxy_graph import proxy_graph
 from requant.targets.ethos_u.schedule import PLAIN, Schedule, lower_scheduled
 from requant.targets.ethos_u.tiling import tile_heads, tile_tokens
@@ -80,14 +81,15 @@ def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str, trace:
 
 
 def _rules(graph: Graph, settings: Settings) -> Schedule:
+    run_bytes = best_run(settings.device.chip, in_dram=settings.cached)
     if not (settings.cached and (sram := settings.arena_cache_size)):
-        return Schedule(columns=1)
+        return Schedule(columns=1, run_bytes=run_bytes)
     # Each piece of tokens reads the weights again. Two pay at 16 bits, where the arithmetic takes twice as long.
     most = int(_TOKENS * sram)
     inputs = [node.inputs[0] for node in graph.operations if isinstance(node.op, ops.Linear)]
     large = [x for x in inputs if x.type.bytes > most]
     halved = large and all(x.encoding.bits == 16 and x.type.bytes <= 2 * most for x in large)
-    return Schedule(columns=1, token_bytes=most if halved else None, staging_bytes=sram)
+    return Schedule(columns=1, token_bytes=most if halved else None, staging_bytes=sram, run_bytes=run_bytes)
 
 
 def _seconds(graph: Graph) -> float:

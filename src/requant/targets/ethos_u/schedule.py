@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from requant.ir import Graph
 from requant.ir.trace import Trace
+from requant.targets.ethos_u.edges import speed_up_edges
 from requant.targets.ethos_u.staging import stage_in_sram
 from requant.targets.ethos_u.tiling import tile_heads, tile_tokens
 from requant.targets.ethos_u.vela_faults import avoid_faults, isolate
@@ -23,6 +24,8 @@ class Schedule:
     head_bytes: int | None = None
     # The SRAM into which large layers' inputs are staged, where working memory is DRAM.
     staging_bytes: int | None = None
+    # The bytes of a plane that are moved together, where convolutions stand in for transposes of few channels.
+    run_bytes: int | None = None
     # Operators that Vela miscompiled, and that are now kept from fusing with anything.
     isolated: tuple[str, ...] = ()
 
@@ -40,4 +43,6 @@ def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, tra
     integer = to_tosa(laid_out, chip, trace, schedule.columns)
     if schedule.staging_bytes:
         integer = trace.run(stage_in_sram, integer, chip, schedule.staging_bytes)
+    if schedule.run_bytes:
+        integer = trace.run(speed_up_edges, integer, chip, schedule.run_bytes, schedule.staging_bytes)
     return trace.run(avoid_faults, trace.run(isolate, integer, chip, schedule.isolated), chip)

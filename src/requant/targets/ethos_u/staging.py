@@ -18,6 +18,8 @@ from itertools import pairwise
 
 from requant.ir import Graph, Input, Node
 from requant.ir.types import with_size
+from requant.targets.ethos_u.edges import way_in
+from requant.targets.ethos_u.planes import BURST_RUN, Planes, unshaped
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I32, I48
@@ -108,8 +110,10 @@ def _fitting(graph: Graph, node: Node, cache: int) -> _Cut | None:
     copied = size > _KEPT * cache or _is_input(x) or isinstance(x.op, tosa.Slice) or lasting
 
     bands = math.ceil(size / (_BAND * cache))
-    if _is_input(x) and size + node.type.size > 3 * cache / 4:
-        bands = max(bands, 2)  # Or Vela cascades the layer with the next, in buffers that crowd out the copy.
+    arrives = _is_input(x) or (way_in(x) and x.shape[3] < _BRICK)
+    if arrives and size + node.type.size > 3 * cache / 4:
+        # Or Vela cascades the layer with the next, in buffers that crowd out the copy.
+        bands, copied = max(bands, 2), True
     room = _BUFFER * (cache - size / bands)
     share = outputs if weight.type.size <= 2 * room else int(room * outputs / weight.type.size) // _BRICK * _BRICK
     if share >= (min(_BLOCK, outputs) if x.dtype is I8 else outputs):
@@ -146,15 +150,23 @@ def _convolutions(emit: Emitter, node: Node, cut: _Cut, x: Node, weight: Node, b
 
 
 def _copy(emit: Emitter, x: Node, axis: int, start: int, stop: int) -> Node:
-    """Rows of x, by an operator that Vela does not remove. An input is read as bricks, which makes long bursts."""
+    """Rows of x, by an operator that Vela does not remove. An input is read as bricks, which makes long bursts.
+
+    Planes become pixels on their way.
+    """
     shape, row = with_size(x.shape, axis, stop - start), x.type.size // x.shape[axis]
+    planes = Planes.of(unshaped(x), emit.chip)
+    if planes and axis == 1 and x.shape[0] == 1 and row % planes.channels == 0:
+        pixels = row // planes.channels
+        if band := planes.as_pixels(emit, BURST_RUN, start * pixels, stop * pixels):
+            return emit.reshape(band, shape)
     if _is_input(x) and row % _BRICK == 0 and math.prod(x.shape[:axis]) == 1:
         x, axis = emit.reshape(x, (1, x.shape[axis], row // _BRICK, _BRICK)), 1
     return emit.reshape(emit.copied(emit.slice(x, axis, start, stop)), shape)
 
 
 def _is_input(x: Node) -> bool:
-    return isinstance((x.inputs[0] if isinstance(x.op, tosa.Reshape) else x).op, Input)
+    return isinstance(unshaped(x).op, Input)
 
 
 def _follows(graph: Graph, node: Node, cut: _Cut) -> bool:

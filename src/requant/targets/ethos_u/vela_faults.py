@@ -6,7 +6,7 @@ docs/targets/ethos-u.md lists the faults. Each remedy costs cycles only where it
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import replace
 from itertools import groupby
 
@@ -15,7 +15,7 @@ from requant.ir.graph import owner
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import MAX_DILATION, MAX_STRIDE, Chip
 from requant.targets.tosa.dialect import I32, I48
-from requant.targets.tosa.lower.emitter import Emitter
+from requant.targets.tosa.lower.emitter import Emitter, Rule, rewritten
 
 _RANK = 4
 _ELEMENTWISE = tosa.Rescale | tosa.Clamp | tosa.Table | tosa.Unary | tosa.Binary | tosa.Mul
@@ -23,13 +23,10 @@ _LONGEST_CHAIN = 4  # Operations.
 _TABLES_SHARE_MEMORY = 64  # With no more MACs than this, the accumulators' memory holds the tables too.
 
 
-Remedy = Callable[[Emitter, Node], Node | None]
-
-
 def avoid_faults(graph: Graph, chip: Chip) -> Graph:
     """Each remedy sees what the ones before it made."""
     for remedy in _REMEDIES:
-        graph = _rewritten(graph, chip, remedy)
+        graph = rewritten(graph, chip, remedy)
     return _unshare_widenings(graph) if chip.u55_backend else graph
 
 
@@ -53,19 +50,7 @@ def isolate(graph: Graph, chip: Chip, names: Container[str]) -> Graph:
         result = emit.add(node.op, *operands)
         return emit.copied(result) if (moves or node.name in names) and result.dtype is not I48 else result
 
-    return _rewritten(graph, chip, remedy) if names else graph
-
-
-def _rewritten(graph: Graph, chip: Chip, remedy: Remedy) -> Graph:
-    emit = Emitter(chip)
-    if not any(remedy(emit, node) for node in graph.operations):
-        return graph
-    emit = Emitter(chip)
-
-    def visit(node: Node, operands: list[Node]) -> Node:
-        return (operands and remedy(emit, replace(node, inputs=tuple(operands)))) or emit.copy(node, operands)
-
-    return emit.transform(graph, visit)
+    return rewritten(graph, chip, remedy) if names else graph
 
 
 def _is_slice(x: Node) -> bool:
@@ -266,7 +251,7 @@ def _table_after_transpose(emit: Emitter, node: Node) -> Node | None:
     return _with_first(emit, node, emit.copied(node.inputs[0])) if transposed else None
 
 
-_REMEDIES: tuple[Remedy, ...] = (
+_REMEDIES: tuple[Rule, ...] = (
     _dilation_into_padding,
     _split_window_on_a_slice,
     _minimum,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from requant.ir import Builder, DType, Node, Op, Stage
+from requant.ir import Builder, DType, Graph, Node, Op, Stage
 from requant.ir.types import with_size
 from requant.numerics.encoding import Encoding
 from requant.numerics.fixed_point import multiplier_and_shift
@@ -203,6 +204,22 @@ class Emitter(Builder):
         """As a concatenation: Vela folds a PAD of code 0 into the next layer, as if that were its zero point."""
         sides = [self.constant(np.full(with_size(x.shape, axis, n), code), dtype=x.dtype) for n in (before, after)]
         return self.concat([part for part in (sides[0], x, sides[1]) if part.shape[axis]], axis)
+
+
+# It sees a node of TOSA whose operands are already rewritten, and returns one with the same integers, or None to pass.
+Rule = Callable[[Emitter, Node], Node | None]
+
+
+def rewritten(graph: Graph, chip: Chip, rule: Rule) -> Graph:
+    emit = Emitter(chip)
+    if not any(rule(emit, node) for node in graph.operations):
+        return graph
+    emit = Emitter(chip)
+
+    def visit(node: Node, operands: list[Node]) -> Node:
+        return (operands and rule(emit, replace(node, inputs=tuple(operands)))) or emit.copy(node, operands)
+
+    return emit.transform(graph, visit)
 
 
 # (emitter, node of the quantized graph, its operator, its lowered operands...) -> its codes, in the node's shape.
