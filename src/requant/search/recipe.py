@@ -81,7 +81,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
         modules = sorted({path for node in graph.nodes for path in names_of(node.source.module)})
         for name in (*self.precisions, *(self.balanced_wide or ())):
             module = re.sub(r":\w+(#\d+)?$", "", name)
-            if module not in ("", EVERYTHING, *modules):
+            if {name, module}.isdisjoint(("", EVERYTHING, *modules)):  # A file's node may end in ":0" itself.
                 nearest = ", ".join(map(repr, get_close_matches(module, modules, 3, 0.0)))
                 raise Error(
                     f"The recipe names the module {module!r}, which this model does not run: it is mistyped, or for "
