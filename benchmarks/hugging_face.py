@@ -37,10 +37,15 @@ def text_to_text(repo, data):
 
 
 def pictures(repo, data):
-
     paths = sorted((data / "imagenet" / "calibration").glob("*.jpg"))[:SAMPLES]
     pixels = (torch.from_numpy(np.array(Image.open(path))).permute(2, 0, 1)[None] / 255 for path in paths)
     return [{"pixel_values": (x.contiguous() - 0.45) / 0.225} for x in pixels]
+
+
+def larger_pictures(repo, data):
+    return [
+        {"pixel_values": functional.interpolate(x["pixel_values"], 320, mode="bilinear")} for x in pictures(repo, data)
+    ]
 
 
 def speech(repo, data):
@@ -72,6 +77,7 @@ MODELS = {
     "distilgpt2": ("distilbert/distilgpt2", "AutoModel", lambda *source: text(*source, use_cache=False)),
     "t5": ("google-t5/t5-small", "AutoModel", text_to_text),
     "dinov2": ("facebook/dinov2-small", "AutoModel", pictures),
+    "detr": ("facebook/detr-resnet-50", "AutoModelForObjectDetection", larger_pictures),  # It needs timm.
     "wav2vec2": ("facebook/wav2vec2-base-960h", "AutoModelForCTC", speech),
     "whisper": ("openai/whisper-tiny", "AutoModel", speech_to_text),
 }

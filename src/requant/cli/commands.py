@@ -28,7 +28,7 @@ engine_option = flag(
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="requant")
 def main() -> None:
-    """Compile a PyTorch model to an integer program for an edge NPU."""
+    """Compile a PyTorch, ONNX or TFLite model to an integer program for an edge NPU."""
 
 
 main.command_class = Command
@@ -48,8 +48,8 @@ main.command_class = Command
 def compile_model(**arguments: Any) -> Result:
     """Compile a model, save it, and print the report.
 
-    MODEL is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder. A .pt2 file can run
-    code, as a Python file does: give only one that you trust.
+    MODEL is a .pt2, .onnx or .tflite file, file.py:name, package.module:name, or a Hugging Face id or folder.
+    A .pt2 file can run code, as a Python file does: give only one that you trust.
     """
     from requant.cli.compile import compile_and_save
 

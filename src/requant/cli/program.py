@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from requant.data.nesting import fill
 from requant.errors import DataError
 from requant.manifest import Fixed, Manifest, Tensor, ports_of
 from requant.numerics.encoding import Array
-from requant.runtime.convert import array_of, from_file
+from requant.runtime.convert import array_of, from_file, model_encoding, to_model
+from requant.runtime.folder import RECIPE
 
 
 @dataclass
@@ -36,10 +38,11 @@ class Stepper:
         self._start()
 
     def _start(self) -> None:
+        passed = [state for state in self.manifest.state if state.kind == "argument"]
+        entries = {entry.label: entry for entry in self.manifest.tensors}
         self._state = {
-            state.input: state.start() if self.raw else from_file(state, state.start()[None])[0]
-            for state in self.manifest.state
-            if state.kind == "argument"
+            x.input: x.start() if self.raw else to_model(entries[x.input], from_file(x, x.start()[None])[0])
+            for x in passed
         }
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
@@ -85,6 +88,11 @@ class Program:
             self.manifest, lambda named: compiled.run(**named, raw=raw, engine=engine), compiled.reset, raw
         )
 
+    @property
+    def cut_at(self) -> list[str]:
+        """Where the model's file was cut."""
+        return list(json.loads(self._files.get(RECIPE, b"{}")).get("options", {}).get("cut_at", ()))
+
     def saturation(self) -> tuple[dict[str, Any], list[tuple[str, str]]]:
         """How many of each input's values lay outside its calibrated range so far: as data, and as one row."""
         counts = self._compiled.saturation
@@ -107,6 +115,8 @@ class Program:
         dtypes = {entry.label: entry.dtype if self.raw else entry.model_dtype for entry in tensors}
         static = all(isinstance(size, int) for shape in shapes.values() for size in shape)
         slots = {name: slot_of(map(int, shape), dtypes[name]) for name, shape in shapes.items()} if static else {}
+        for entry in tensors if static and not self.raw else ():
+            slots[entry.label] = replace(slots[entry.label], encoding=model_encoding(entry))
 
         def try_call(arrays: Mapping[str, Array]) -> None:
             """Free axes take their sizes from the data."""

@@ -18,10 +18,13 @@ from requant.cli.program import Program, Stepper
 from requant.data.files.classes import class_indices
 from requant.data.files.reading import first_line
 from requant.errors import DataError
+from requant.frontends.file import ModelFile, capture_file
+from requant.frontends.file_example import file_example
 from requant.manifest import Fixed, Manifest, pieces_of
 from requant.numerics.encoding import Array
 from requant.progress import bar
 from requant.recover.tally import Tallies
+from requant.runtime.convert import from_model
 
 
 def score_program(
@@ -37,8 +40,11 @@ def score_program(
     program = Program(folder, engine)
     manifest, reference, hub_model = program.manifest, None, None
     if model:
-        loaded, from_hub = load_model(model, weights)
-        reference = _float_model(loaded, manifest)
+        loaded, from_hub = load_model(model, weights, program.cut_at)
+        if isinstance(loaded, nn.Module | ExportedProgram):
+            reference = _float_model(loaded, manifest)
+        else:
+            reference = _file_runtime(loaded, manifest)
         if from_hub:
             hub_model, classes = model, classes or _class_names(loaded)
     elif weights:
@@ -64,7 +70,7 @@ def score_program(
         signals = [x for name, x in batch.arrays.items() if x.dtype.kind == "f" and name not in carried]
         signals = [x[: batch.rows] if manifest.batch else x for x in signals]
         for entry in entries if reference else ():
-            actual, expected = (outputs[entry.label] for outputs in results.values())
+            actual, expected = (from_model(entry, outputs[entry.label]) for outputs in results.values())
             if actual.shape != expected.shape:
                 raise DataError(
                     f"{model} returns {list(expected.shape)}, and the program {list(actual.shape)}. Check --model."
@@ -117,6 +123,21 @@ def _accuracy(
 def _class_names(model: Any) -> list[str]:
     names = [name for _, name in sorted((getattr(model.config, "id2label", None) or {}).items())]
     return [] if names[:1] == ["LABEL_0"] else names  # Those are placeholders.
+
+
+def _file_runtime(file: ModelFile, manifest: Manifest) -> Stepper:
+    if list(manifest.nesting.arguments) != [port.name for port in file.inputs]:
+        names = ", ".join(port.name for port in file.inputs)
+        raise DataError(f"{file.path} takes ({names}), and the program {manifest.nesting}. Check --model.")
+    sample = [x.value if isinstance(x, Fixed) else np.zeros(x.shape, x.model_dtype) for x in manifest.inputs]
+    captured = capture_file(file, file_example(file, sample), {})
+    runtime = captured.reference()
+
+    def reset() -> None:
+        nonlocal runtime
+        runtime = captured.reference()
+
+    return Stepper(manifest, lambda named: runtime(**named), reset)
 
 
 def _float_model(model: nn.Module | ExportedProgram, manifest: Manifest) -> Stepper:

@@ -17,17 +17,18 @@ def array_of(tensor: torch.Tensor) -> Array:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
+def model_encoding(leaf: Leaf) -> Encoding | None:
+    """Where the model's own tensor holds codes."""
+    return None if leaf.model_scale is None else _encoding(leaf.model_dtype, leaf.model_scale, leaf.model_zero_point)
+
+
 def from_model(leaf: Leaf, values: Array) -> Array:
     """The real numbers that the model's own codes stand for. Its other tensors stay as they are."""
-    if leaf.model_scale is None:
-        return values
-    return _encoding(leaf.model_dtype, leaf.model_scale, leaf.model_zero_point).dequantize(values)
+    return encoding.dequantize(values) if (encoding := model_encoding(leaf)) else values
 
 
 def to_model(leaf: Leaf, values: Array) -> Array:
-    if leaf.model_scale is None:
-        return values
-    return _encoding(leaf.model_dtype, leaf.model_scale, leaf.model_zero_point).quantize(values)
+    return encoding.quantize(values) if (encoding := model_encoding(leaf)) else values
 
 
 def to_file(port: Port, values: Array) -> Array:
