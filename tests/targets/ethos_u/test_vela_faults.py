@@ -146,6 +146,12 @@ def test_without_its_remedy_the_check_finds_it_and_builds_again(name, tmp_path, 
     assert_stream_is_right(program, manifest, tmp_path)
 
 
+def test_layers_that_differ_only_in_their_biases_keep_them():
+    model = module(lambda self, x: torch.cat((x + self.cells, x + self.cells.flip(0)), 1), cells=torch.arange(8.0))
+    program = requant.compile(model, draws(8, 1, 5, 8), U55, precision="a8w8", effort="fast")
+    assert not program.runner.manifest.tools["stream_check"]["rebuilt"]
+
+
 @pytest.mark.parametrize("options", [{"effort": "fast"}, {}, {"precision": "a16w8", "shards": 2}])
 def test_a_stream_that_stays_wrong_is_refused_with_its_module(options, monkeypatch):
     real = stream_repair.check_stream

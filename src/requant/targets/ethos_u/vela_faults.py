@@ -12,6 +12,7 @@ from itertools import groupby
 
 from requant.ir import Graph, Node
 from requant.ir.graph import owner
+from requant.targets.ethos_u.shared_weights import keep_biases_apart
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import MAX_DILATION, MAX_STRIDE, Chip
 from requant.targets.tosa.dialect import I32, I48
@@ -27,6 +28,7 @@ def avoid_faults(graph: Graph, chip: Chip) -> Graph:
     """Each remedy sees what the ones before it made."""
     for remedy in _REMEDIES:
         graph = rewritten(graph, chip, remedy)
+    graph = keep_biases_apart(graph)
     return _unshare_widenings(graph) if chip.u55_backend else graph
 
 
