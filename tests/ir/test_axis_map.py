@@ -63,6 +63,7 @@ CASES = [
     (ops.FloorDiv(), INTEGERS, Type((1, 1, 1, 1), DType.INT64)),
     (ops.Compare("gt"), ROW, X),
     (ops.Not(), MASK),
+    (ops.ToInteger("floor"), X),
     (ops.Where(), MASK, ROW, X),
     (ops.Permute((2, 0, 3, 1)), X),
     (ops.Pad(((0, 0), (1, 0), (0, 0), (0, 2)), 1.0), X),

@@ -37,4 +37,5 @@ from requant.ops.movement import (
 from requant.ops.normalize import AlongAxis, LogSoftmax, Normalize, Softmax
 from requant.ops.pointwise import Pointwise, Table
 from requant.ops.reduce import Amax, Amin, Argmax, CumSum, L2Norm, Mean, Reduce, Sum
+from requant.ops.rounding import ToInteger
 from requant.ops.spatial import AvgPool, MaxPool, Resize, Spatial, Window

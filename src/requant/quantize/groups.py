@@ -91,7 +91,8 @@ def form_groups(
     selectors = [node for node in groups if node.op.role is Role.SELECTS or isinstance(node.op, Pin)]
     for node in sorted(selectors, key=lambda node: not passes_through(node)):
         for operand, reads in Counter(operand for _, operand in activations(node) if operand in groups).items():
-            if compatible(groups[operand], groups[node]) and (passes_through(node) or harmless(operand, node, reads)):
+            needed = passes_through(node) or operand in widths.kept.get(node, ())
+            if compatible(groups[operand], groups[node]) and (needed or harmless(operand, node, reads)):
                 tie(operand, node, reads)
 
     for state in graph.state:

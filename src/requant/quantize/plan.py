@@ -26,6 +26,7 @@ from requant.ops import (
     Scale,
     Softmax,
     Table,
+    ToInteger,
     TopK,
 )
 from requant.ops.boundary import parts_of
@@ -38,7 +39,7 @@ from requant.quantize.widths import FLOAT_BITS, assign_widths
 from requant.simplify.pins import pinned_encodings
 
 # These act on a tensor's largest values, so its range must not clip them.
-_READS_PEAKS = Argmax | Cast | Compare | Join | LogSoftmax | Softmax | TopK
+_READS_PEAKS = Argmax | Cast | Compare | Join | LogSoftmax | Softmax | ToInteger | TopK
 
 
 @dataclass
@@ -139,10 +140,7 @@ def _for_group(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
             if given is not None and given.bits == group.bits and 1 / SATURATED < given.scale * gain < SATURATED:
                 return given.times(gain)
         case [Node(op=Cast())]:
-            # Under a power of two, whole numbers are exact.
-            fitted = _calibrated(plan, group, policy)
-            exact = Encoding.per_tensor(fitted.codes, 2.0 ** math.ceil(math.log2(fitted.scale)), fitted.zero_point)
-            return exact if fitted.scale < 1 else fitted
+            return _for_whole_numbers(_calibrated(plan, group, policy))
         case [Node(op=Gather() | GatherElements(), inputs=(table, _))]:
             # Calibration meets few of an embedding's rows, and all of them must fit.
             return _for_constant(table, group.bits, plan.scheme)
@@ -158,13 +156,21 @@ def _calibrated(plan: Plan, group: Group, policy: RangePolicy) -> Encoding:
         return plan.scheme.activation(group.bits, -1.0, 1.0)
     readers = [reader for node in exits for reader in plan.graph.readers[node]]
     low, high = policy.choose(
-        merge_all(plan.statistics[node] for node in exits),
+        seen := merge_all(plan.statistics[node] for node in exits),
         group.bits,
         keep_peaks=not plan.graph.results.isdisjoint(exits) or any(isinstance(x.op, _READS_PEAKS) for x in readers),
         stream=any(isinstance(node.op, Add) for node in group.members),
         snug=any(isinstance(node.op, Table) for node in (*readers, *group.members)),
     )
-    return plan.scheme.activation(group.bits, low, high)
+    fitted = plan.scheme.activation(group.bits, low, high)
+    # At 8 bits, the policy has found their grid. A mask's 1 is a code already.
+    return _for_whole_numbers(fitted) if seen.whole and group.bits > 8 and max(-seen.low, seen.high) > 1 else fitted
+
+
+def _for_whole_numbers(fitted: Encoding) -> Encoding:
+    """Under a power of two, they are exact."""
+    exact = Encoding.per_tensor(fitted.codes, 2.0 ** math.ceil(math.log2(fitted.scale)), fitted.zero_point)
+    return exact if fitted.scale < 1 else fitted
 
 
 def _at_width(pinned: Encoding, bits: int, scheme: Scheme) -> Encoding:

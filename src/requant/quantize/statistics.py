@@ -46,6 +46,7 @@ class Statistics:
     levels: Array | None = None  # The distinct values, if 8 bits could number them.
     channel_low: Array | None = None
     channel_high: Array | None = None
+    whole: bool = False  # Every element is a whole number.
 
     @property
     def low(self) -> float:
@@ -87,13 +88,14 @@ class Statistics:
         counts = np.bincount(np.right_shift(elements.view(np.uint32), _DROPPED_BITS, dtype=np.intp))
         bins = np.flatnonzero(counts)
         levels = _few(np.unique(elements)) if len(bins) <= _MOST_LEVELS else None
-        channels: tuple[Array, ...] = ()
+        channels: tuple[Array | None, Array | None] = None, None
         if axis is not None:
             several = isinstance(axis, tuple)
             others = [other for other in range(tensor.ndim + 1) if other not in np.atleast_1d(axis)]
-            ends = (end(tensor[..., None], others, several).cpu().numpy() for end in (torch.amin, torch.amax))
-            channels = tuple(end[..., 0] if several else end for end in ends)
-        return cls((low,), (high,), bins.astype(np.uint16), counts[bins], levels, *channels)
+            lows, highs = (end(tensor[..., None], others, several).cpu().numpy() for end in (torch.amin, torch.amax))
+            channels = (lows[..., 0], highs[..., 0]) if several else (lows, highs)
+        whole = low.is_integer() and high.is_integer() and bool((elements == np.rint(elements)).all())
+        return cls((low,), (high,), bins.astype(np.uint16), counts[bins], levels, *channels, whole)
 
     def merge(self, other: Statistics) -> Statistics:
         counts = np.zeros(_BINS, np.int64)
@@ -108,6 +110,7 @@ class Statistics:
             None if self.levels is None or other.levels is None else _few(np.union1d(self.levels, other.levels)),
             _merged(np.minimum, self.channel_low, other.channel_low),
             _merged(np.maximum, self.channel_high, other.channel_high),
+            self.whole and other.whole,
         )
 
 

@@ -13,6 +13,7 @@ from requant.ir import Graph, Node, Role
 from requant.ops import Join, Pin
 from requant.ops.boundary import parts_of
 from requant.precision import Precision
+from requant.quantize.compared import compared_with_itself
 from requant.quantize.scheme import Scheme
 
 # As a width, a float is wider than any integer.
@@ -23,6 +24,7 @@ FLOAT_BITS = 32
 class Widths:
     of_result: Mapping[Node, int]  # For every real node but the constants.
     of_operand: Mapping[tuple[Node, int], int]  # For every real operand but weights, biases and a Join's.
+    kept: Mapping[Node, list[Node]]  # The operands whose very codes a node must get.
 
 
 def assign_widths(
@@ -54,12 +56,18 @@ def assign_widths(
 
     of_result: dict[Node, int] = {}
     of_operand: dict[tuple[Node, int], int] = {}
+    kept = compared_with_itself(graph)
     for node in graph.nodes:
+        # Selections that are compared with their source keep its width, and so does the comparison.
+        widths = {of_result[operand] for operand in kept.get(node, ())}
+        same = widths.pop() if len(widths) == 1 and own(node) != FLOAT_BITS not in widths else None
         if node.is_real and not node.is_constant and not isinstance(node.op, Join):
             wish = wished_bits(own(node), wanted[node], node in given_back)
             given = [of_result[operand] for _, operand in activations(node) if not operand.is_constant]
             if isinstance(node.op, Pin) or (node.inputs and own(node) == FLOAT_BITS):
                 of_result[node] = own(node)
+            elif same:
+                of_result[node] = same
             elif selects(node) and given:
                 of_result[node] = max(given) if node in given_back else min(wish, max(given))
             elif not node.inputs and wish == FLOAT_BITS and node not in kept_float:
@@ -69,8 +77,8 @@ def assign_widths(
             else:
                 of_result[node] = made_bits(scheme, node, own(node), wish)
         for index, _ in activations(node):
-            of_operand[node, index] = of_result[node] if selects(node) else demand(node, index)
-    return Widths(of_result, of_operand)
+            of_operand[node, index] = of_result[node] if selects(node) else same or demand(node, index)
+    return Widths(of_result, of_operand, kept)
 
 
 def read_bits(scheme: Scheme, node: Node, index: int, own: int) -> int:

@@ -12,6 +12,7 @@ from requant.simplify.padding import fold_padding, merge_pads
 from requant.simplify.prune import prune_channels
 from requant.simplify.tables import fuse_tables
 from requant.simplify.unread import drop_unread_rows
+from requant.simplify.whole_numbers import compute_in_integers
 
 _CANONICAL = (
     *arithmetic.RULES,
@@ -27,7 +28,7 @@ _CANONICAL = (
 
 def simplify(graph: Graph) -> Graph:
     """Apply every rewrite that suits all targets, until none applies."""
-    graph = cancel_permutes(rewrite_to_fixed_point(graph, *_CANONICAL))
+    graph = compute_in_integers(cancel_permutes(rewrite_to_fixed_point(graph, *_CANONICAL)))
     while True:
         # Norms and masks come first: they are found by their form, which folding would blur.
         graph = rewrite_to_fixed_point(graph, *_CANONICAL)

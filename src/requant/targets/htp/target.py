@@ -17,7 +17,7 @@ from requant.precision import Precision
 from requant.quantize.scheme import Scheme
 from requant.targets.base import Built, CheckEngine, Cost, DecoderSupport, Engine, Target
 from requant.targets.expansions import expand_for_npu, why_not_expanded
-from requant.targets.htp import lower, qnn  # noqa: F401
+from requant.targets.htp import lower, qnn, rounding  # noqa: F401
 from requant.targets.htp.chips import CHIPS, WIDE_PRODUCTS, Chip
 from requant.targets.htp.legalize import HTP_RULES
 from requant.targets.htp.ranks import highest_rank

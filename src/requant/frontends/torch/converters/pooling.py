@@ -15,6 +15,7 @@ from requant.frontends.movement import take
 from requant.frontends.pool_indices import bin_indices, max_pool_indices
 from requant.frontends.products import along
 from requant.frontends.resampling import resized
+from requant.frontends.sampling import Mode, Padding, grid_sample
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.convolution import sweeps
 from requant.frontends.value import Value, concat, fixed_amount
@@ -140,3 +141,14 @@ def resize(call: Call, x: Value, _: Any, *arguments: Any) -> Value:
         targets.append(count)
 
     return resized(x, targets, "nearest" if nearest else "bilinear", any(corners))
+
+
+_MODES: tuple[Mode, ...] = "linear", "nearest", "cubic"
+_PADDINGS: tuple[Padding, ...] = "zeros", "border", "reflection"
+
+
+@converts("grid_sampler grid_sampler_2d grid_sampler_3d")
+def sample_grid(call: Call, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Any:
+    if not all(isinstance(size, int) for size in x.shape[2:]):
+        return NotImplemented
+    return grid_sample(x, grid, _MODES[mode], _PADDINGS[padding], align_corners)

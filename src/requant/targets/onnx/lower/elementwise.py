@@ -78,6 +78,12 @@ def _scale(w: Writer, node: Node, op: ops.Scale) -> QTensor:
     return with_constant(w, "Add", x, op.offset, result)
 
 
+@Writer.lowers(ops.ToInteger)
+def _to_integer(w: Writer, node: Node, op: ops.ToInteger) -> QTensor:
+    x = w.apply("Clip", w[node.inputs[0]], -float(op.largest), float(op.largest))
+    return w.cast(x if op.rounding == "trunc" else w.apply(op.rounding.title(), x), DType.INT64)
+
+
 @Writer.lowers(ops.Cast)
 def _cast(w: Writer, node: Node, op: ops.Cast) -> QTensor:
     return w.quantize(w.cast(w[node.inputs[0]], op.dtype), node.type.encoding)

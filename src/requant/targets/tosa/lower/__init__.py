@@ -7,7 +7,17 @@ import numpy as np
 from requant.ir import DType, Graph, Input, Node, Role, Type
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I32
-from requant.targets.tosa.lower import arithmetic, convolution, logic, movement, normalize, reduce, softmax, table  # noqa: F401
+from requant.targets.tosa.lower import (  # noqa: F401
+    arithmetic,
+    convolution,
+    logic,
+    movement,
+    normalize,
+    reduce,
+    rounding,
+    softmax,
+    table,
+)
 from requant.targets.tosa.lower.emitter import LOWERINGS, Emitter
 
 
