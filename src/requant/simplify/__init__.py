@@ -6,6 +6,7 @@ from requant.ir import Graph, rewrite_to_fixed_point
 from requant.simplify import activations, arithmetic, broadcast, concats, logic, norms
 from requant.simplify.affine import fold_into_producer, fold_into_readers, fold_signs
 from requant.simplify.fused import fold_into_slices
+from requant.simplify.infinities import lift_infinities
 from requant.simplify.layout import cancel_permutes
 from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
 from requant.simplify.padding import fold_padding, merge_pads
@@ -33,6 +34,8 @@ def simplify(graph: Graph) -> Graph:
         # Norms and masks come first: they are found by their form, which folding would blur.
         graph = rewrite_to_fixed_point(graph, *_CANONICAL)
         previous, graph = graph, logic.drop_guards(split_masks(graph), mask_input_candidates(graph))
+        if graph is previous:
+            graph = lift_infinities(graph)
         if graph is previous:
             graph = rewrite_to_fixed_point(graph, fold_into_producer, fold_signs)
             graph = fold_into_readers(fold_into_slices(graph))
