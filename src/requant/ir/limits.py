@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -58,6 +59,8 @@ def check_call(model: nn.Module, args: Any, kwargs: Any) -> None:
 
     tally = _Tally([*model.parameters(), *model.buffers()])
     tally.check_sizes("An input", (args, kwargs))
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # It prints a traceback for a call that fails.
+    disabled, log.disabled = log.disabled, True
     try:
         # Told that it is traced, a model keeps these tensors out of its caches.
         with (
@@ -72,6 +75,8 @@ def check_call(model: nn.Module, args: Any, kwargs: Any) -> None:
         raise
     except Exception:  # Whatever else fails here, export reports.
         return
+    finally:
+        log.disabled = disabled
 
 
 def check_program(program: ExportedProgram) -> None:

@@ -1,4 +1,9 @@
-"""A Scatter on a chip that writes only at fixed places: each place finds the updates whose index names it."""
+"""A Scatter on a chip that writes only at fixed places: each place finds the updates whose index names it.
+
+The tensor is seen as [groups, width, places], the updates as [groups, updates, width], and the hits between them as
+[groups, updates, places]. A group has indices of its own, which its whole width shares. Operands keep size 1 wherever
+they repeat.
+"""
 
 from __future__ import annotations
 
@@ -13,113 +18,123 @@ from requant.ir import Builder, DType, Node
 from requant.ir.types import with_size
 
 MOST_PAIRS = 1 << 26  # In one tensor. Each takes a few cycles and bytes.
+_LINK_COST = 16  # Of comparing two indices, in selections of one element.
 
 _JOINS = {"sum": ops.Add(), "prod": ops.Mul(), "amax": ops.Maximum(), "amin": ops.Minimum()}
+_NEUTRAL = {"sum": 0, "prod": 1}
 
 
 def expand_scatter(builder: Builder, node: Node, gathers: bool) -> Node | None:
-    """The work is on [before, places, updates, after], and operands keep size 1 wherever they repeat."""
     if not isinstance(op := node.op, ops.Scatter) or not all(x.type.static for x in node.inputs):
         return None
-    x, indices, updates = (_around(Value(builder, operand), op.axis, node) for operand in node.inputs)
-    (before, places, after), count = x.shape, indices.shape[1]
-    indices = indices.expand(*with_size(indices.shape, 1, count))
-    shared = indices.node.type.size == count  # One index serves a whole slice.
-    looks_up = gathers or (shared and indices.is_constant)
+    x, indices, updates = (Value(builder, operand) for operand in node.inputs)
+    others = [axis for axis in range(x.rank) if axis != op.axis]
+    groups, width = ([axis for axis in others if (indices.shape[axis] == 1) == shared] for shared in (False, True))
+
+    def arranged(y: Value) -> Value:
+        """As [groups, the axis, width]."""
+        whole = [axis for side in (groups, width) if any(y.shape[axis] != 1 for axis in side) for axis in side]
+        y = y.expand(*(x.shape[axis] if axis in whole else size for axis, size in enumerate(y.shape)))
+        sizes = (math.prod(y.shape[axis] for axis in side) for side in (groups, [op.axis], width))
+        return y.permute(*groups, op.axis, *width).reshape(*sizes)
+
+    result = _written(op, arranged(x).transpose(), arranged(indices), arranged(updates), gathers)
+    if result is None:
+        return None
+    order = [*groups, *width, op.axis]
+    return result.reshape(*(x.shape[axis] for axis in order)).permute(*map(order.index, range(x.rank))).node
+
+
+def _written(op: ops.Scatter, x: Value, indices: Value, updates: Value, gathers: bool) -> Value | None:
+    """None if there are too many pairs."""
+    (groups, width, places), count, reduction = x.shape, indices.shape[1], op.reduction
+    looks_up = gathers or (groups == 1 and indices.is_constant)
+    alike = reduction == "replace" and updates.shape[1] == 1
     # Updates that share their index are combined by a product or along links, and not once for each place.
-    multiplies = op.reduction == "sum" and x.is_real and indices.shape[2] == 1
-    links = op.reduction in ("prod", "amax", "amin") and looks_up and shared and count < places * before * after // 4
-    picks = op.reduction == "replace" and (looks_up or updates.shape[1] == 1)
-    pairs = places * indices.node.type.size if multiplies or links or picks else count * node.type.size
-    if max(pairs, count * indices.node.type.size * (links or (op.reduction == "replace" and not picks))) > MOST_PAIRS:
+    multiplies = reduction == "sum" and x.is_real and width > 1
+    worth_links = indices.is_constant or _LINK_COST * (count + places) < width * places
+    links = reduction in ("prod", "amax", "amin") and looks_up and groups == 1 and worth_links
+    picks = links or (reduction == "replace" and looks_up)
+    met = places if alike or multiplies or picks else places * width  # By each index.
+    if links or (reduction == "replace" and not (alike or picks)):
+        met = max(met, count)
+    if groups * count * met > MOST_PAIRS:
         return None
 
-    hits = indices.unsqueeze(1).equals(arange(builder, places).reshape(-1, 1, 1))
-    small_x = unexpanded(x)
-    if not (picks and updates.shape[1] == 1):
-        updates = updates.expand(*with_size(updates.shape, 1, count))
-    if multiplies and shared and after == 1:
-        found = matmul(updates.select(2, 0), hits.reshape(places, count).real().transpose()).unsqueeze(2)
+    hits, start = indices.equals(arange(x.builder, places)), unexpanded(x)
+    updates = updates if alike else updates.expand(*with_size(updates.shape, 1, count))
+    if alike:
+        found = updates.transpose()
     elif multiplies:
-        found = matmul(hits.select(3, 0).real(), updates)
-    elif links or picks:
-        updates = _along_links(op, indices, updates) if links else updates
-        found = updates if updates.shape[1] == 1 else _looked_up(updates, _last(hits))
-    elif op.reduction == "replace":
-        found = _reduced("amax", hits & ~_overwritten(indices).unsqueeze(1), updates)
+        found = matmul(updates.transpose(), hits.real())
+    elif picks:
+        found = _looked_up(_along_links(reduction, indices, updates) if links else updates, _last(hits))
+    elif reduction == "replace":
+        overwritten = _twins(indices, later=False).reduce(ops.Amax, [1]).transpose()
+        found = _reduced("amax", hits & ~overwritten, updates)
     else:
-        found = _reduced(op.reduction, hits, updates)
+        found = _reduced(reduction, hits, updates)
 
-    neutral = op.reduction in ("sum", "prod") and not links  # What `found` holds where nothing is written.
-    start = {"sum": 0, "prod": 1}.get(op.reduction)
-    if neutral and small_x.is_constant and (small_x.tensor == start).all():
-        return found.expand(*x.shape).reshape(*node.shape).node
-    if op.reduction != "replace" and op.include_self:
-        found = combine(_JOINS[op.reduction], small_x, found)
+    neutral = reduction in _NEUTRAL and not links  # That is what `found` holds where nothing is written.
+    if neutral and start.is_constant and (start.tensor == _NEUTRAL[reduction]).all():
+        return found.expand(*x.shape)
+    if reduction != "replace" and op.include_self:
+        found = combine(_JOINS[reduction], start, found)
     if not (neutral and op.include_self):
-        found = hits.reduce(ops.Amax, [2]).select(2, 0).where(found, small_x)
-    return found.expand(*x.shape).reshape(*node.shape).node
+        found = hits.reduce(ops.Amax, [1]).where(found, start)
+    return found.expand(*x.shape)
 
 
-def _around(x: Value, axis: int, node: Node) -> Value:
-    """As [before, the axis, after]. A side stays 1 only if the operand repeats along all of its axes."""
-    sides = slice(0, axis), slice(axis + 1, None)
-    before, after = (x.shape[side] if math.prod(x.shape[side]) == 1 else node.shape[side] for side in sides)
-    return x.expand(*before, x.shape[axis], *after).reshape(math.prod(before), x.shape[axis], math.prod(after))
-
-
-def _slots(hits: Value) -> Value:
-    return arange(hits.builder, hits.shape[2]).unsqueeze(1)
+def _slots(x: Value) -> Value:
+    return arange(x.builder, x.shape[1]).unsqueeze(1)
 
 
 def _last(hits: Value) -> Value:
     """For each place, the last update that hits it, or 0."""
-    return (hits.cast(DType.INT64) * _slots(hits)).reduce(ops.Amax, [2]).select(2, 0)
+    return (hits.cast(DType.INT64) * _slots(hits)).reduce(ops.Amax, [1])
 
 
 def _looked_up(updates: Value, slots: Value) -> Value:
-    if slots.node.type.size == slots.shape[1]:
-        return take(updates, 1, slots.reshape(-1))
-    before, after = (max(updates.shape[side], slots.shape[side]) for side in (0, 2))
-    updates, slots = (x.expand(before, x.shape[1], after) for x in (updates, slots))
-    return updates.apply(ops.GatherElements(1), slots)
+    if slots.shape[0] == 1:
+        return take(updates, 1, slots.reshape(-1)).transpose()
+    rows, slots = (x.expand(slots.shape[0], updates.shape[2], x.shape[2]) for x in (updates.transpose(), slots))
+    return rows.apply(ops.GatherElements(2), slots)
 
 
 def _twins(indices: Value, *, later: bool) -> Value:
-    """For each update, the later or the earlier ones that have its index."""
-    same = indices.unsqueeze(2).equals(indices.unsqueeze(1))
-    own, other = _slots(same).unsqueeze(1), _slots(same)
-    return same & (other > own if later else other < own)
+    """Whether the update on the last axis has the same index as that on axis 1, and comes later or earlier."""
+    own, other = _slots(indices), _slots(indices).reshape(-1)
+    return indices.equals(indices.transpose()) & (other > own if later else other < own)
 
 
-def _overwritten(indices: Value) -> Value:
-    return _twins(indices, later=True).reduce(ops.Amax, [2]).select(2, 0)
-
-
-def _along_links(op: ops.Scatter, indices: Value, updates: Value) -> Value:
+def _along_links(reduction: str, indices: Value, updates: Value) -> Value:
     """Each update, joined with all the earlier ones of its index.
 
     It starts with a link to the one before it, and each step doubles the links' reach. The first of an index links to
     itself, or for a product to an added slice of ones, so that further steps change nothing.
     """
-    count, twins = indices.shape[1], _twins(indices, later=False)
-    ends = count if op.reduction == "prod" else arange(indices.builder, count)
-    links = twins.reduce(ops.Amax, [2]).reshape(-1).where(_last(twins).reshape(-1), ends)
-    if op.reduction == "prod":
+    count, twins = indices.shape[1], _twins(indices, later=True)
+    ends = count if reduction == "prod" else arange(indices.builder, count)
+    links = twins.reduce(ops.Amax, [1]).reshape(-1).where(_last(twins).reshape(-1), ends)
+    if reduction == "prod":
         links, updates = concat([links, links.lift(count).reshape(1)], 0), updates.pad({1: (0, 1)}, 1)
     longest = int(indices.tensor.flatten().bincount().max()) if indices.is_constant else count
     for _ in range((longest - 1).bit_length()):
-        updates, links = combine(_JOINS[op.reduction], updates, take(updates, 1, links)), take(links, 0, links)
+        updates, links = combine(_JOINS[reduction], updates, take(updates, 1, links)), take(links, 0, links)
     return updates
 
 
 def _reduced(reduction: str, hits: Value, updates: Value) -> Value:
     """The updates that hit each place, reduced. Where none does, a sum is 0 and a product 1."""
-    updates = updates.unsqueeze(1)
-    if reduction == "sum":
-        return hits.where(updates, 0, updates.dtype).reduce(ops.Sum, [2]).select(2, 0)
-    if reduction == "prod":
-        return product(hits.where(updates, 1, updates.dtype), [2]).select(2, 0)
-    # The others get the opposite extreme, and not an infinity, which no encoding holds.
     kind, opposite = (ops.Amax, ops.Amin) if reduction == "amax" else (ops.Amin, ops.Amax)
-    return hits.where(updates, updates.reduce(opposite, [2])).reduce(kind, [2]).select(2, 0)
+    if reduction not in _NEUTRAL:
+        # One bound lets an update pass, and the other makes it lose. They are no infinities, which no encoding holds.
+        hits = hits.where(*(updates.reduce(end, [1]).reduce(end, [0, 2]) for end in (kind, opposite)))
+    if wide := updates.shape[2] > 1:
+        hits, updates = hits.unsqueeze(2), updates.unsqueeze(3)
+    if reduction in _NEUTRAL:
+        chosen = hits.where(updates, _NEUTRAL[reduction], updates.dtype)
+        found = chosen.reduce(ops.Sum, [1]) if reduction == "sum" else product(chosen, [1])
+    else:
+        found = combine(ops.Minimum() if reduction == "amax" else ops.Maximum(), updates, hits).reduce(kind, [1])
+    return found.select(1, 0) if wide else found

@@ -21,6 +21,7 @@ from requant.targets.tosa.dialect import I16, I32, I48
 
 _NATIVE_RANK = 4
 _SHALLOW = 8  # With fewer channels, a copy takes as long as with this many.
+_MOST_TILES = 1024  # Each is an operation in the command stream.
 _LONGEST_LIST = 64  # TOSA's level 8K.
 
 
@@ -115,8 +116,19 @@ class Emitter(Builder):
 
     def extreme(self, name: tosa.BinaryName, a: Node, b: Node) -> Node:
         """MAXIMUM or MINIMUM of one type. TOSA has them for int32 alone, and Vela fuses the widening away."""
+        a, b = self._repeated(a, b), self._repeated(b, a)
         result = self.binary(name, self.widen(a), self.widen(b))
         return result if a.dtype is I32 else self.rescale(result, 1, a.dtype, bound=2**15)
+
+    def _repeated(self, x: Node, other: Node) -> Node:
+        """Ethos-U55 broadcasts one operand. Vela repeats the other at 8 cycles an element, and TILE takes about 2."""
+        counts = tuple(wanted if size == 1 else 1 for size, wanted in zip(x.shape, other.shape, strict=True))
+        worth = 1 < math.prod(counts) == max(counts) <= _MOST_TILES and other.shape[-1] == 1 < x.shape[-1]
+        if not (self.chip.u55_backend and worth) or x.is_constant:
+            return x
+        axis = counts.index(max(counts))
+        tiled = self.add(tosa.Tile((1, counts[axis], 1)), self.around(x, axis))
+        return self.reshape(tiled, with_size(x.shape, axis, counts[axis]))
 
     def leading_zeros(self, x: Node) -> Node:
         return self.add(tosa.Unary("CLZ"), x)
