@@ -9,6 +9,8 @@ from requant.options import Options
 
 AUTO_DB = 25.0  # What "auto" aims for when the user gave no budget.
 POOR_DB = 20.0  # Under this, a precision that the user chose gets a warning.
+# The same for a quantized file. It leaves nothing to choose, and LiteRT's own kernels can lie 23 dB apart on one.
+QUANTIZED_FILE_DB = 12.0
 
 # For what a pooled SQNR hides (recover/breakdown.py). Under this it warns, and a search aims a little higher.
 _FLOOR_DB, _FLOOR_ROOM_DB = 15.0, 3.0

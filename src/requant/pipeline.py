@@ -43,10 +43,9 @@ _LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one 
 
 
 def compile_model(request: Request) -> Compiled:
-    target, options, trace = request.target, request.options, request.trace
-
     # Capture the model, and refuse what can be refused before the long work.
     model, splits = request.capture()
+    target, options, trace = request.target, request.options_for(model), request.trace
     check_model(model.graph, options)
 
     # Rewrite the float graph into one that the target takes, and calibrate it.

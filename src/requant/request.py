@@ -76,8 +76,19 @@ class Request:
             feeder.check(evaluating)
             unseen = feeder.dataset(evaluating)
         notes = (*call.notes, *captured.notes, *remarks)
-        model = Model(captured.graph, feeder, captured.reference, notes, captured.reference_name)
+        model = Model(
+            captured.graph, feeder, captured.reference, notes, captured.reference_name, captured.channels_last
+        )
         return model, Splits.of(model.graph, samples, unseen, self.options)
+
+    def options_for(self, model: Model) -> Options:
+        """What is NHWC in the model itself is not transposed again."""
+        asked, tensors = self.options.channels_last, {**model.graph.inputs, **model.graph.outputs}
+        if not (asked and model.channels_last):
+            return self.options
+        names = [name for name, node in tensors.items() if node.rank == 4] if asked is True else asked
+        left = tuple(name for name in names if name not in model.channels_last)
+        return self.options.model_copy(update={"channels_last": left})
 
     def _captured(
         self, model: nn.Module | ExportedProgram | ModelFile, sample: Any

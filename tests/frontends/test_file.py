@@ -11,8 +11,11 @@ import requant
 from requant import ops
 from requant.frontends.file import Port, Translation, at_node
 from requant.frontends.file_example import file_example
+from requant.frontends.file_layout import channels_last_tensors
+from requant.frontends.torch import capture
 from requant.frontends.value import Value
 from requant.numerics.encoding import Codes, Encoding
+from tests.support.small_models import module
 
 WEIGHT = np.random.default_rng(0).integers(-127, 128, (5, 8))
 NAME_IN, NAME_OUT = "serving/in put:0", "out */ é:0"
@@ -85,3 +88,14 @@ def test_real_numbers_for_an_integer_input_are_refused_with_its_scale():
 def test_cut_at_is_refused_for_pytorch():
     with pytest.raises(requant.Error, match="cut_at is for ONNX and TFLite"):
         requant.compile(torch.nn.ReLU(), [torch.ones(1, 2)], "cpu", cut_at="relu")
+
+
+@pytest.mark.parametrize("usual", [False, True])
+def test_the_windows_say_which_tensors_are_nhwc(usual):
+    def forward(m, nhwc, nchw, unknown):
+        y = m.conv((nhwc * 2).permute(0, 3, 1, 2)) + m.conv(nchw - 1)
+        return {"first": y.sigmoid(), "last": torch.cat([y, -y], 2).permute(0, 2, 3, 1).relu(), "plain": unknown + 1}
+
+    model = module(forward, conv=torch.nn.Conv2d(4, 4, 1))
+    graph = capture(model, tuple(torch.rand(3, 1, 4, 4, 4)), {}).graph
+    assert channels_last_tensors(graph, usual) == {"nhwc", "last", *["unknown", "plain"] * usual}

@@ -185,3 +185,4 @@ class Model:
     reference: Callable[[], Callable[..., Any]]  # Gives the float model, with its buffers as they start.
     notes: tuple[str, ...] = ()
     reference_name: str = FLOAT_MODEL
+    channels_last: frozenset[str] = frozenset()  # The inputs and outputs that are NHWC in the model itself.

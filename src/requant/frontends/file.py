@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from requant import ops
 from requant.data.example import Example
 from requant.errors import DataError, Error, UnsupportedError
+from requant.frontends.file_layout import channels_last_tensors
 from requant.frontends.state import passed_state
 from requant.frontends.value import Value, dtype_of, lift
 from requant.ir import Builder, DType, Graph, Node, Role, Source, Stage, State, Type
@@ -97,6 +98,10 @@ class CapturedFile:
     @property
     def reference_name(self) -> str:
         return self.file.reference_name
+
+    @property
+    def channels_last(self) -> frozenset[str]:
+        return channels_last_tensors(self.graph, usual=self.file.path.suffix.lower() == ".tflite")
 
     def reference(self) -> Callable[..., Any]:
         """The file, called like the compiled program. Each new one starts from the variables' first values."""

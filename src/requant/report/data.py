@@ -42,7 +42,13 @@ class Layer(BaseModel, frozen=True):
 
     @property
     def title(self) -> str:
-        return f"argument {self.node}" if self.kind == "Input" else self.module or f"{self.node} in forward"
+        return f"argument {self.node}" if self.kind == "Input" else _short(self.module) or f"{self.node} in forward"
+
+
+def _short(module: str) -> str:
+    """TFLite's converter joins the names of all that it fuses. The first, as a glob, stands for them."""
+    first, fused, _ = module.partition(";")
+    return first + ";*" * bool(fused)
 
 
 class GraphCost(BaseModel, frozen=True):

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from requant.budget import floor, least_sqnr
+from requant.budget import QUANTIZED_FILE_DB, floor, least_sqnr
 from requant.data.samples import Model
 from requant.ir import Convert, Graph, Node, Role
+from requant.ir.program import FLOAT_MODEL
 from requant.manifest import Manifest
 from requant.options import Options
 from requant.quantize.sqnr import EXACT_DB
@@ -43,6 +44,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
     manifest, accuracy = result.measurement.runner.manifest, result.measurement.accuracy
     huge = outliers(model.graph)
     layers = layers_of(result, diagnosis.noises, diagnosis.sqnrs_so_far, huge)
+    as_given = splits.calibration is None and model.reference_name != FLOAT_MODEL  # Every rounding is the file's own.
     notes = (
         *model.notes,
         *result.decision.notes,
@@ -73,7 +75,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "techniques": result.decision.recipe.techniques,
             "search": result.curve,
             "notes": list(dict.fromkeys(notes)),
-            "worst_layers": worst_of(layers),
+            "worst_layers": () if as_given else worst_of(layers),
             "layers": layers,
             "tables": diagnosis.tables,
             "graphs": [
@@ -83,11 +85,11 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             **_cost(artifact.costs),
         }
     )
-    shortfall = _shortfall(report, options)
-    remedies = list(_remedies(report, artifact.quantized, target)) if shortfall else []
+    shortfall = _shortfall(report, options, as_given)
+    remedies = list(_remedies(report, artifact.quantized, target)) if shortfall and not as_given else []
     worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in report.worst_layers[:3])
     warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
-    advice = (*remedies, *_other_advice(report, manifest, target))
+    advice = (*remedies, *_other_advice(report, manifest, model, target))
     doubt = None
     if splits.validation is not None and splits.confidence == "little":
         doubt = f"Accuracy on {basis(report)} says little about other inputs. Give a few dozen samples."
@@ -109,9 +111,11 @@ def _cost(costs: Sequence[Cost]) -> dict[str, Any]:
     return total | {"figures": {name: sum(cost.figures.get(name, 0) for cost in costs) for name in names}}
 
 
-def _shortfall(facts: Facts, options: Options) -> str | None:
+def _shortfall(facts: Facts, options: Options, as_given: bool) -> str | None:
     asked = least_sqnr(options)
     least, weakest = (-EXACT_DB, -EXACT_DB) if asked is None else (asked, floor(options.min_sqnr))
+    if as_given and asked is not None and options.min_sqnr is None:
+        least, weakest = QUANTIZED_FILE_DB, -EXACT_DB
     faults = [
         *(
             f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {least:g}"
@@ -164,16 +168,23 @@ def _readers(graph: Graph, name: str) -> list[str]:
     return modules
 
 
-def _other_advice(facts: Facts, manifest: Manifest, target: Target) -> Iterator[str]:
+def _other_advice(facts: Facts, manifest: Manifest, model: Model, target: Target) -> Iterator[str]:
     if facts.search and facts.cycles and facts.min_sqnr is None and facts.metric is None:
         yield "Give min_sqnr, or metric and max_drop, to trade accuracy for cycles and flash."
     if facts.measured_on == "held-out":
         yield "The search chose by these few samples. Pass evaluation= for a surer figure."
+    elif facts.measured_on == "example":
+        yield "Pass evaluation= to measure accuracy on real samples."
     elif facts.measured_on != "evaluation":
         yield "Pass evaluation= to measure accuracy on samples that calibration did not see."
     images = [entry for entry in manifest.tensors if len(entry.shape) == 4 and entry.shape[1] != 1 and entry.name]
     convolves = any(layer.kind == "Conv" for layer in facts.layers)
-    if facts.cycles and convolves and target.lays_out_tensors and any(not x.permutation for x in images):
+    if (
+        facts.cycles
+        and convolves
+        and target.lays_out_tensors
+        and any(not (x.permutation or x.label in model.channels_last) for x in images)
+    ):
         yield "If your data is NHWC, channels_last=True saves the cycles of transposing it."
     slowest = max(facts.layers, key=lambda layer: layer.cycles or 0, default=None)
     if facts.cycles and slowest and slowest.cycles and slowest.mac_use is not None:

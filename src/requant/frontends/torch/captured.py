@@ -41,6 +41,7 @@ class Captured:
     _mutated: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     reference_name: str = FLOAT_MODEL
+    channels_last: frozenset[str] = frozenset()
 
     def reference(self) -> Callable[..., Any]:
         """The user's model in eval mode, called as it is. Each new one starts from the buffers' first values."""
