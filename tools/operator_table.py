@@ -1,16 +1,22 @@
 """Write docs/reference/operators.md: `python -m tools.operator_table`.
 
 Each row is a PyTorch expression. It is captured, simplified and legalized as in a compile, and each target is asked
-what it does not support, so the table says what a compile would.
+what it does not support, so the table says what a compile would. The lists for ONNX and TFLite come from the readers'
+tables of converters.
 """
 
 from pathlib import Path
 
+import onnx
 import torch
+from ethosu.vela.tflite.BuiltinOperator import BuiltinOperator
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 from requant.codegen.checks import unsupported
+from requant.frontends import onnx as onnx_reader
+from requant.frontends import tflite as tflite_reader
+from requant.frontends.onnx.bodies import has_body
 from requant.frontends.torch import capture
 from requant.ops.pointwise import FUNCTIONS, Pointwise
 from requant.precision import Precision
@@ -87,6 +93,11 @@ The rest is refused with its reason, or runs on the host under `fallback="host"`
 [Models and data](../guides/models-and-data.md) has the limits that hold on every target.
 """
 
+FILES = """\
+An operator of [a file](../guides/onnx-and-tflite.md) is read into those above, and runs where they do. One whose
+result's shape depends on its data, such as `NonZero`, is read only where that data is constant.
+"""
+
 
 class Row(nn.Module):
     def __init__(self, body):
@@ -130,6 +141,28 @@ def markdown(heading, rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def listed(rows):
+    lines = (f"| {title} | {', '.join(sorted(names))} |\n" for title, names in rows.items())
+    return "".join(["| Status | Operators |\n|---|---|\n", *lines])
+
+
+def onnx_operators():
+    converted, prefix = set(onnx_reader.CONVERTERS), "com.microsoft."
+    schemas = [schema for schema in onnx.defs.get_all_schemas() if not schema.domain]
+    standard = {schema.name for schema in schemas}
+    taken = (standard & converted) | {schema.name for schema in schemas if has_body(schema)}
+    taken -= {"Bernoulli"}  # Its body draws random numbers.
+    microsoft = {name.removeprefix(prefix) for name in converted if name.startswith(prefix)}
+    return listed({"Read": taken, "Read, of `com.microsoft`": microsoft, "Refused": standard - taken})
+
+
+def tflite_operators():
+    converted = set(tflite_reader.CONVERTERS)
+    builtin = {name for name in vars(BuiltinOperator) if name.isupper()} - {"CUSTOM"}
+    refused = {name for name in builtin - converted if not name.startswith(("STABLEHLO_", "PLACEHOLDER_"))}
+    return listed({"Read": converted, "Refused, with the other STABLEHLO operators": refused})
+
+
 def page():
     table, reasons = cells(OPERATORS | FUNCTION_ROWS)
     alike = {}
@@ -144,6 +177,11 @@ def page():
             markdown("Function", {", ".join(names): row for row, names in alike.items()}),
             "## Reasons\n",
             "".join(f"- {reason}\n" for reason in sorted(reasons)),
+            "## ONNX\n",
+            FILES,
+            onnx_operators(),
+            "## TFLite\n",
+            tflite_operators(),
         ]
     )
 
