@@ -1,0 +1,67 @@
+"""ONNX files stand for both formats: the command line sees either through `ModelFile`."""
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from tests.cli.test_commands import command
+
+FREE = """
+<ir_version: 10, opset_import: ["" : 21]>
+g (float[N, T] x, float gain) => (float[N, T] y, int64[2, K] found) {
+    scaled = Mul(x, gain)
+    y = Relu(scaled)
+    found = NonZero(y)
+}
+"""
+CODES = """
+<ir_version: 10, opset_import: ["" : 21]>
+g (int8[1, 1, 2, 2] x) => (int8[1, 1, 2, 2] y) <float step = {0.5}, int8 zero = {-128}> {
+    real = DequantizeLinear(x, step, zero)
+    turned = Transpose<perm = [0, 1, 3, 2]>(real)
+    y = QuantizeLinear(turned, step, zero)
+}
+"""
+TARGET = "--target tosa --effort fast -o out"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(onnx.parser.parse_model(FREE), "free.onnx")
+    onnx.save(onnx.parser.parse_model(CODES), "codes.onnx")
+    np.save("x.npy", np.random.default_rng(0).standard_normal((16, 5), np.float32))
+
+
+def test_the_data_fixes_free_axes_and_flags_fix_an_input_and_cut_the_file():
+    refusal = command(f"compile free.onnx --calibration x.npy --fix gain=3 {TARGET}", status=2).stderr
+    assert "NonZero" in refusal and "['y']" in refusal
+    command(f"compile free.onnx --calibration x.npy --fix gain=3 --cut-at y {TARGET}")
+    command("run out x.npy -o y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), np.maximum(np.load("x.npy") * 3, 0), atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--calibration x.npy --fix gian=3", "The inputs are: x, gain"),
+        ("--fix gain=3", "has free axes"),
+        ("--calibration x.npy --fix gain=3 --shape 1,5,1", r"takes x as [free, free]"),
+    ],
+)
+def test_inputs_that_do_not_fit_the_file_are_refused(flags, message):
+    assert message in command(f"compile free.onnx --cut-at y {flags} {TARGET}", status=2).stderr
+
+
+def test_a_quantized_file_needs_no_data_and_takes_codes_real_numbers_and_pictures_alike():
+    command(f"compile codes.onnx {TARGET}")
+    pixels = np.array([[0, 10], [200, 255]], np.uint8)
+    codes = (pixels.astype(int) - 128).astype(np.int8)[None, None]
+    np.save("codes.npy", codes)
+    np.save("reals.npy", pixels[None, None] * np.float32(0.5))
+    Image.fromarray(pixels).save("picture.png")
+    for data in "codes.npy", "reals.npy", "picture.png":
+        command(f"run out {data} -o y.npy")
+        np.testing.assert_array_equal(np.load("y.npy"), codes.swapaxes(2, 3), strict=True)
+    assert "200.00 dB" in command("eval out codes.npy --model codes.onnx").stdout
