@@ -32,8 +32,9 @@ EIGHT_BITS = 255.0, 127.0
 
 
 def channel_ends(statistics: Mapping[str, Statistics], node: Node) -> tuple[Array, Array] | None:
+    """None unless it was watched along one axis. An output may be watched along those of its parts instead."""
     seen = statistics.get(node.name)
-    if seen is None or seen.channel_low is None or seen.channel_high is None:
+    if seen is None or seen.channel_low is None or seen.channel_high is None or seen.channel_low.ndim > 1:
         return None
     return seen.channel_low.astype(np.float64), seen.channel_high.astype(np.float64)
 
