@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from requant.ir import Graph, rewrite_to_fixed_point
-from requant.simplify import activations, arithmetic, broadcast, concats, logic, norms
+from requant.ir import Graph, rewrite, rewrite_to_fixed_point
+from requant.simplify import activations, arithmetic, broadcast, concats, kernels, logic, norms
 from requant.simplify.affine import fold_into_producer, fold_into_readers, fold_signs
 from requant.simplify.fused import fold_into_slices
 from requant.simplify.infinities import lift_infinities
@@ -11,7 +11,9 @@ from requant.simplify.layout import cancel_permutes
 from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
 from requant.simplify.padding import fold_padding, merge_pads
 from requant.simplify.prune import prune_channels
+from requant.simplify.shuffles import fold_shuffles
 from requant.simplify.tables import fuse_tables
+from requant.simplify.two_classes import two_class_sigmoid
 from requant.simplify.unread import drop_unread_rows
 from requant.simplify.whole_numbers import compute_in_integers
 
@@ -29,7 +31,8 @@ _CANONICAL = (
 
 def simplify(graph: Graph) -> Graph:
     """Apply every rewrite that suits all targets, until none applies."""
-    graph = compute_in_integers(cancel_permutes(rewrite_to_fixed_point(graph, *_CANONICAL)))
+    graph = rewrite(graph, *kernels.RULES)  # Before a kernel's own normalization is taken for a norm.
+    graph = compute_in_integers(fold_shuffles(cancel_permutes(rewrite_to_fixed_point(graph, *_CANONICAL))))
     while True:
         # Norms and masks come first: they are found by their form, which folding would blur.
         graph = rewrite_to_fixed_point(graph, *_CANONICAL)
@@ -39,6 +42,8 @@ def simplify(graph: Graph) -> Graph:
         if graph is previous:
             graph = rewrite_to_fixed_point(graph, fold_into_producer, fold_signs)
             graph = fold_into_readers(fold_into_slices(graph))
+        if graph is previous:
+            graph = two_class_sigmoid(graph)
         if graph is previous:
             return graph
 

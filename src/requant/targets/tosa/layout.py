@@ -14,7 +14,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from requant import ops
-from requant.ir import Builder, Graph, Input, Node, Role, Shape
+from requant.ir import Builder, Graph, Input, Node, Op, Role, Shape
 from requant.numerics.encoding import Array
 from requant.ops.normalize import AlongAxis
 from requant.ops.spatial import CHANNELS_LAST
@@ -61,7 +61,7 @@ def assign_layout(graph: Graph, boundary: Mapping[str, Order]) -> Graph:
         orders[node] = order = _cheapest(node, orders, wishes.get(node))
         count = len(_tensors(node))
         operands[:count] = [fetch(x, order) for x in node.inputs[:count]]
-        return builder.add(node.op.transposed(order) or node.op, *operands, encoding=node.type.encoding)
+        return builder.add(_transposed(node, order) or node.op, *operands, encoding=node.type.encoding)
 
     made.update(builder.replay(graph, visit))
     outputs = {}
@@ -109,7 +109,14 @@ def _nearest_legal(node: Node, order: Order) -> Order:
         return CHANNELS_LAST
     last = _innermost(node) or ()
     order = (*(axis for axis in order if axis not in last), *last)
-    return order if node.op.transposed(order) else _identity(node)
+    return order if _transposed(node, order) else _identity(node)
+
+
+def _transposed(node: Node, order: Order) -> Op | None:
+    """Constant indices pick from any axis as it lies. Those of a lookup want the rows that the model gave it."""
+    if isinstance(node.op, ops.Gather) and node.inputs[1].is_constant:
+        return ops.Gather(order.index(node.op.axis))
+    return node.op.transposed(order)
 
 
 def _innermost(node: Node) -> Order | None:

@@ -23,6 +23,7 @@ from requant.targets.tosa.legalize import legalize
 from requant.targets.tosa.lower import lower, storage
 from requant.targets.tosa.lower.emitter import LIMITS, LOWERINGS
 from requant.targets.tosa.narrow_heads import merge_narrow_heads
+from requant.targets.tosa.picks import pick_by_layer
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from requant.targets.tosa.simulate.plain import with_checked_products
@@ -88,7 +89,7 @@ class Tosa(Target):
 
 
 def to_tosa(laid_out: Graph, chip: Chip, trace: Trace, columns: int = 0) -> Graph:
-    integer = trace.run(merge_narrow_heads, trace.run(lower, laid_out, chip, columns))
+    integer = trace.run(merge_narrow_heads, trace.run(lower, trace.run(pick_by_layer, laid_out), chip, columns))
     return trace.run(unify_ranks, trace.run(guard_outputs, integer, chip))
 
 
