@@ -10,6 +10,7 @@ from requant.simplify.infinities import lift_infinities
 from requant.simplify.layout import cancel_permutes
 from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
 from requant.simplify.padding import fold_padding, merge_pads
+from requant.simplify.pins import drop_repeated_pins
 from requant.simplify.prune import prune_channels
 from requant.simplify.shuffles import fold_shuffles
 from requant.simplify.tables import fuse_tables
@@ -34,6 +35,7 @@ def simplify(graph: Graph) -> Graph:
     graph = rewrite(graph, *kernels.RULES)  # Before a kernel's own normalization is taken for a norm.
     graph = compute_in_integers(fold_shuffles(cancel_permutes(rewrite_to_fixed_point(graph, *_CANONICAL))))
     while True:
+        graph = drop_repeated_pins(graph)
         # Norms and masks come first: they are found by their form, which folding would blur.
         graph = rewrite_to_fixed_point(graph, *_CANONICAL)
         previous, graph = graph, logic.drop_guards(split_masks(graph), mask_input_candidates(graph))

@@ -19,6 +19,7 @@ from requant.numerics.encoding import Array
 from requant.simplify.axes import along, channel_axis
 from requant.simplify.channels import ChannelTrace
 from requant.simplify.edit import response
+from requant.simplify.pins import zero_idle_weights
 
 # Weights below this fraction of their layer's largest count as zero. Float32 resolves 60 times less.
 _NEGLIGIBLE = 1e-9
@@ -30,7 +31,7 @@ def prune_channels(graph: Graph, multiple: int = 1) -> Graph:
     The spare ones repeat a live channel, and no layer weighs them. So they widen no range. Zeros could meet a pole.
     """
     while True:
-        previous, graph = graph, _prune_once(graph, multiple)
+        previous, graph = graph, _prune_once(zero_idle_weights(graph), multiple)
         if graph is previous:
             return graph
 
