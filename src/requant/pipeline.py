@@ -18,6 +18,7 @@ from requant.ir import Graph
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.quantize.executors import BySample
+from requant.quantize.implied import pin_implied
 from requant.quantize.plan import Calibrated
 from requant.quantize.sensors import attach_sensors, fold_into_padded
 from requant.quantize.sqnr import sqnrs_so_far
@@ -51,6 +52,8 @@ def compile_model(request: Request) -> Compiled:
     # Rewrite the float graph into one that the target takes, and calibrate it.
     graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
     graph = trace.run(target.legalize, graph)
+    if splits.calibration is None:
+        graph = trace.run(pin_implied, graph)
     check_supported(graph, target, options)
     validator = Validator(model, splits, options, request.metric)
     feeder, signature, sample = model.feeder, model.feeder.signature, validator.traced[0]

@@ -16,7 +16,7 @@ import torch
 from requant import ops
 from requant.ir import Builder, Graph, Node, Role
 from requant.numerics.encoding import Codes, Encoding
-from requant.simplify.pins import pinned_encodings
+from requant.simplify.pins import channel_bounds, pinned_encodings
 
 _LOOSEST = 256.0
 _POINTS = 1 << 16  # At which a function is tried.
@@ -95,13 +95,10 @@ def _propagated(node: Node, given: list[_Bound], codes: Encoding | None) -> _Bou
     loosest = max(bound.looseness for bound in given)
     match op:
         case ops.Conv() | ops.Linear() | ops.ChannelAffine():
-            weight, bias = (operand.values.astype(np.float64) for operand in node.inputs[1:])
-            rows = weight.reshape(len(bias), -1)
-            gains, losses = rows.clip(min=0).sum(1), rows.clip(max=0).sum(1)
-            low, high = min(x.low, 0), max(x.high, 0)  # Padding is zeros.
-            spread = (gains - losses).max() / (np.linalg.norm(rows, axis=1).max() or 1.0)
-            lowest, highest = bias + gains * low + losses * high, bias + gains * high + losses * low
-            return _Bound(lowest.min(), highest.max(), loosest * max(spread, 1.0))
+            lowest, highest = channel_bounds(node, x.low, x.high)
+            rows = node.inputs[1].values.reshape(len(lowest), -1)
+            spread = np.linalg.norm(rows, 1, 1).max() / (np.linalg.norm(rows, 2, 1).max() or 1.0)
+            return _Bound(lowest.min(), highest.max(), loosest * max(float(spread), 1.0))
         case ops.Add() | ops.Sub() | ops.Maximum() | ops.Minimum():
             return _spanning(op.evaluate(ends[0][:, None], ends[1]), loosest)
         case ops.Mul() | ops.MatMul():

@@ -65,7 +65,8 @@ def quantize_weights(builder: Builder, plan: Plan, node: Node, cache: WeightCach
         if (weight, encoding) not in cache:
             cache[weight, encoding] = encoding.quantize(weight.values)
         codes = cache[weight, encoding]
-        if given is not None:
+        # A channel's only weight loses nothing: its own scale holds it.
+        if given is not None and not np.allclose(encoding.dequantize(codes), weight.values, rtol=1e-6, atol=0):
             plan.notes.append(f"The target cannot hold weights <{given}> in {node.source}. They became <{encoding}>.")
     quantized = builder.constant(codes, encoding)
     if x is None or encoding.block is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -36,7 +36,7 @@ from requant.quantize.ranges import Range, RangePolicy
 from requant.quantize.scheme import Scheme
 from requant.quantize.statistics import SATURATED, Statistics, merge_all, passes_through
 from requant.quantize.widths import FLOAT_BITS, assign_widths
-from requant.simplify.pins import pinned_encodings
+from requant.simplify.pins import awaited_encodings, pinned_encodings
 
 # These act on a tensor's largest values, so its range must not clip them.
 _READS_PEAKS = Argmax | Cast | Compare | Join | LogSoftmax | Softmax | ToInteger | TopK
@@ -50,7 +50,7 @@ class Plan:
     scheme: Scheme
     precisions: Mapping[Node, Precision]
     statistics: Mapping[Node, Statistics]  # Of what is needed of each real value.
-    pinned: Mapping[Node, Encoding] = field(default_factory=dict)  # As the model has them.
+    pinned: Mapping[Node, Encoding] = field(default_factory=dict)  # What the model has or will round each value to.
     results: dict[Node, Encoding | None] = field(default_factory=dict)
     operands: dict[tuple[Node, int], Encoding | None] = field(default_factory=dict)
     returned: dict[Node, Encoding | None] = field(default_factory=dict)  # As the caller gets them.
@@ -66,9 +66,11 @@ def make_plan(
     scheme: Scheme,
     policy: RangePolicy,
 ) -> Plan:
-    plan = Plan(graph, scheme, scheme.adjust(graph, precisions), _needed(graph, statistics), pinned_encodings(graph))
+    pinned, awaited = pinned_encodings(graph), awaited_encodings(graph)
+    adjusted = scheme.adjust(graph, _wide_enough(precisions, awaited, scheme))
+    plan = Plan(graph, scheme, adjusted, _needed(graph, statistics), awaited | pinned)
     widths = assign_widths(graph, plan.precisions, precisions, scheme)
-    groups = form_groups(graph, widths, plan.statistics, plan.pinned)
+    groups = form_groups(graph, widths, plan.statistics, pinned)
     encodings: dict[Group, Encoding] = {}
     converted: dict[tuple[Node, int], Encoding] = {}
 
@@ -103,6 +105,19 @@ def make_plan(
             elif node.is_real:
                 plan.returned[node] = plan.results[node] or for_reader(node, bits or FLOAT_BITS)
     return plan
+
+
+def _wide_enough(
+    precisions: Mapping[Node, Precision], awaited: Mapping[Node, Encoding], scheme: Scheme
+) -> Mapping[Node, Precision]:
+    """An operator whose result is pinned at 16 bits works at those, where the target cannot widen as it writes."""
+    narrow = (
+        node
+        for node, encoding in awaited.items()
+        if node.inputs and node.op.role is not Role.SELECTS and not isinstance(node.op, Pin)
+        if precisions[node].activations == 8 < encoding.bits and scheme.result_bits(node, 8, 16) == 8
+    )
+    return {**precisions, **{node: replace(precisions[node], activations=16) for node in narrow}}
 
 
 def _for_returned_constant(plan: Plan, node: Node, bits: int | None) -> Encoding | None:

@@ -10,10 +10,11 @@ from fnmatch import fnmatchcase
 from requant.errors import Error
 from requant.ir import Graph, Node, Role
 from requant.ir.graph import lineage
-from requant.ops import Pin, Table
+from requant.ops import Table
 from requant.precision import Precision
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import passes_through
+from requant.simplify.pins import pinned_encodings
 
 
 def check_overrides(graph: Graph, overrides: Mapping[str, str]) -> None:
@@ -50,11 +51,12 @@ def idle_overrides(plan: Plan, overrides: Mapping[str, str]) -> Iterator[str]:
 def assign_precisions(graph: Graph, default: Precision, overrides: Mapping[str, str]) -> dict[Node, Precision]:
     """An operator that reads a pinned tensor works at that tensor's width, unless it is overridden."""
     precisions: dict[Node, Precision] = {}
+    pinned = pinned_encodings(graph)
     pinned_bits: dict[Node, int] = {}
     for node in graph.nodes:
         widths = [pinned_bits[operand] for operand in node.inputs if operand in pinned_bits]
-        if isinstance(node.op, Pin):
-            pinned_bits[node] = 8 if node.op.encoding.bits <= 8 else 16
+        if node in pinned:
+            pinned_bits[node] = 8 if pinned[node].bits <= 8 else 16
         elif widths and passes_through(node):
             pinned_bits[node] = widths[0]
         usual = replace(default, activations=max(widths)) if widths and default.activations else default

@@ -21,7 +21,7 @@ from requant.ir import Graph, Node, Op, Role
 from requant.ir.evaluate import Feed, Interpreter, bound, free_sizes, round_to
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Encoding
-from requant.ops import Gather, Pin
+from requant.ops import Gather, Pin, Sensor
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import SATURATED
 from requant.quantize.widths import activations, follows, returned
@@ -90,7 +90,9 @@ def sensitivity(
             if (gradient := gradients.pop(node, None)) is None or not gradient.numel():
                 continue
             op, operands = bound(node.op, sizes) if sizes else node.op, [values[x] for x in node.inputs]
-            read = {} if follows(node) else dict(_read_as(plan, planned[node.name]))
+            # A Pin's rounding is the model's own, but for that of an input which the user pinned.
+            own = isinstance(op, Pin) and not isinstance(node.inputs[0].op, Sensor)
+            read = {} if follows(node) or own else dict(_read_as(plan, planned[node.name]))
             # Rounding the rows that are looked up is the same as rounding the whole table, and far less work.
             if isinstance(op, Gather) and (table := read.pop(0, None)):
                 add_rounding((node.name, 0), values[node], table, gradient)
@@ -135,9 +137,10 @@ def sensitivity(
 
 
 def _gradients(op: Op, operands: list[Tensor], wanted: list[int], gradient: Tensor) -> dict[int, Tensor]:
-    """Those at the `wanted` operands. A pinned rounding hands it on, and what has no derivative stops it."""
+    """Those at the `wanted` operands. A Pin hands it on unless it clips, and what has no derivative stops it."""
     if isinstance(op, Pin):
-        return dict.fromkeys(wanted, gradient)
+        (low, high), slack = op.encoding.range, op.encoding.scale / 2
+        return dict.fromkeys(wanted, gradient * ((operands[0] > low - slack) & (operands[0] < high + slack)))
     with torch.enable_grad(), suppress(RuntimeError):
         leaves = [operands[index].requires_grad_() for index in wanted]
         result = op.evaluate(*operands)
