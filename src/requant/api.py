@@ -27,6 +27,8 @@ def compile(
     *,
     example: Any = None,
     evaluation: Iterable[Any] | None = None,
+    training: Iterable[Any] | None = None,
+    loss: Callable[[Any, Any], torch.Tensor] | None = None,
     precision: str | None = None,
     overrides: Mapping[str, str] | None = None,
     min_sqnr: float | None = None,
@@ -43,6 +45,8 @@ def compile(
     vela_config: str | os.PathLike[str] | None = None,
     max_sram: int | None = None,
     max_flash: int | None = None,
+    max_cycles: int | None = None,
+    max_milliseconds: float | None = None,
     vtcm_mb: int | None = None,
     shards: int | None = None,
     inputs: Mapping[str, Input] | None = None,
@@ -63,6 +67,9 @@ def compile(
         example: One sample that fixes the arguments and their shapes. The default is the first calibration sample.
         evaluation: The samples on which accuracy is measured. The default is calibration samples, of which a search
             holds a quarter out.
+        training: Samples for fine-tuning, in any form that `calibration` takes. They need no labels. Only with them
+            may the compiler change what the model computes, by pruning or by larger strides, to meet a budget.
+        loss: `loss(output, label)`, where each training sample has a label after the model's arguments.
         precision: "auto", the default, for the cheapest program that meets the budget. Or the widths of activations
             and weights, such as "a8w8" or "a16w8".
         overrides: A precision, or "float", for the modules that match each glob. The last match wins.
@@ -80,6 +87,8 @@ def compile(
         vela_config: Ethos-U. The path of a Vela `.ini` file that defines those two.
         max_sram: Ethos-U. The most SRAM that the program may use, in bytes.
         max_flash: Ethos-U. The most flash that its weights and commands may take, in bytes.
+        max_cycles: Ethos-U. The most cycles that one call may take, by Vela's estimate.
+        max_milliseconds: Ethos-U. The same as a time, at the clock of Vela's system configuration.
         vtcm_mb: HTP. The MB of VTCM to compile for. The default is the chip's own, or a generation's smallest.
         shards: Cut the program into this many graphs.
         inputs: By name, the inputs whose encoding is pinned, or that take a sensor's raw values.
@@ -87,7 +96,7 @@ def compile(
         tap: Globs of modules whose results become extra outputs of the saved program, for `requant compare`.
         cut_at: ONNX and TFLite. The tensors that are the outputs, in place of the file's own.
         debug: A folder that receives the graph after every pass.
-        device: Where to calibrate and round, such as "cuda". Under torchrun, the ranks share that work.
+        device: Where to calibrate, round and train, such as "cuda". Under torchrun, the ranks share that work.
 
     Raises:
         requant.Error: For every refusal, with its cause and a way out.

@@ -15,7 +15,7 @@ Effort = Literal["fast", "normal", "thorough"]
 # A target refuses those of these that are not in its `own_options`.
 TARGET_SPECIFIC = (
     *("quantized_io", "shards", "vtcm_mb"),
-    *("system_config", "memory_mode", "vela_config", "max_sram", "max_flash"),
+    *("system_config", "memory_mode", "vela_config", "max_sram", "max_flash", "max_cycles", "max_milliseconds"),
 )
 
 
@@ -36,6 +36,8 @@ class Options(BaseModel):
     vela_config: Path | None = None
     max_sram: PositiveInt | None = None
     max_flash: PositiveInt | None = None
+    max_cycles: PositiveInt | None = None
+    max_milliseconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     vtcm_mb: PositiveInt | None = None
     shards: PositiveInt = 1
     inputs: dict[str, Input] = {}

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from requant.codegen.checks import check_options
 from requant.data.example import Example, example_for
 from requant.data.samples import Feeder, Model, Source
+from requant.data.training import LabelledFeeder, TrainingSet, check_loss
 from requant.errors import DataError, Error
 from requant.frontends.file import CapturedFile, ModelFile, capture_file
 from requant.frontends.file_example import file_example
@@ -45,6 +46,7 @@ class Request:
         recipe = None if arguments["recipe"] is None else read_recipe(arguments["recipe"], Recipe)
         options = _options(arguments, recipe)
         check_metric(arguments["metric"], options.max_drop)
+        check_loss(arguments["loss"], arguments["training"])
         target = find_target(options.target)
         check_options(target, options)
         if arguments["dynamic_shapes"] is not None and not target.free_axes:
@@ -56,9 +58,13 @@ class Request:
         calibration, evaluation, example = (self.arguments[name] for name in ("calibration", "evaluation", "example"))
         file = read_model_file(self.arguments["model"], self.options.cut_at)
         opened = file or open_model(self.arguments["model"])
+        training = None if self.arguments["training"] is None else Source(self.arguments["training"], "training")
+        if training is not None:  # Its samples calibrate if no others do. Those that it has seen cannot judge.
+            evaluation = None if any(evaluation is x for x in (calibration, self.arguments["training"])) else evaluation
+            calibration = None if calibration is self.arguments["training"] else calibration
         calibrating = None if calibration is None else Source(calibration, "calibration")
         evaluating = None if evaluation is None or evaluation is calibration else Source(evaluation, "evaluation")
-        first = calibrating.first if example is None and calibrating is not None else example
+        first = source.first if example is None and (source := calibrating or training) else example
         if first is None and file is not None and evaluating is not None:
             first = evaluating.first
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
@@ -79,7 +85,12 @@ class Request:
         model = Model(
             captured.graph, feeder, captured.reference, notes, captured.reference_name, captured.channels_last
         )
-        return model, Splits.of(model.graph, samples, unseen, self.options)
+        if training is None:
+            return model, Splits.of(model.graph, samples, unseen, self.options)
+        loss = self.arguments["loss"]
+        reader = feeder if loss is None else LabelledFeeder(captured.graph, captured.signature, call)
+        tuning = TrainingSet.of(reader.dataset(training), unseen, loss, feeder.batch)
+        return model, Splits.with_training(model.graph, samples, unseen, tuning)
 
     def options_for(self, model: Model) -> Options:
         """What is NHWC in the model itself is not transposed again."""

@@ -44,6 +44,7 @@ main.command_class = Command
 @click.option("--llm", is_flag=True, help="MODEL is a Hugging Face decoder, and DATA is text. See `requant generate`.")
 @options.together(*options.LANGUAGE.values())
 @options.model_and_data
+@options.training
 @prints
 def compile_model(**arguments: Any) -> Result:
     """Compile a model, save it, and print the report.

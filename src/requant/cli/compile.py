@@ -13,6 +13,7 @@ import click
 import requant
 from requant.cli import options
 from requant.cli.job import open_job
+from requant.cli.models import load_loss
 from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
 from requant.compiled import Compiled
@@ -70,7 +71,11 @@ def _compile(model: str, stored: Mapping[str, Any], flags: dict[str, Any]) -> Co
         if flags.pop(f"no_{key}") and settings.setdefault(key, off) != off:
             raise Error(f"--{key.replace('_', '-')} and --no-{key.replace('_', '-')} contradict each other. Give one.")
     given = {**stored, **settings}
+    if (loss := flags.pop("loss")) is not None:
+        settings["loss"] = load_loss(loss)
     job = open_job(model, state=given.get("state") or (), cut_at=given.get("cut_at") or (), **flags)
+    if job.training is not None:
+        settings["training"] = job.training.labelled() if loss else job.training
     compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
     compiled.runner.files = {**compiled.runner.files, **steps_file(job)}
     return compiled

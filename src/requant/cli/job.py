@@ -7,11 +7,13 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import click
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -20,6 +22,7 @@ from torch.utils import _pytree as pytree
 from requant.cli.file_inputs import file_inputs
 from requant.cli.models import load_model
 from requant.data.example import example_for
+from requant.data.files.classes import class_indices
 from requant.data.files.dataset import Dataset
 from requant.data.files.fitting import Inputs, Slot, convert, reorder
 from requant.data.files.hub import Preprocessors
@@ -48,6 +51,24 @@ class Samples:
                 yield RESET
             yield self.arrange(batch.arrays)
 
+    def labelled(self) -> Iterator[Sample | Reset]:
+        """With its label after each sample's arguments. Names of classes become indices, in sorted order."""
+        labels = [label for batch in self.dataset for label in batch.labels]
+        if any(label is None for label in labels):
+            raise DataError(
+                f"--loss needs a label for each sample of {self.dataset.source.path}. "
+                "Use class folders, or name an array, a column or a file with --labels."
+            )
+        if (values := np.asarray(labels)).dtype.kind not in "biuf":
+            values, _ = class_indices(labels, None, (), self.dataset.source.class_folders)
+        rows = iter(torch.as_tensor(values, dtype=torch.float32 if values.dtype.kind == "f" else torch.int64))
+        for batch in self.dataset:
+            if batch.restarts:
+                yield RESET
+            own, sample = list(islice(rows, batch.rows)), self.arrange(batch.arrays)
+            label = torch.stack(own + own[-1:] * (len(next(iter(batch.arrays.values()))) - len(own)))
+            yield {**sample, "label": label} if isinstance(sample, dict) else (*sample, label)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -55,7 +76,8 @@ class Job:
     example: Sample | None
     calibration: Samples | None
     evaluation: Samples | None
-    sources: Sequence[Source]  # Of those three.
+    training: Samples | None
+    sources: Sequence[Source]  # Of those four.
 
 
 def open_sources(
@@ -81,12 +103,13 @@ def open_job(
     example: Path | None,
     shape: Sequence[tuple[int, ...]],
     preprocessor: str | None,
+    training: Path | None = None,
     fix: Mapping[str, float] = MappingProxyType({}),
     state: Collection[str] = (),
     cut_at: Sequence[str] = (),
     **flags: Any,
 ) -> Job:
-    paths = calibration, evaluation, example
+    paths = calibration, evaluation, training, example
     open_sources(paths, preprocessor, flags)  # Wrong paths are told before a model is downloaded.
     model, from_hub = load_model(name, weights, cut_at)
     *sources, example_source = open_sources(paths, preprocessor or (name if from_hub else None), flags)
@@ -134,7 +157,8 @@ def open_job(
         if fixed is None and source is sources[0] and len(settled.slots) > needed:
             fixed = arrange(next(iter(dataset)).arrays)  # So that an optional input is not taken for a label.
         samples.append(Samples(Dataset(source, settled, stateful=bool(stateful)), arrange))
-    return Job(model, fixed, samples[0], samples[1], [source for source in (*sources, example_source) if source])
+    opened = [source for source in (*sources, example_source) if source]
+    return Job(model, fixed, samples[0], samples[1], samples[2], opened)
 
 
 def _file_job(
@@ -160,8 +184,10 @@ def _file_job(
         ports = (replace(x, usual=inputs.slots[x.name].shape) for x in file.inputs if x.name in inputs.required)
         first = arrange({port.name: noise_for(port) for port in ports})
     stateful = bool(state or (opened and capture_file(file, file_example(file, first), {}).graph.state))
-    calibration, evaluation = (Samples(dataset(x, stateful=stateful), arrange) if x else None for x in sources)
-    return Job(file.path, first, calibration, evaluation, opened)
+    calibration, evaluation, training = (
+        Samples(dataset(x, stateful=stateful), arrange) if x else None for x in sources
+    )
+    return Job(file.path, first, calibration, evaluation, training, opened)
 
 
 def _twin(model: nn.Module | ExportedProgram) -> nn.Module:

@@ -7,8 +7,9 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -69,6 +70,15 @@ def load_model(
     if is_id or any((path / name).is_file() for name in ("config.json", "modules.json")):
         return hub.load_model(source), True
     raise DataError(f"{source} {'is not a model' if path.exists() else 'does not exist'}. {FORMS}")
+
+
+def load_loss(source: str) -> Callable[..., Any]:
+    """A function, or a class that makes one from no arguments."""
+    location, _, name = source.rpartition(":")
+    with _users_code(f"Loading the loss {source}", " Give file.py:name or package.module:name."):
+        found = attrgetter(name)(_import(location))
+        loss: Callable[..., Any] = found() if isinstance(found, type) else found
+    return loss
 
 
 def _from_code(location: str, name: str, *, trained: bool) -> nn.Module | ExportedProgram:

@@ -106,6 +106,14 @@ def size(text: str) -> int:
     return int(float(match[1]) * {"": 1, "K": 2**10, "M": 2**20}[(match[2] or "").upper()])
 
 
+def count(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*|\d+\.\d+(?=\s*[KMe]))\s*([KM]|e\d)?", text.strip(), re.I)
+    if not match:
+        raise ValueError(f"{text!r} is not a whole number, such as 60000, 60k or 7.6M.")
+    suffix = (match[2] or "").lower()
+    return round(float(match[1].replace(",", "") + {"k": "e3", "m": "e6"}.get(suffix, suffix)))
+
+
 def delimiter(text: str) -> str:
     if len(character := {"tab": "\t", "\\t": "\t"}.get(text, text)) != 1 or character in '"\r\n':
         raise ValueError(f"{text!r} is not one character, or the word tab.")
@@ -150,6 +158,8 @@ COMPILE = {
     "vela_config": flag("--vela-config", PATH, "FILE", "Vela's .ini file."),
     "max_sram": flag("--max-sram", size, "BYTES", "Ethos-U: the most SRAM to use. K is 1,024 and M is 1,024 K."),
     "max_flash": flag("--max-flash", size, "BYTES", "Ethos-U: the most flash to use, for weights and commands."),
+    "max_cycles": flag("--max-cycles", count, "N", "Ethos-U: the most cycles for one call, such as 60000 or 7.6M."),
+    "max_milliseconds": flag("--max-milliseconds", float, "MS", "Ethos-U: the most time for one call."),
     "vtcm_mb": flag("--vtcm-mb", int, "MB", "HTP: the VTCM to compile for, where the chip has more than the default."),
     "shards": flag("--shards", int, "N", "Cut the program into this many."),
     "inputs": mapping(
@@ -163,7 +173,7 @@ COMPILE = {
     "cut_at": flag(
         "--cut-at", str, "TENSOR", "ONNX and TFLite: an output in place of the file's. Repeatable.", multiple=True
     ),
-    "device": flag("--device", str, "NAME", "Where to calibrate and round, such as cuda. Default: cpu."),
+    "device": flag("--device", str, "NAME", "Where to calibrate, round and train, such as cuda. Default: cpu."),
     "debug": flag("--debug", PATH, "DIR", "Write the graph after every pass here."),
 }
 
@@ -185,6 +195,11 @@ LANGUAGE = {
         "--trust-remote-code", is_flag=True, default=None, help="--llm: run the code in the model's repository."
     ),
 }
+
+training = together(
+    flag("--training", PATH, "DATA", "Samples for fine-tuning. With them, the model may be pruned to meet a budget."),
+    flag("--loss", str, "MODULE:NAME", "A loss for its labels, such as torch.nn.functional:cross_entropy."),
+)
 
 weights = flag("--weights", FILE, "FILE", "A state dict or .safetensors, for a model given as code.")
 encoding = flag("--encoding", str, "NAME", "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")

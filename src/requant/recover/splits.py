@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from requant.data.dataset import Dataset, Sample
+from requant.data.training import TrainingSet, without_labels
 from requant.errors import DataError
 from requant.ir import Graph
 from requant.ir.evaluate import Feed
@@ -33,6 +34,7 @@ class Splits:
     validation: Dataset | None
     kind: Literal["evaluation", "held-out", "calibration"]  # Of the validation set.
     everything: Dataset | None  # The evaluation samples, or else all calibration samples.
+    training: TrainingSet | None = None
 
     @classmethod
     def of(cls, graph: Graph, samples: Dataset | None, evaluation: Dataset | None, options: Options) -> Splits:
@@ -48,6 +50,14 @@ class Splits:
         except DataError:
             samples.check_finite(mask_input_candidates(simplify(graph)))
         return cls(graph, *shares, "held-out", samples)
+
+    @classmethod
+    def with_training(
+        cls, graph: Graph, samples: Dataset | None, evaluation: Dataset | None, training: TrainingSet
+    ) -> Splits:
+        """A trained model knows its samples by heart, so others validate at every effort."""
+        held, calibration = evaluation or without_labels(training.held), training.unseen_by(samples)
+        return cls(graph, calibration, held, "evaluation" if evaluation else "held-out", held, training)
 
     @cached_property
     def quiet(self) -> Sequence[Sample]:
@@ -65,7 +75,7 @@ class Splits:
 
 def calibration_warnings(splits: Splits, plan: Plan) -> list[str]:
     """Of calibration data that cannot set ranges. A score on such data looks fine, and says nothing."""
-    samples = splits.everything if splits.kind == "held-out" else splits.calibration
+    samples = splits.everything if splits.kind == "held-out" and not splits.training else splits.calibration
     graph = plan.graph
     carried = {state.input for state in graph.state}
     read = [name for name, node in graph.inputs.items() if name not in carried and graph.uses(node)]

@@ -24,7 +24,10 @@ from requant.targets.tosa.target import Tosa, boundary_orders, built_file
 
 
 class EthosU(Tosa):
-    own_options = Tosa.own_options | {"system_config", "memory_mode", "vela_config", "max_sram", "max_flash"}
+    own_options = Tosa.own_options | {
+        *("system_config", "memory_mode", "vela_config"),
+        *("max_sram", "max_flash", "max_cycles", "max_milliseconds"),
+    }
     engines: Mapping[str, str] = {**Tosa.engines, "stream": "requant's interpreter of Vela's command stream"}
     formats = ("pte", "tflite", "c")
     estimates_cycles = checks_builds = True
