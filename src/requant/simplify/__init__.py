@@ -12,6 +12,7 @@ from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, spl
 from requant.simplify.padding import fold_padding, merge_pads
 from requant.simplify.pins import drop_repeated_pins
 from requant.simplify.prune import prune_channels
+from requant.simplify.recurrences import merge_recurrences
 from requant.simplify.shuffles import fold_shuffles
 from requant.simplify.tables import fuse_tables
 from requant.simplify.two_classes import two_class_sigmoid
@@ -33,6 +34,7 @@ _CANONICAL = (
 def simplify(graph: Graph) -> Graph:
     """Apply every rewrite that suits all targets, until none applies."""
     graph = rewrite(graph, *kernels.RULES)  # Before a kernel's own normalization is taken for a norm.
+    graph = merge_recurrences(graph)  # Before the rules make one layer's steps unlike another's.
     graph = compute_in_integers(fold_shuffles(cancel_permutes(rewrite_to_fixed_point(graph, *_CANONICAL))))
     while True:
         graph = drop_repeated_pins(graph)
