@@ -73,3 +73,11 @@ def test_a_stream_with_steady_outliers_gets_less_headroom():
     spiked = plain.index_add(1, torch.tensor([0]), torch.full((32, 1), 1000.0))
     assert RangePolicy().choose(seen(plain), 16, stream=True)[1] == pytest.approx(2 * float(plain.max()), 1e-3)
     assert 1100 < RangePolicy().choose(seen(spiked), 16, stream=True)[1] < 1200
+
+
+@pytest.mark.parametrize("axis", [None, 1, (0, 2)])
+def test_samples_that_are_counted_together_give_the_same_statistics(axis):
+    samples = torch.randn(12, 2, 3, 4, generator=torch.Generator().manual_seed(0))
+    samples[3, 0, 1, 2], samples[5, 1, 0, 0] = -torch.inf, torch.nan
+    apart = merge_all(Statistics.of(sample, axis) for sample in samples)
+    np.testing.assert_equal(vars(Statistics.of_stack(samples, axis)), vars(apart))

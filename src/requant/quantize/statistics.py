@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Container, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
@@ -31,6 +31,7 @@ _DROPPED_BITS = 18
 _BINS = 1 << (32 - _DROPPED_BITS)
 _EXTREMES = 8
 _MOST_LEVELS = 256
+_WAITING_SAMPLES, _WAITING_ELEMENTS = 64, 1 << 13
 _THINNING = 31  # A prime, so that every channel is met.
 
 # One axis gives a vector of ranges. A tuple of axes gives an array that broadcasts against the tensor.
@@ -80,22 +81,30 @@ class Statistics:
     @classmethod
     def of(cls, tensor: Tensor, axis: Channels | None = None) -> Statistics:
         """Of one sample. With `axis`, the range of each index along it is kept too."""
-        tensor = tensor.detach().float()
-        elements = tensor.cpu().numpy().ravel("K")
-        low, high = float(elements.min()), float(elements.max())
-        if not -SATURATED < low <= high < SATURATED:
-            return cls.of(tensor.where(tensor.abs() < SATURATED, 0.0), axis)
-        counts = np.bincount(np.right_shift(elements.view(np.uint32), _DROPPED_BITS, dtype=np.intp))
+        return cls.of_stack(tensor[None], axis)
+
+    @classmethod
+    def of_stack(cls, samples: Tensor, axis: Channels | None = None) -> Statistics:
+        """Of several samples, along a first axis that `axis` does not count."""
+        samples = samples.detach().float()
+        elements = samples.cpu().numpy()
+        # A sample may lie in any order in memory, and is read as it lies.
+        rows = elements.reshape(len(elements), -1) if len(elements) > 1 else elements.ravel("K")[None]
+        lows, highs = sorted(rows.min(1).tolist()), sorted(rows.max(1).tolist(), reverse=True)
+        if not all(abs(end) < SATURATED for end in lows + highs):
+            return cls.of_stack(samples.where(samples.abs() < SATURATED, 0.0), axis)
+        counts = np.bincount(np.right_shift(rows.ravel().view(np.uint32), _DROPPED_BITS, dtype=np.intp))
         bins = np.flatnonzero(counts)
-        levels = _few(np.unique(elements)) if len(bins) <= _MOST_LEVELS else None
+        levels = _few(np.unique(rows)) if len(bins) <= _MOST_LEVELS else None
         channels: tuple[Array | None, Array | None] = None, None
         if axis is not None:
             several = isinstance(axis, tuple)
-            others = [other for other in range(tensor.ndim + 1) if other not in np.atleast_1d(axis)]
-            lows, highs = (end(tensor[..., None], others, several).cpu().numpy() for end in (torch.amin, torch.amax))
-            channels = (lows[..., 0], highs[..., 0]) if several else (lows, highs)
-        whole = low.is_integer() and high.is_integer() and bool((elements == np.rint(elements)).all())
-        return cls((low,), (high,), bins.astype(np.uint16), counts[bins], levels, *channels, whole)
+            others = [other for other in range(samples.ndim) if other - 1 not in np.atleast_1d(axis)]
+            low, high = (end(samples, others, several).cpu().numpy() for end in (torch.amin, torch.amax))
+            channels = (low[0, ...], high[0, ...]) if several else (low, high)
+        whole = lows[0].is_integer() and highs[0].is_integer() and bool((rows == np.rint(rows)).all())
+        ends = tuple(lows[:_EXTREMES]), tuple(highs[:_EXTREMES])
+        return cls(*ends, bins.astype(np.uint16), counts[bins], levels, *channels, whole)
 
     def merge(self, other: Statistics) -> Statistics:
         counts = np.zeros(_BINS, np.int64)
@@ -129,6 +138,40 @@ def merge_all(statistics: Iterable[Statistics]) -> Statistics:
     return reduce(Statistics.merge, statistics)
 
 
+@dataclass
+class _Watch:
+    """One tensor's statistics so far. Small values wait and are counted together, since a count has a fixed cost."""
+
+    axis: Channels | None
+    counted: Statistics | None = None
+    waiting: list[Array] = field(default_factory=list)
+
+    def add(self, value: Tensor) -> _Watch:
+        if 2 * value.numel() > _WAITING_ELEMENTS:
+            return self._count(Statistics.of(value, self.axis))
+        if self.waiting and (
+            self.waiting[0].shape != value.shape
+            or len(self.waiting) >= min(_WAITING_SAMPLES, _WAITING_ELEMENTS // value.numel())
+        ):
+            self.result()
+        self.waiting.append(value.float().numpy(force=True).copy())
+        return self
+
+    def merge(self, other: _Watch) -> _Watch:
+        return self._count(other.result())
+
+    def result(self) -> Statistics:
+        if self.waiting:
+            self._count(Statistics.of_stack(torch.from_numpy(np.stack(self.waiting)), self.axis))
+            self.waiting = []
+        assert self.counted is not None
+        return self.counted
+
+    def _count(self, seen: Statistics) -> _Watch:
+        self.counted = seen if self.counted is None else self.counted.merge(seen)
+        return self
+
+
 def passes_through(node: Node) -> bool:
     """Whether every real number in the result comes from its one real operand, by selection or a clamp."""
     return node.op.role is Role.SELECTS and sum(x.is_real for x in node.inputs) == 1 and not isinstance(node.op, Pad)
@@ -156,7 +199,7 @@ def calibrate(
         and (not node.is_real or node in outputs or node.name in channels or not all(map(passes_through, readers)))
     }
 
-    def add(name: str, node: Node, value: Tensor, so_far: Statistics | None) -> Statistics | None:
+    def add(name: str, node: Node, value: Tensor, so_far: _Watch | None) -> _Watch | None:
         if not node.is_real:
             if check is not None:
                 check(node, value)
@@ -168,10 +211,9 @@ def calibrate(
             )
         if name in thinned:
             value = torch.cat([value.flatten()[::_THINNING], torch.stack(value.aminmax())])
-        seen = Statistics.of(value, channels.get(name))
-        return seen if so_far is None else so_far.merge(seen)
+        return (so_far or _Watch(channels.get(name))).add(value)
 
-    return dict(executor.collect(watched, add, Statistics.merge, description))
+    return {name: watch.result() for name, watch in executor.collect(watched, add, _Watch.merge, description)}
 
 
 def mask_ranges(samples: Iterable[Feed | Reset], names: Collection[str]) -> dict[str, tuple[float, float, float]]:
