@@ -14,6 +14,7 @@ from requant.frontends.onnx.converters import (  # noqa: F401
     recurrent,
     reduction,
     resize,
+    sampling,
     sequences,
     signal,
     windows,

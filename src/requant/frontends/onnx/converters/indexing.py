@@ -11,10 +11,12 @@ from requant.frontends.indexing import gather_elements, put, put_at, take_at
 from requant.frontends.movement import take, wrapped
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import empty, integer, sizes
-from requant.frontends.scatter import scatter
-from requant.frontends.value import DataDependentError, NoCounterpartError, Value, arange
+from requant.frontends.scatter import AnyReduction, scatter, scatter_slices
+from requant.frontends.value import DataDependentError, Value, arange
 from requant.ir import DType, Input
 from requant.ops import Cast, Reshape
+
+_REDUCTIONS: dict[str, AnyReduction] = {"none": "replace", "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
 def _from_start(indices: Value, size: int) -> Value:
@@ -59,19 +61,11 @@ def gather_nd(call: Call, x: Value, indices: Value, batch_dims: int = 0) -> Valu
     return take_at(x, [*(_positions(x, axis, indices.rank - 1) for axis in range(batch_dims)), *_columns(indices)])
 
 
-def _accumulates(reduction: str) -> bool:
-    if reduction not in ("none", "add"):
-        raise NoCounterpartError(f"its reduction is {reduction}")
-    return reduction == "add"
-
-
 @converts("ScatterElements Scatter")
 def scatter_elements(
     call: Call, x: Value, indices: Value, updates: Value, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    return scatter(
-        x, axis, _from_start(indices, x.fixed(axis)), updates, "sum" if _accumulates(reduction) else "replace"
-    )
+    return scatter(x, axis, _from_start(indices, x.fixed(axis)), updates, _REDUCTIONS[reduction])
 
 
 @converts("ScatterND")
@@ -81,7 +75,15 @@ def scatter_nd(call: Call, x: Value, indices: Value, updates: Value, reduction: 
     columns = [_from_start(column, x.fixed(axis)) for axis, column in enumerate(_columns(indices))]
     if indices.is_constant and reduction == "none" and (written := _put_grid(x, columns, updates)) is not None:
         return written
-    return put_at(x, columns, updates, _accumulates(reduction))
+    if reduction == "none":
+        return put_at(x, columns, updates)
+    places = columns[0].cast(DType.INT64)
+    for axis, column in enumerate(columns[1:], 1):
+        places = places * x.fixed(axis) + column
+    rows = x.regroup(0, len(columns))
+    return scatter_slices(rows, 0, places, updates.reshape(-1, *rows.shape[1:]), _REDUCTIONS[reduction]).reshape(
+        *x.shape
+    )
 
 
 def _put_grid(x: Value, columns: list[Value], updates: Value) -> Value | None:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from requant.frontends.onnx.call import Call, converts
+from requant import ops
+from requant.frontends.onnx.call import MICROSOFT, Call, converts
 from requant.frontends.products import einsum, linear, matmul
 from requant.frontends.value import NoCounterpartError, Value
 
 converts("MatMul")(lambda call, left, right: matmul(left, right))
+converts("Det")(lambda call, x: x.apply(ops.Determinant()).reshape(*x.shape[:-2]))
+converts("Inverse", MICROSOFT)(lambda call, x: x.apply(ops.Inverse()))
 
 
 @converts("Gemm")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from requant import ops
-from requant.frontends import reductions
+from requant.frontends import reductions, scans
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import Numbers, integer, integers
 from requant.frontends.value import Value, arange
@@ -77,11 +77,12 @@ def top(call: Call, x: Value, k: Numbers, axis: int = -1, largest: int = 1, sort
     return [lambda: values().cast(x.dtype), indices]
 
 
-@converts("CumSum")
+@converts("CumSum CumProd")
 def cumulative(call: Call, x: Value, along: Value, exclusive: int = 0, reverse: int = 0) -> Value:
     axis = x.axis(integer(along))
-    y = x.apply(ops.Flip(axis)) if reverse else x
+    y, multiplies = x.apply(ops.Flip(axis)) if reverse else x, call.name == "CumProd"
     if exclusive:
-        y = y.pad({axis: (1, 0)}).slice(axis, 0, x.shape[axis])
-    y = y.cast(x.dtype if x.is_real else DType.INT64).apply(ops.CumSum(axis)).cast(x.dtype)
+        y = y.pad({axis: (1, 0)}, multiplies).slice(axis, 0, x.shape[axis])
+    y = y.cast(x.dtype if x.is_real else DType.INT64)
+    y = (scans.cumprod(y, axis) if multiplies else y.apply(ops.CumSum(axis))).cast(x.dtype)
     return y.apply(ops.Flip(axis)) if reverse else y

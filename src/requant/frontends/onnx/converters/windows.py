@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from requant import ops
+from requant.frontends.movement import take
 from requant.frontends.onnx.call import Call, converts
-from requant.frontends.onnx.tensors import integers, sizes
+from requant.frontends.onnx.tensors import Numbers, integers, sizes
+from requant.frontends.pool_indices import max_pool_indices
 from requant.frontends.reductions import length
+from requant.frontends.scatter import unpool
 from requant.frontends.value import NoCounterpartError, Value
 from requant.frontends.windows import Sweep, average, convolve, convolve_transposed, pool
 
@@ -36,7 +40,7 @@ def _shared_out(axis: Sweep, total: int, auto_pad: str) -> Sweep:
     return replace(axis, before=before, after=total - before)
 
 
-def _sweeps(x: Value, kernel: Ints, auto_pad: str = "NOTSET", **window: Any) -> list[Sweep]:
+def sweeps(x: Value, kernel: Ints, auto_pad: str = "NOTSET", **window: Any) -> list[Sweep]:
     result = []
     for axis, size in zip(_stated(kernel, **window), sizes(x)[2:], strict=True):
         if auto_pad.startswith("SAME"):
@@ -64,7 +68,7 @@ def conv(
 ) -> Value:
     if x.shape[1] != weight.shape[1] * group or weight.shape[0] % group:
         raise ValueError(f"a weight {list(weight.shape)} in {group} groups does not fit {x.shape[1]} channels")
-    return convolve(x, weight, bias, _fitting(x, _sweeps(x, sizes(weight)[2:], **window)), group)
+    return convolve(x, weight, bias, _fitting(x, sweeps(x, sizes(weight)[2:], **window)), group)
 
 
 @converts("ConvTranspose")
@@ -122,22 +126,50 @@ def _shaped(y: Value, x: Value, axes: Sequence[Sweep]) -> Value:
 def max_pool(
     call: Call, x: Value, *, kernel_shape: Ints, ceil_mode: int = 0, storage_order: int = 0, **window: Any
 ) -> Any:
-    axes = _overhung(x, _sweeps(x, kernel_shape, **window), ceil_mode)
-    return [lambda: _shaped(pool(x, axes, ops.MaxPool), x, axes).cast(x.dtype)]
+    axes = _overhung(x, sweeps(x, kernel_shape, **window), ceil_mode)
+
+    def indices() -> Value:
+        found, plane = max_pool_indices(x, axes), sizes(x)[2:]
+        if storage_order:  # Column by column.
+            places = np.arange(math.prod(plane)).reshape(plane[::-1]).T.ravel()
+            found = take(call.constant(places), 0, found.reshape(-1)).reshape(*found.shape)
+        return found + _plane_starts(x, plane)
+
+    return [lambda: _shaped(pool(x, axes, ops.MaxPool), x, axes).cast(x.dtype), indices]
+
+
+def _plane_starts(x: Value, plane: Ints) -> Value:
+    """ONNX counts a pool's indices through the batch and the channels too."""
+    starts = torch.arange(x.fixed(0) * x.fixed(1)) * math.prod(plane)
+    return x.lift(starts).reshape(*x.shape[:2], *(1,) * len(plane))
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    call: Call, x: Value, indices: Value, shape: Numbers | None = None, *, kernel_shape: Ints, **window: Any
+) -> Value:
+    pairs = zip(_stated(kernel_shape, **window), sizes(x)[2:], strict=True)
+    plane = integers(shape)[2:] or [(size - 1) * at.stride + at.reach - at.before - at.after for at, size in pairs]
+    if isinstance(indices.node.op, ops.Add):
+        found, starts = (Value(x.builder, node) for node in indices.node.inputs)
+        pooled = isinstance(found.node.op, ops.PoolIndices) and list(found.node.inputs[0].shape[2:]) == plane
+        if pooled and starts.is_constant and starts.tensor.equal(_plane_starts(x, plane).tensor):
+            return unpool(x, found, plane)  # Each index stays in its own plane, which is far less to search.
+    return unpool(x, indices, [*x.shape[:2], *plane])
 
 
 @converts("AveragePool")
 def average_pool(
     call: Call, x: Value, *, kernel_shape: Ints, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Value:
-    stated = _sweeps(x, kernel_shape, **window)
+    stated = sweeps(x, kernel_shape, **window)
     axes = _overhung(x, stated, ceil_mode)
     return _shaped(average(x, stated, axes, bool(count_include_pad)), x, axes)
 
 
 @converts("LpPool")
 def norm_pool(call: Call, x: Value, *, kernel_shape: Ints, ceil_mode: int = 0, p: int = 2, **window: Any) -> Value:
-    axes = _overhung(x, _sweeps(x, kernel_shape, **window), ceil_mode)
+    axes = _overhung(x, sweeps(x, kernel_shape, **window), ceil_mode)
     means = _shaped(average(x.function("abs").function("pow", p), axes, axes, True), x, axes)
     return (means * math.prod(kernel_shape)).function("pow", 1 / p)
 
