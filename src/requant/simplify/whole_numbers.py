@@ -73,7 +73,7 @@ def compute_in_integers(graph: Graph) -> Graph:
 def _find_origins(graph: Graph) -> Origins:
     origins: Origins = {}
     for node in graph.operations:
-        if not node.is_real:
+        if not (node.is_real and node.inputs):
             continue
         x, reals = node.inputs[0], [x for x in node.inputs if x.is_real]
         if isinstance(node.op, ops.Cast):
