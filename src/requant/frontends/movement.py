@@ -100,7 +100,8 @@ def padded(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
         inside = x.slice(axis, *((1, count + 1) if at_start else (size - 1 - count, size - 1)))
         return inside.apply(ops.Flip(x.axis(axis)))
 
-    parts = [edge(before, True) if before > 0 else None, x.pad(crop), edge(after, False) if after > 0 else None]
+    kept = x.pad(crop) if size + min(before, 0) + min(after, 0) != 0 else None
+    parts = [edge(before, True) if before > 0 else None, kept, edge(after, False) if after > 0 else None]
     return concat([part for part in parts if part is not None], axis)
 
 

@@ -90,7 +90,13 @@ def convolve_transposed(
     Output q * stride + r, before cropping, is the sum over t of x[q - t] * weight[t * stride + r].
     """
     if not weight.is_constant:
-        raise NoCounterpartError("its weight is computed at run time")
+        # A product gives each tap's share, and kernels that hold a single one put the shares in their places.
+        outputs, kernel = weight.fixed(1) * groups, [axis.kernel for axis in axes]
+        filters = weight.reshape(1, groups, weight.shape[0] // groups, -1).transpose()
+        shares = matmul(filters, x.reshape(x.shape[0], groups, filters.shape[-1], math.prod(x.shape[2:])))
+        ones = torch.eye(math.prod(kernel)).repeat(outputs, 1).reshape(-1, 1, *kernel)
+        shares = shares.reshape(x.shape[0], len(ones), *x.shape[2:])
+        return convolve_transposed(shares, x.lift(ones), bias, axes, outputs, size)
     rank, strides = len(axes), [axis.stride for axis in axes]
     inner, crops = [], {}
     for index, axis in enumerate(axes, 2):

@@ -20,6 +20,12 @@ class Function:
     jumps: bool = False  # It is discontinuous, so a table must not interpolate it.
 
 
+_SPECIAL = (
+    "airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 erfcx i0e i1 i1e log_ndtr modified_bessel_i0 modified_bessel_i1 "
+    "modified_bessel_k0 modified_bessel_k1 ndtri scaled_modified_bessel_k0 scaled_modified_bessel_k1 "
+    "spherical_bessel_j0"
+)
+
 # Named as in ATen, with ATen's scalar arguments in ATen's order.
 FUNCTIONS: dict[str, Function] = {
     "abs": Function(torch.abs),
@@ -73,6 +79,8 @@ FUNCTIONS: dict[str, Function] = {
     "tan": Function(torch.tan),
     "tanh": Function(torch.tanh),
     "trunc": Function(torch.trunc, jumps=True),
+    "polygamma": Function(lambda x, order: torch.polygamma(order, x)),
+    **{name: Function(getattr(torch.special, name)) for name in _SPECIAL.split()},
 }
 
 

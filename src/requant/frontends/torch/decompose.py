@@ -59,7 +59,8 @@ def decomposition(node: fx.Node) -> fx.GraphModule | None:
 
     def call(*examples: Any) -> Any:
         given = dict(zip(operands, examples, strict=True)).__getitem__
-        return decompose(*fx.node.map_arg(node.args, given), **fx.node.map_arg(node.kwargs, given))
+        result = decompose(*fx.node.map_arg(node.args, given), **fx.node.map_arg(node.kwargs, given))
+        return tuple(result) if isinstance(result, tuple) else result  # A named tuple's class would be traced too.
 
     # Detached, so that two operands are never one object to the tracer.
     examples = [x.detach() if isinstance(x, Tensor) else x for x in (operand.meta["val"] for operand in operands)]

@@ -245,6 +245,8 @@ class Translator:
                 args, kwargs = tree.unflatten([next(supply) if isinstance(x, Value) else x for x in leaves])
                 return target(*args, **kwargs) if index is None else target(*args, **kwargs)[index]
 
+            if isinstance(example, list):  # As the edges of histogramdd. It is refused, so they are never told apart.
+                return [emit(x, index) for x in example]
             if not isinstance(example, Tensor):
                 example = torch.empty(())
             type = Type(self._sizes.shape(example), dtype_of(example.dtype))

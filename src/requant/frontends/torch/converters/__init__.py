@@ -5,6 +5,7 @@ from requant.frontends.torch.converters import (
     attention,
     complex,
     convolution,
+    embeddings,
     indexing,
     matrices,
     movement,
@@ -14,6 +15,7 @@ from requant.frontends.torch.converters import (
     products,
     recurrent,
     reduction,
+    searching,
 )
 from requant.frontends.torch.converters.arithmetic import python_arithmetic
 from requant.frontends.torch.converters.quantized import weight_only

@@ -6,15 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from requant import ops
+from requant.frontends.arithmetic import clamp
 from requant.frontends.indexing import gather_elements, put, put_at, take_at
-from requant.frontends.movement import spliced, take, wrapped
+from requant.frontends.movement import spliced, take, unexpanded, wrapped
 from requant.frontends.scatter import scatter, scatter_slices, unpool
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.movement import position
 from requant.frontends.value import Operand, Value, arange
 from requant.ir import DType
 
-converts("embedding")(lambda call, table, ids: take(table, 0, ids.reshape(-1)))
 converts("index_select")(lambda call, x, axis, indices: take(x.with_rank(max(x.rank, 1)), axis, indices.reshape(-1)))
 converts("take")(lambda call, x, indices: take(x.reshape(-1), 0, wrapped(indices, x.node.type.size).reshape(-1)))
 converts("one_hot")(lambda call, ids: ids.unsqueeze(-1).equals(arange(call.builder, call.shape[-1])))
@@ -44,6 +47,35 @@ def index_put(call: Call, x: Value, indices: Sequence[Value | None], update: Val
 converts("index_copy")(lambda call, x, axis, positions, update: put(x, axis, positions.reshape(-1), update))
 converts("index_add")(lambda call, x, axis, at, update, alpha: put(x, axis, at.reshape(-1), update * alpha, True))
 converts("index_fill")(lambda call, x, axis, at, v: put(x, axis, wrapped(at, x.shape[axis]).reshape(-1), x.lift(v)))
+
+
+@converts("put")
+def put_flat(call: Call, x: Value, at: Value, update: Value, accumulate: bool) -> Value:
+    return put(x.reshape(-1), 0, wrapped(at, x.node.type.size).reshape(-1), update.reshape(-1), accumulate)
+
+
+@converts("masked_scatter")
+def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
+    """A mask that repeats along the last axis takes whole rows."""
+    mask = unexpanded(mask.with_rank(len(call.shape)))
+    by_rows = mask.shape[-1:] == (1,) and source.node.type.size % call.shape[-1] == 0
+    width = call.shape[-1] if by_rows else 1
+    mask = mask.expand(*call.shape[:-1], 1) if by_rows else mask.expand(*call.shape)
+    taken = mask.reshape(-1).cast(DType.INT64).apply(ops.CumSum(0))
+    return mask.where(take(source.reshape(-1, width), 0, clamp(taken - 1, 0, None)).reshape(*call.shape), x)
+
+
+@converts("diagonal_scatter")
+def diagonal_scatter(call: Call, x: Value, update: Value, offset: int, first: int, second: int) -> Value:
+    shape = [x.fixed(axis) for axis in range(x.rank)]
+    places = torch.arange(math.prod(shape)).reshape(shape).diagonal(offset, first, second)
+    return put(x.reshape(-1), 0, x.lift(places.flatten()), update.reshape(-1))
+
+
+@converts("fill_diagonal")
+def fill_diagonal(call: Call, x: Value, value: float, wrap: bool) -> Value:
+    filled = torch.zeros([x.fixed(axis) for axis in range(x.rank)], dtype=torch.bool).fill_diagonal_(True, wrap)
+    return x.lift(filled).where(value, x, x.dtype)
 
 
 @converts("slice_scatter")

@@ -63,6 +63,13 @@ def solve_triangular(call: Call, matrix: Value, known: Value, upper: bool, left:
     return matmul(inverse, known) if left else matmul(known, inverse)
 
 
+@converts("triangular_solve")
+def triangular_solve(call: Call, known: Value, matrix: Value, upper: bool, transposed: bool, unit: bool) -> Any:
+    inverse = _triangular_inverse(matrix, upper, unit)
+    solution = matmul(inverse.transpose() if transposed else inverse, known)
+    return [solution, lambda: matrix.expand(*solution.shape[:-2], *matrix.shape[-2:])]
+
+
 @converts("cholesky_inverse")
 def cholesky_inverse(call: Call, factor: Value, upper: bool) -> Value:
     inverse = _triangular_inverse(factor, upper)

@@ -33,6 +33,10 @@ def function(call: Call, x: Value, *arguments: Any) -> Value:
     return arithmetic.function(x, _ALIASES.get(call.name, call.name), *map(_scalar, arguments))
 
 
+converts("polygamma special_polygamma")(lambda call, order, x: x.function("polygamma", order))
+converts("angle")(lambda call, x: (x < 0).where(math.pi, 0.0))
+
+
 def _scalar(argument: Any) -> Any:
     if isinstance(argument, Value) and (argument := number_in(argument)) is None:
         raise NoCounterpartError("a table takes one tensor, and this call has two")

@@ -22,6 +22,11 @@ def addmm(call: Call, bias: Value, left: Value, right: Value, beta: float, alpha
     return product + bias * beta if beta else product
 
 
+@converts("addbmm")
+def add_summed_products(call: Call, bias: Value, left: Value, right: Value, beta: float, alpha: float) -> Value:
+    return addmm(call, bias, left.transpose(0, 1).regroup(1, 3), right.regroup(0, 2), beta, alpha)
+
+
 @converts("bilinear")
 def bilinear(call: Call, left: Value, right: Value, weight: Value, bias: Value | None) -> Value:
     outputs, rows, _ = weight.shape

@@ -8,8 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from requant import ops
 from requant.frontends import reductions, scans
+from requant.frontends.movement import take
 from requant.frontends.reductions import at_rank, length, ordered
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import Value, stack
@@ -103,6 +106,12 @@ def hypot(call: Call, x: Value, y: Value) -> Value:
 @converts("cdist _cdist_forward")
 def distances(call: Call, x: Value, y: Value, order: float) -> Value:
     return length(x.unsqueeze(-2) - y.unsqueeze(-3), [-1], order)
+
+
+@converts("pdist _pdist_forward")
+def distances_within(call: Call, x: Value, order: float) -> Value:
+    first, second = (take(x, 0, x.lift(rows)) for rows in torch.triu_indices(x.fixed(0), x.fixed(0), 1))
+    return length(first - second, [1], order)
 
 
 @converts("topk")
