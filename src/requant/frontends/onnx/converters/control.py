@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from requant.frontends.onnx.call import Call, converts
+from requant.frontends.onnx.refusal import Cause, RefusedError
 from requant.frontends.onnx.tensors import integer
 from requant.frontends.value import DataDependentError, NoCounterpartError, Value, stack
 from requant.ir import DType
@@ -26,7 +27,15 @@ def _chosen(condition: Value, if_true: Sequence[Any], if_false: Sequence[Any]) -
 def branch(call: Call, condition: Value, *, then_branch: ir.Graph, else_branch: ir.Graph) -> list[Any]:
     if condition.is_constant:
         return call.subgraph(then_branch if integer(condition) else else_branch, [])
-    return _chosen(condition, call.subgraph(then_branch, []), call.subgraph(else_branch, []))
+    results, causes = [], list[Cause]()
+    for graph in then_branch, else_branch:
+        try:
+            results.append(call.subgraph(graph, []))
+        except RefusedError as error:
+            causes += error.causes
+    if causes:
+        raise RefusedError(causes)
+    return _chosen(condition, *results)
 
 
 def _keeps_going(body: ir.Graph) -> bool:
