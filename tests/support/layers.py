@@ -10,6 +10,8 @@ from requant.targets.ethos_u.stream import StreamProgram
 from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
 from requant.targets.ethos_u.vela import run_vela
 from requant.targets.ethos_u.vela_settings import Settings
+from requant.targets.tosa.dialect import I8
+from requant.targets.tosa.lower.emitter import Emitter
 from requant.targets.tosa.serialize import serialize
 from requant.targets.tosa.simulate import Simulator
 from tests.support.integer_graphs import assert_same
@@ -30,6 +32,12 @@ def convolution(shape, outputs, window, groups=1, bits=8, zero_point=-9):
     x = builder.input("x", Type(shape, encoding=given))
     y = builder.add(ops.Conv(window, groups, channels_last=True), x, weight, bias, encoding=result)
     return builder.finish({"y": y})
+
+
+def graph_of(device, shape, function, dtype=I8):
+    """TOSA with one input and one output."""
+    emit = Emitter(device.chip)
+    return emit.finish({"y": function(emit, emit.input("x", Type(shape, dtype)))})
 
 
 def assert_same_results(first, second):

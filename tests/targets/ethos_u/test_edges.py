@@ -5,7 +5,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from requant.ir import Type
 from requant.targets.ethos_u import planes
 from requant.targets.ethos_u.edges import speed_up_edges
 from requant.targets.ethos_u.planes import best_run
@@ -13,15 +12,9 @@ from requant.targets.ethos_u.staging import stage_in_sram
 from requant.targets.ethos_u.vela_faults import avoid_faults
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I16, I32
-from requant.targets.tosa.lower.emitter import Emitter
-from tests.support.layers import U55, U85, assert_same_results, checked_cycles
+from tests.support.layers import U55, U85, assert_same_results, checked_cycles, graph_of
 
 TO_PIXELS, TO_PLANES = (0, 2, 3, 1), (0, 3, 1, 2)
-
-
-def graph_of(device, shape, function, dtype=I8):
-    emit = Emitter(device.chip)
-    return emit.finish({"y": function(emit, emit.input("x", Type(shape, dtype)))})
 
 
 def layer(emit, x):

@@ -81,15 +81,15 @@ def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str, trace:
 
 
 def _rules(graph: Graph, settings: Settings) -> Schedule:
-    run_bytes = best_run(settings.device.chip, in_dram=settings.cached)
+    always = Schedule(columns=1, run_bytes=best_run(settings.device.chip, in_dram=settings.cached), exchanges=True)
     if not (settings.cached and (sram := settings.arena_cache_size)):
-        return Schedule(columns=1, run_bytes=run_bytes)
+        return always
     # Each piece of tokens reads the weights again. Two pay at 16 bits, where the arithmetic takes twice as long.
     most = int(_TOKENS * sram)
     inputs = [node.inputs[0] for node in graph.operations if isinstance(node.op, ops.Linear)]
     large = [x for x in inputs if x.type.bytes > most]
     halved = large and all(x.encoding.bits == 16 and x.type.bytes <= 2 * most for x in large)
-    return Schedule(columns=1, token_bytes=most if halved else None, staging_bytes=sram, run_bytes=run_bytes)
+    return replace(always, token_bytes=most if halved else None, staging_bytes=sram)
 
 
 def _seconds(graph: Graph) -> float:

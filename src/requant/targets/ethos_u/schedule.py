@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from requant.ir import Graph
 from requant.ir.trace import Trace
 from requant.targets.ethos_u.edges import speed_up_edges
+from requant.targets.ethos_u.exchanges import transpose_by_exchanges
 from requant.targets.ethos_u.staging import stage_in_sram
 from requant.targets.ethos_u.tiling import tile_heads, tile_tokens
 from requant.targets.ethos_u.vela_faults import avoid_faults, isolate
@@ -26,6 +27,7 @@ class Schedule:
     staging_bytes: int | None = None
     # The bytes of a plane that are moved together, where convolutions stand in for transposes of few channels.
     run_bytes: int | None = None
+    exchanges: bool = False  # Transposes of many axes are planned here, and not by Vela.
     # Operators that Vela miscompiled, and that are now kept from fusing with anything.
     isolated: tuple[str, ...] = ()
 
@@ -41,6 +43,8 @@ def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, tra
     if schedule.head_bytes:
         laid_out = trace.run(tile_heads, laid_out, schedule.head_bytes)
     integer = to_tosa(laid_out, chip, trace, schedule.columns)
+    if schedule.exchanges:
+        integer = trace.run(transpose_by_exchanges, integer, chip)
     if schedule.staging_bytes:
         integer = trace.run(stage_in_sram, integer, chip, schedule.staging_bytes)
     if schedule.run_bytes:

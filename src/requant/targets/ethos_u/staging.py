@@ -5,6 +5,7 @@ as the arithmetic of a 1x1 or strided layer. Vela gives the SRAM to weight buffe
 So such a layer is cut into shares of its output channels, whose buffers leave room for the input. An input that is
 too large even then, or that starts in DRAM, is copied in bands of rows. The RESCALE and the activation are cut with
 the layer, so that they stay fused, and each piece writes straight into the joined result. No integer changes.
+A small input that would be read in short bursts is copied whole.
 
 With int16 tensors between weight buffers, Vela's allocator searches long and may fail. So an int16 layer is cut only
 into bands of tokens, and only if its input cannot be kept whole.
@@ -13,6 +14,7 @@ into bands of tokens, and only if its input cannot be kept whole.
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -34,6 +36,7 @@ _BURST = 128  # The bytes of one read from DRAM.
 # Parts of the cache: the largest input that Vela keeps there unasked, and the largest band.
 _KEPT, _BAND = 0.42, 0.55
 _BUFFER = 0.4  # The part of the rest for each of two weight buffers.
+_FEWEST_FETCHED = 4096  # The bytes of an input below which a copy does not pay for its start.
 _MARGIN = 1.2  # The estimates are rough, so a cut must promise this much.
 
 
@@ -52,12 +55,18 @@ def stage_in_sram(graph: Graph, chip: Chip, cache: int) -> Graph:
         for node in graph.operations
         if isinstance(node.op, tosa.Conv2d) and (cut := _choose(graph, node, cache, chip.macs))
     }
-    if not cuts:
+    fetched = {
+        x for x in graph.inputs.values() if _is_read_in_scraps(graph, x, chip, cuts) and x.type.bytes <= _KEPT * cache
+    }
+    if not cuts and not fetched:
         return graph
     emit = Emitter(chip)
     grids: dict[Node, list[list[Node]]] = {}
 
     def visit(node: Node, operands: list[Node]) -> Node:
+        if node.inputs and (x := node.inputs[0]) in fetched:
+            bricks = emit.reshape(operands[0], (1, 1, x.type.size // _BRICK, _BRICK))
+            operands[0] = emit.reshape(emit.copied(bricks), x.shape)
         if node in cuts:
             grids[node] = _convolutions(emit, node, cuts[node], *operands)
         elif node.inputs and node.inputs[0] in grids and _follows(graph, node, cuts[node.inputs[0]]):
@@ -72,6 +81,21 @@ def stage_in_sram(graph: Graph, chip: Chip, cache: int) -> Graph:
         return emit.concat([emit.concat(band, 3) for band in grids[node]], cuts[node].axis)
 
     return emit.transform(graph, visit)
+
+
+def _is_read_in_scraps(graph: Graph, x: Node, chip: Chip, cuts: Container[Node]) -> bool:
+    """Whether an input's one reader takes a few bytes of each burst, so that a copy of the whole is faster."""
+    if x.dtype is not I8 or x.type.size < _FEWEST_FETCHED or x.type.size % _BRICK:
+        return False
+    if graph.uses(x) != 1 or x in graph.results:
+        return False
+    (reader,) = graph.readers[x]
+    if isinstance(reader.op, tosa.Reshape):
+        return _is_read_in_scraps(graph, reader, chip, cuts)
+    if isinstance(reader.op, tosa.Transpose):
+        return reader.op.order[-1] != x.rank - 1 and not Planes.of(reader, chip)
+    shallow = x.shape[-1] != _BRICK and x.shape[-1] < _BURST // 2
+    return isinstance(reader.op, tosa.Convolution | tosa.Pool) and shallow and reader not in cuts
 
 
 def _choose(graph: Graph, node: Node, cache: int, macs: int) -> _Cut | None:
