@@ -42,14 +42,10 @@ def function(forward, **layers):
     return lambda: module(forward, **{name: make() for name, make in layers.items()})
 
 
-def multiplier():
-    return nn.Conv2d(4, 8, 3, padding=1, groups=4)
-
-
 CASES = {
     "causal": ("_split_window_on_a_slice", causal, (1, 4, 24), U55, {}),
-    "groups at batch 3": ("_split_window_on_a_slice", lambda: nn.Conv2d(6, 6, 3, 1, 1, 1, 3), (3, 6, 7, 7), U85, {}),
-    "stride 5": ("_split_window_on_a_slice", lambda: nn.Conv2d(4, 4, 3, 5, 1, groups=4), (1, 4, 20, 20), U85, {}),
+    "groups at batch 3": ("_split_window_on_a_slice", lambda: nn.Conv2d(16, 6, 3, 1, 1, 1, 2), (3, 16, 7, 7), U85, {}),
+    "stride 5": ("_split_window_on_a_slice", lambda: nn.Conv2d(80, 80, 3, 5, 1, groups=80), (1, 80, 10, 10), U85, {}),
     "dilation of a crop": (
         "_split_window_on_a_slice",
         function(lambda self, x: self.conv(x[..., 5:, 6:]), conv=lambda: nn.Conv2d(4, 4, 3, 2, 0, 3)),
@@ -79,13 +75,6 @@ CASES = {
         U85,
         {"precision": "a16w8"},
     ),
-    "multiplier into a cat": (
-        "_several_passes_into_concat",
-        function(lambda self, x: nn.functional.pad(self.conv(x), (2, 1)), conv=multiplier),
-        (1, 4, 6, 6),
-        U55,
-        {},
-    ),
     "product into padding": (
         "_several_passes_into_concat",
         function(lambda _, x: nn.functional.pad(x @ x.mT, (3, 1, 3, 1), value=-1.0)),
@@ -93,10 +82,10 @@ CASES = {
         U55,
         {},
     ),
-    "table after a multiplier": (
+    "table after a transpose": (
         "_table_after_transpose",
-        lambda: nn.Sequential(multiplier(), nn.Tanh()),
-        (1, 4, 6, 6),
+        function(lambda _, x: x.mT.reshape(1, 4, 9).tanh()),
+        (1, 6, 6),
         "ethos-u55-32",
         {},
     ),

@@ -26,7 +26,7 @@ class Device:
 
     @property
     def chip(self) -> Chip:
-        chip = Chip(f"Ethos-{self.family.upper()}", self.macs, long_dilations=False)
+        chip = Chip(f"Ethos-{self.family.upper()}", self.macs, long_stride_cycles=500, long_dilations=False)
         lacking: dict[str, Any] = dict.fromkeys(_ONLY_U85, False)
         return chip if self.family == "u85" else replace(chip, u55_backend=True, **lacking)
 

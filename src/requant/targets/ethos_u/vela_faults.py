@@ -73,10 +73,6 @@ def _with_first(emit: Emitter, node: Node, x: Node) -> Node:
     return emit.add(node.op, x, *node.inputs[1:])
 
 
-def _multiplies_depth(node: Node) -> bool:
-    return isinstance(node.op, tosa.DepthwiseConv2d) and node.shape[3] > node.inputs[0].shape[3]
-
-
 def _padded_first(emit: Emitter, node: Node, axes: tuple[int, ...]) -> Node:
     """The convolution, with its padding along `axes` written out."""
     op, x = node.op, node.inputs[0]
@@ -117,7 +113,7 @@ def _split_window_on_a_slice(emit: Emitter, node: Node) -> Node | None:
     if not isinstance(op, tosa.Convolution | tosa.Pool) or not _is_slice(x):
         return None
     dilated = isinstance(op, tosa.Convolution) and max(op.dilation) > MAX_DILATION
-    split = dilated or max(op.stride) > MAX_STRIDE or x.shape[0] > 1 or _multiplies_depth(node)
+    split = dilated or max(op.stride) > MAX_STRIDE or x.shape[0] > 1
     cut = x.op if isinstance(x.op, tosa.Slice) else x.inputs[0].op
     assert isinstance(cut, tosa.Slice)
     wrong = (split and (op.pad[0] or op.pad[2])) or (dilated and any(cut.start[-3:-1]))
@@ -215,10 +211,10 @@ def _sum_of_a_slice(emit: Emitter, node: Node) -> Node | None:
 
 
 def _several_passes_into_concat(emit: Emitter, node: Node) -> Node | None:
-    """A depthwise layer with a multiplier, and Ethos-U55's MATMUL, write their result as if it stood alone."""
+    """Ethos-U55's MATMUL writes its result as if it stood alone."""
 
     def misplaced(x: Node) -> bool:
-        return _multiplies_depth(x := _fused_with(x)) or (emit.chip.u55_backend and isinstance(x.op, tosa.MatMul))
+        return emit.chip.u55_backend and isinstance(_fused_with(x).op, tosa.MatMul)
 
     if not isinstance(node.op, tosa.Concat | tosa.Pad) or not any(map(misplaced, node.inputs)):
         return None
@@ -248,8 +244,7 @@ def _table_after_transpose(emit: Emitter, node: Node) -> Node | None:
     """On the two smallest chips, the table of a transpose is sent to an address past the end of their memory."""
     if not isinstance(node.op, tosa.Table) or emit.chip.macs > _TABLES_SHARE_MEMORY:
         return None
-    x = _fused_with(node.inputs[0])
-    transposed = isinstance(x.op, tosa.Transpose) or _multiplies_depth(x)
+    transposed = isinstance(_fused_with(node.inputs[0]).op, tosa.Transpose)
     return _with_first(emit, node, emit.copied(node.inputs[0])) if transposed else None
 
 

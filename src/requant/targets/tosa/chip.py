@@ -22,5 +22,6 @@ class Chip:
     wide_reverse: bool = True  # REVERSE of 32 bits.
     bilinear_resize: bool = True
     long_strides: bool = True  # Above 3.
+    long_stride_cycles: int = 0  # For each position, where Vela makes an operation of each.
     long_dilations: bool = True  # Above 2.
     u55_backend: bool = False  # Vela compiles for U55 and U65 in one back end, whose slow and wrong cases are its own.

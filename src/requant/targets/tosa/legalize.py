@@ -41,19 +41,23 @@ def only_padding(builder: Builder, node: Node) -> Node | None:
 
 
 def tiling_pool(builder: Builder, node: Node) -> Node | None:
-    """Windows that tile the image with a stride past the chip's are a reduction, one axis at a time."""
+    """Windows that tile the image with a stride past the chip's are a reduction: a maximum one axis at a time."""
     if not isinstance(node.op, ops.MaxPool | ops.AvgPool):
         return None
     window, (x,) = node.op.window, node.inputs
     striding = any(window.stride[axis] > MAX_STRIDE and node.shape[2 + axis] > 1 for axis in (0, 1))
     if not striding or window.stride != window.kernel or window.padded or window.dilation != (1, 1):
         return None
+    if isinstance(node.op, ops.AvgPool):
+        for axis, size in zip((2, 3), window.kernel, strict=True):
+            x = builder.add(ops.Slice(axis, 0, node.shape[axis] * size), x)
+        tiles = builder.add(ops.Reshape((*node.shape[:3], window.kernel[0], node.shape[3], window.kernel[1])), x)
+        return builder.add(ops.Reshape(node.shape), builder.add(ops.Mean((3, 5)), tiles))
     for axis, size in zip((2, 3), window.kernel, strict=True):
         x = builder.add(ops.Slice(axis, 0, node.shape[axis] * size), x)
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         x = builder.add(ops.Reshape((*before, node.shape[axis], size, *after)), x)
-        x = builder.add((ops.Amax if isinstance(node.op, ops.MaxPool) else ops.Mean)((axis + 1,)), x)
-        x = builder.add(ops.Reshape((*before, node.shape[axis], *after)), x)
+        x = builder.add(ops.Reshape((*before, node.shape[axis], *after)), builder.add(ops.Amax((axis + 1,)), x))
     return x
 
 
@@ -148,10 +152,12 @@ def resize(builder: Builder, node: Node, chip: Chip) -> Node | None:
     if whole and chip.bilinear_resize and min(x.shape[2:]) > 1 and {*factors} <= {2, 4, _LARGEST_ENLARGEMENT}:
         return None
     if whole and factors == [2, 2]:
-        return _smoothed(builder, builder.add(replace(node.op, mode="nearest"), x))
+        return _doubled(builder, x, node.op)
     for axis in (3, 2):
         size, new_size = x.shape[axis], node.shape[axis]
-        if size != new_size and node.op.mode == "nearest":
+        if node.op.mode == "nearest" and size % new_size == 0:
+            x = builder.add(ops.Slice(axis, 0, size, size // new_size), x)
+        elif node.op.mode == "nearest":
             x = builder.add(ops.Gather(axis), x, builder.constant(nearest_indices(size, new_size)))
         elif size != new_size:
             matrix = replace(node.op, size=(1, new_size)).evaluate(torch.eye(size).reshape(1, size, 1, size))
@@ -159,12 +165,15 @@ def resize(builder: Builder, node: Node, chip: Chip) -> Node | None:
     return x
 
 
-def _smoothed(builder: Builder, x: Node) -> Node:
+def _doubled(builder: Builder, x: Node, op: ops.Resize) -> Node:
     """Nearest doubling becomes bilinear under a [1, 2, 1] filter on each axis, with the border repeated."""
     for axis in (2, 3):
         edges = [builder.add(ops.Slice(axis, start, start + 1), x) for start in (0, x.shape[axis] - 1)]
         x = builder.add(ops.Concat(axis), edges[0], x, edges[1])
-    channels = x.shape[1]
+    _, channels, height, width = x.shape
+    x = builder.add(replace(op, mode="nearest", size=(2 * height, 2 * width)), x)
+    for axis in (2, 3):
+        x = builder.add(ops.Slice(axis, 1, x.shape[axis] - 1), x)
     taps = _exact(builder, np.tile(np.outer([1, 2, 1], [1, 2, 1]), (channels, 1, 1, 1)), 1 / 16)
     return builder.add(ops.Conv(Window((3, 3)), channels), x, taps, builder.constant(np.zeros(channels)))
 

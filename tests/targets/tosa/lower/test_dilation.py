@@ -36,8 +36,7 @@ def test_any_window_gives_the_same_integers():
     for graph in map(any_dilated, range(110)):
         by_phases = lower(graph, U55.chip)
         assert_same_results(by_phases, lower(graph, Chip("TOSA")))
-        y = graph.outputs["y"]
-        if y.op.window.stride == (1, 1) and y.shape[0] == 1:
+        if graph.outputs["y"].op.window.stride == (1, 1):
             assert max(map(max, dilations(by_phases))) <= 2
 
 

@@ -49,6 +49,15 @@ class Filter:
     def outputs(self, start: int, stop: int) -> Filter:
         return replace(self, weights=self.weights[start:stop], bias=self.bias[start:stop], steps=self.steps[start:stop])
 
+    def ungrouped(self, groups: int) -> Filter:
+        """The layer that reads all channels of its `groups`, with zeros for those of another group."""
+        if groups == 1:
+            return self
+        inputs, blocks = self.weights.shape[3], np.split(self.weights, groups)
+        sides = [(index * inputs, (groups - 1 - index) * inputs) for index in range(groups)]
+        padded = [np.pad(block, ((0, 0), (0, 0), (0, 0), side)) for block, side in zip(blocks, sides, strict=True)]
+        return replace(self, weights=np.concatenate(padded))
+
     def side_by_side(self, columns: int) -> Filter:
         """The layer that gives `columns` neighbouring columns of the result as channels."""
         (height, width), (down, across) = self.window.kernel, self.window.stride
@@ -84,9 +93,7 @@ def convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: Enc
     """The convolution and its RESCALE. Accumulators have 32 bits for int8 inputs and 48 for int16."""
     if max(layer.window.dilation) > MAX_DILATION and not emit.chip.long_dilations:
         layer = layer.reaching(0, x.shape[1]).reaching(1, x.shape[2])
-        # Vela leaves out a wait between the phases of a batch with a depth multiplier.
-        safe = x.shape[0] == 1 or not layer.depthwise or len(layer.weights) == x.shape[3]
-        if gains_from_phases(window := layer.window) and safe:
+        if gains_from_phases(window := layer.window):
             return by_phases(
                 emit, x, zero_point, window, lambda x, near: _convolve(emit, x, zero_point, layer.under(near), result)
             )
@@ -140,12 +147,15 @@ def _convolve(emit: Emitter, x: Node, zero_point: int, layer: Filter, result: En
 def slide(emit: Emitter, x: Node, window: Window, apply: Callable[[Node, Window], Node]) -> Node:
     """Apply an operator under a window that TOSA and the chip take, and keep the positions of the one asked for.
 
-    Ethos-U55 takes a stride of at most 3, so a longer one becomes a divisor of it.
+    A stride over 3 becomes a divisor of it: always on Ethos-U55, and on U85 where the extra positions cost less.
     """
-    taken = window
-    if not emit.chip.long_strides:
-        rows, columns = (next(d for d in (MAX_STRIDE, 2, 1) if stride % d == 0) for stride in window.stride)
-        taken = replace(window, stride=(rows, columns))
+    rows, columns = (next(d for d in (MAX_STRIDE, 2, 1) if stride % d == 0) for stride in window.stride)
+    taken, chip = replace(window, stride=(rows, columns)), emit.chip
+    extra = math.prod(window.stride) // (rows * columns) - 1
+    cycles = extra * math.prod(window.kernel) * x.shape[3] * _DEPTH / chip.macs
+    single = all(window.positions(axis, x.shape[1 + axis]) == 1 for axis in (0, 1))
+    if chip.long_strides and (single or cycles >= chip.long_stride_cycles):
+        taken = window
     result = apply(*fitted(emit, x, taken))
     for axis in (0, 1):
         count = window.positions(axis, x.shape[1 + axis])
@@ -158,7 +168,7 @@ def _accumulate(emit: Emitter, x: Node, zero_point: int, layer: Filter, window: 
     weight_zp = max(-128 - int(layer.weights.min()), 0) + min(127 - int(layer.weights.max()), 0)
     weights = layer.weights + weight_zp
     if layer.depthwise:
-        weights = weights.reshape(x.shape[3], -1, *window.kernel).transpose(2, 3, 0, 1)
+        weights = weights.transpose(1, 2, 0, 3)
     kind = tosa.DepthwiseConv2d if layer.depthwise else tosa.Conv2d
     total = emit.add(
         kind(_sides(window), window.stride, window.dilation, zero_point, weight_zp),
@@ -245,13 +255,16 @@ def fold_into_channels(
 def conv(emit: Emitter, node: Node, op: ops.Conv, x: Node, weight: Node, _: Node) -> Node:
     groups, zero_point = op.groups, node.inputs[0].encoding.zero_point
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
-    layer = Filter.of(node, weight.data.transpose(0, 2, 3, 1), op.window, depthwise=inputs == 1 < groups)
+    layer = Filter.of(node, weight.data.transpose(0, 2, 3, 1), op.window, depthwise=inputs == outputs == 1 < groups)
     if layer.depthwise:
         return convolve(emit, x, zero_point, layer, node.encoding)
+    # Narrow groups fill the array together. So does a depth multiplier, after which Vela would transpose seven times.
+    together = max(_DEPTH // inputs, 1)
     parts = []
-    for group in range(groups):
-        channels = emit.slice(x, 3, group * inputs, (group + 1) * inputs)
-        filters = layer.outputs(group * outputs, (group + 1) * outputs)
+    for first in range(0, groups, together):
+        last = min(first + together, groups)
+        channels = emit.slice(x, 3, first * inputs, last * inputs)
+        filters = layer.outputs(first * outputs, last * outputs).ungrouped(last - first)
         parts.append(convolve(emit, channels, zero_point, filters, node.encoding))
     return emit.concat(parts, 3)
 
@@ -282,7 +295,9 @@ def average_pool(emit: Emitter, node: Node, op: ops.AvgPool, x: Node) -> Node:
 def max_pool(emit: Emitter, node: Node, op: ops.MaxPool, x: Node) -> Node:
     window = op.window
     if window.dilation == (1, 1) and all(max(window.padding[axis]) < window.kernel[axis] for axis in (0, 1)):
-        return slide(emit, x, window, lambda x, fit: emit.add(tosa.MaxPool2d(fit.kernel, fit.stride, _sides(fit)), x))
+        for part in _separated(window, x.shape[1]):
+            x = slide(emit, x, part, lambda x, fit: emit.add(tosa.MaxPool2d(fit.kernel, fit.stride, _sides(fit)), x))
+        return x
     # TOSA's pool has no dilation: take the largest of one strided slice for each tap, an axis at a time.
     for axis in (0, 1):
         padded = emit.pad(x, 1 + axis, *window.padding[axis], x.dtype.bounds[0])
@@ -291,3 +306,15 @@ def max_pool(emit: Emitter, node: Node, op: ops.MaxPool, x: Node) -> Node:
             taken = strided(emit, padded, 1 + axis, start, node.shape[1 + axis], window.stride[axis])
             x = emit.extreme("MAXIMUM", x, taken) if tap else taken
     return x
+
+
+def _separated(window: Window, rows: int) -> list[Window]:
+    """Along the rows and then down the columns, where that takes far fewer comparisons."""
+    (height, width), (down, across) = window.kernel, window.stride
+    comparisons = rows / window.positions(0, rows) * max(width, _TAPS) + max(height, _TAPS)  # For each result.
+    if 1.5 * comparisons > height * width:
+        return [window]
+    return [
+        Window((1, width), (1, across), ((0, 0), window.padding[1])),
+        Window((height, 1), (down, 1), (window.padding[0], (0, 0))),
+    ]

@@ -16,6 +16,7 @@ from requant.targets.tosa.chip import MAX_KERNEL_HEIGHT, Chip
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower.convolution import Filter, convolve
 from requant.targets.tosa.lower.emitter import Emitter, lowers
+from requant.targets.tosa.lower.short_means import short_mean
 
 LARGEST_TOTAL = 2**30
 _SMALLEST_POOLED_PLANE = 32
@@ -34,6 +35,10 @@ def total(emit: Emitter, node: Node, op: ops.Sum | ops.Mean, x: Node) -> Node:
     step = given.scale / count if isinstance(op, ops.Mean) else given.scale
     if (image := _as_image(emit, x, axes)) is not None:
         return emit.reshape(_pooled(emit, image, given.zero_point, step, node.encoding), node.shape)
+    # A pool rounds to its operand's step, which would drop the small terms of a 16-bit sum.
+    pools = x.dtype is I8 or isinstance(op, ops.Mean)
+    if pools and (mean := short_mean(emit, x, axes, given.zero_point, step, node.encoding)):
+        return emit.reshape(mean, node.shape)
 
     rows, zero_point = _rows(emit, x, axes), given.zero_point
     while rows.shape[1] > _LONGEST_SUM:
