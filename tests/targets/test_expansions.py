@@ -144,3 +144,16 @@ def test_inverses_run_on_the_host():
     with pytest.raises(UnsupportedError, match="only a CPU inverts a matrix"):
         requant.compile(module(forward), [draw()], "tosa")
     assert_close_when_compiled(module(forward), draw, 50, "tosa", "a16w8", 16, fallback="host")
+
+
+def test_one_index_for_each_row():
+    model = module(lambda _, x, at: x.gather(1, at))
+
+    def draw():
+        return torch.randn(2, 3, 4), torch.randint(3, (2, 1, 4))
+
+    torch.manual_seed(0)
+    compiled = assert_close_when_compiled(model, draw, 70, "ethos-u85-256", "a16w8", 8)
+    for outside in (-1, 3):
+        with pytest.raises(DataError):
+            compiled(draw()[0], torch.tensor([0, 1, outside, 0, 0, 0, 0, 0]).view(2, 1, 4))

@@ -111,6 +111,13 @@ def _picked(emit: Emitter, x: Node, axis: int, indices: list[int]) -> Node:
 
 @lowers(ops.GatherElements, limit=_needs_gather)
 def gather_elements(emit: Emitter, node: Node, op: ops.GatherElements, x: Node, indices: Node) -> Node:
+    if indices.shape[op.axis] == 1 < (rows := indices.type.size):
+        # Vela makes a batch of single indices a transfer that the stream check cannot follow, so they are one list.
+        # With the axis outermost, an index that is out of range stays so.
+        table = emit.reshape(emit.transpose(emit.around(x, op.axis), (1, 0, 2)), (1, x.type.size, 1))
+        starts = emit.mul(flat := emit.reshape(indices, (1, rows)), emit.scalar(rows, flat))
+        places = emit.binary("ADD", starts, emit.constant(np.arange(rows)[None], dtype=I32))
+        return emit.reshape(emit.add(tosa.Gather(), table, places), node.shape)
     x, indices = (emit.transpose(emit.around(operand, op.axis), (0, 2, 1)) for operand in (x, indices))
     rows = math.prod(x.shape[:2])
     found = emit.add(
