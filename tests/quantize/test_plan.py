@@ -101,3 +101,13 @@ def test_integers_stay_whole_as_reals(precision):
     ids = torch.arange(-9, 10)
     compiled = requant.compile(module(lambda m, x: x.float() // 3), [ids], "tosa", precision=precision, effort="fast")
     torch.testing.assert_close(compiled(ids), ids.float() // 3, rtol=0, atol=0.02)
+
+
+def test_the_products_of_a_cell_state_are_not_clipped_by_a_rare_sample():
+    model = module(lambda _, keep, cell, admit, new: keep * cell + admit * new)
+    corners = [torch.tensor(x) for x in ([1.0, 0.2], [0.2, 1.0], [1.0, 0.6], [0.6, 1.0])]
+    samples = [tuple(x * torch.empty(2).uniform_(0.6, 1) for x in corners) for _ in range(16)]
+    compiled = requant.compile(model, samples, "tosa", precision="a8w8", effort="fast")
+    rare = [torch.full((2,), x) for x in (0.6, 0.6, 0.5, 0.5)]  # The first product is 1.8 times any so far.
+    torch.testing.assert_close(compiled(*rare), model(*rare), atol=0.01, rtol=0)
+    assert {port.dtype for graph in compiled.runner.manifest.graphs for port in graph.outputs} == {"int8"}

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from requant.ir import Graph, Node, Role
-from requant.ops import Join, Pin
+from requant.ops import Add, Join, Mul, Pin, Sub
 from requant.ops.boundary import parts_of
 from requant.precision import Precision
 from requant.quantize.compared import compared_with_itself
@@ -18,6 +18,8 @@ from requant.quantize.scheme import Scheme
 
 # As a width, a float is wider than any integer.
 FLOAT_BITS = 32
+
+_SMALL_SUM = 4096  # Elements. Its terms take 8 KiB more at 16 bits.
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,13 @@ def assign_widths(
     def selects(node: Node) -> bool:
         return node.op.role is Role.SELECTS and own(node) != FLOAT_BITS
 
+    def has_wide_terms(node: Node) -> bool:
+        terms = node.inputs if own(node) == 8 and _sums_products(graph, node) else ()
+        return bool(terms) and all(scheme.result_bits(term, own(term), 16) == 16 for term in terms)
+
     def demand(node: Node, index: int) -> int:
+        if has_wide_terms(node):
+            return 16
         return own(node) if isinstance(node.op, Pin) else read_bits(scheme, node, index, own(node))
 
     wanted = dict.fromkeys(graph.nodes, 0)
@@ -79,6 +87,15 @@ def assign_widths(
         for index, _ in activations(node):
             of_operand[node, index] = of_result[node] if selects(node) else same or demand(node, index)
     return Widths(of_result, of_operand, kept)
+
+
+def _sums_products(graph: Graph, node: Node) -> bool:
+    """Whether it is a small a * b + c * d, such as an LSTM's cell state.
+
+    Products have long tails, which 8 bits either clip or leave few steps, and a recurrence carries the error on.
+    """
+    small = isinstance(node.op, Add | Sub) and node.is_real and node.type.static and node.type.size <= _SMALL_SUM
+    return small and all(isinstance(term.op, Mul) and graph.uses(term) == 1 for term in node.inputs)
 
 
 def read_bits(scheme: Scheme, node: Node, index: int, own: int) -> int:
