@@ -38,6 +38,10 @@ class Builder:
         """The nodes that follow implement the value `name`, which the user wrote at `source`."""
         self._stem, self._source, self._newest = name, source, None
 
+    def keep_wide(self) -> None:
+        """The nodes that follow, up to the next `at`, work at 16 bits or more."""
+        self._source = replace(self._source, wide=True)
+
     def input(self, name: str, type: Type) -> Node:
         node = Node(Input(name), (), type, self._claim(name), Source(), name)
         self._inputs[name] = self._nodes[node.op] = node

@@ -92,6 +92,8 @@ class Source:
     module: str = ""  # As `named_modules` names it, or the name of a file's node.
     line: str = ""  # "model.py:12", or that node's operator.
     noun: str = "module"
+    # A step of a chain that needs 16 bits at any precision. Whatever implements or replaces the step inherits this.
+    wide: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         module = f"{self.noun} {self.module}" if self.module else "the model's forward"

@@ -60,6 +60,8 @@ def assign_precisions(graph: Graph, default: Precision, overrides: Mapping[str, 
         elif widths and passes_through(node):
             pinned_bits[node] = widths[0]
         usual = replace(default, activations=max(widths)) if widths and default.activations else default
+        if node.source.wide and usual.activations:
+            usual = Precision(16, usual.weights and max(usual.weights, 8))
         precisions[node] = (overridden(node, overrides) if node.inputs else None) or usual
     return precisions
 

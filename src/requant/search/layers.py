@@ -32,6 +32,9 @@ class Layers:
     def of(self, graph: Graph) -> dict[Node, Precision]:
         """With "auto" as a8w8. A search changes no node that is FLOAT here, or overridden."""
         asked = asked_precisions(graph, self.options)
+        if self.has_floats:
+            chains = (node for node in graph.operations if node.source.wide)
+            asked |= {node: FLOAT for node in chains if not overridden(node, self.options.overrides)}
         if falls_back(self.target, self.options):
             asked |= host_precisions(graph, unsupported(graph, asked, self.target))
         return asked
