@@ -18,6 +18,8 @@ from requant.targets.onnx.legalize import COMMON_RULES
 
 # On longer rows the HTP's 32-bit sums and 16-bit positions wrap around.
 LONGEST_ROW = 1 << 15
+# A norm of up to this many terms sums x times its direction. In a longer row, too many of those products round to 0.
+LONGEST_PROJECTED = 1024
 
 
 def _filled(builder: Builder, like: Node, value: float, dtype: DType | None = None) -> Node:
@@ -84,6 +86,19 @@ def stage_long_sum(builder: Builder, node: Node) -> Node | None:
     return builder.add(op, builder.add(ops.Concat(axis), *(builder.add(op, builder.add(piece, x)) for piece in slices)))
 
 
+def norm_of_rows(builder: Builder, node: Node) -> Node | None:
+    """The HTP finds a direction only along the last axis."""
+    if not (isinstance(node.op, ops.L2Norm) and node.inputs[0].type.static):
+        return None
+    (x,), axes = node.inputs, node.op.axes
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count > LONGEST_PROJECTED or (axes == (x.rank - 1,) and x.rank <= 4):
+        return None
+    moved = builder.add(ops.Permute((*(axis for axis in range(x.rank) if axis not in axes), *axes)), x)
+    rows = builder.add(ops.Reshape((node.type.size, count)), moved)
+    return builder.add(ops.Reshape(node.shape), builder.add(ops.L2Norm((1,)), rows))
+
+
 def expand_long_norm(builder: Builder, node: Node) -> Node | None:
     op = node.op
     if not (isinstance(op, ops.Normalize) and node.type.static and node.shape[op.axis] > LONGEST_ROW):
@@ -128,6 +143,7 @@ HTP_RULES: tuple[Rule, ...] = (
     join_integer_padding,
     double_cumulative_sum,
     stage_long_sum,
+    norm_of_rows,
     expand_long_norm,
     halve_long_argmax,
     expand_products,

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 
 import numpy as np
+import torch
 
 from requant import ops
 from requant.errors import UnsupportedError
 from requant.ir import DType, Node, Op
 from requant.numerics.encoding import Codes, Encoding
+from requant.ops.signs import is_nonnegative
+from requant.targets.htp.legalize import LONGEST_PROJECTED
 from requant.targets.htp.scheme import two_levels
 from requant.targets.htp.writer import HtpWriter
 from requant.targets.onnx.lower.elementwise import same_name, with_constant
@@ -22,7 +25,6 @@ from requant.targets.onnx.sizes import reshape
 from requant.targets.onnx.writer import QTensor, Writer, unsigned
 
 _LARGEST_TABLE = 1 << 16
-_LONGEST_PROJECTED = 16  # Each element's product is rounded to the norm's step.
 
 # The HTP's softmax is far off below this step, and its log_softmax above this span.
 _FINEST_SCORES = 2.0**-16
@@ -67,6 +69,24 @@ def _look_up_integers(w: Writer, x: QTensor, encoding: Encoding) -> QTensor:
     return w.select("Gather", w.real(np.arange(low, high + 1, step) + (step - 1) / 2, encoding), x)
 
 
+@HtpWriter.lowers(ops.Pad, ops.Concat)
+def _fill(w: Writer, node: Node, op: ops.Pad | ops.Concat) -> QTensor:
+    """Before some readers, a fill that only follows the data becomes code 0. So a Where writes it again."""
+    y, first, last = Writer.lowerings[type(op)](w, node, op), node.inputs[0], node.inputs[-1]
+    if isinstance(op, ops.Pad):
+        fill, axes = op.value, [axis for axis, (before, after) in enumerate(op.amounts) if after and not before]
+        data = {axis: first.shape[axis] for axis in axes}
+    elif last.is_constant and np.ptp(last.values.astype(np.float64)) == 0:
+        fill, data = last.values.flat[0], {op.axis: node.shape[op.axis] - last.shape[op.axis]}
+    else:
+        return y
+    if not (data and node.is_real and node.encoding.quantize(np.float32(fill))):
+        return y
+    keep = np.zeros([size if axis in data else 1 for axis, size in enumerate(node.shape)], bool)
+    keep[tuple(slice(data.get(axis)) for axis in range(node.rank))] = True
+    return w.select("Where", w.constant(keep), y, w.real(fill, node.encoding))
+
+
 @HtpWriter.lowers(ops.Resize)
 def _resize(w: Writer, node: Node, op: ops.Resize) -> QTensor:
     """The HTP resizes in fp16 if the encoding changes."""
@@ -98,6 +118,22 @@ def _is_native(node: Node, op: ops.Pointwise) -> bool:
         and (domain is None or node.inputs[0].encoding.range[0] >= domain[0])
         and high - low >= _SMALLEST_NATIVE_SPAN
     )
+
+
+@HtpWriter.lowers(ops.Table)
+def _table(w: Writer, node: Node, op: ops.Table) -> QTensor:
+    return look_up(w, w[node.inputs[0]], lambda grid: op.evaluate(torch.from_numpy(grid)).numpy(), node.encoding)
+
+
+@HtpWriter.lowers(ops.Div)
+def _divide(w: Writer, node: Node, op: ops.Div) -> QTensor:
+    """The HTP's 0 / 0 is the highest code. So a divisor that is never negative is at least one step."""
+    x, divisor = (w[operand] for operand in node.inputs)
+    below = node.inputs[1]
+    if not below.is_constant and (below.encoding.zero_point == 0 or is_nonnegative(below)):
+        step = w.real(below.encoding.scale, below.encoding)  # Not by Max: the HTP takes that bound for 0.
+        divisor = w.select("Where", w.apply("Greater", divisor, step), divisor, step)
+    return w.apply("Div", x, divisor, to=node.encoding)
 
 
 @HtpWriter.lowers(ops.LogSoftmax)
@@ -166,12 +202,13 @@ def _norm(w: Writer, node: Node, op: ops.Reduce) -> QTensor:
     x = x if node.encoding.bits == 16 else w.convert(x, unsigned(16, low, high))
     wide = node.encoding if node.encoding.bits == 16 else unsigned(16, 0, peak)
     length = int(node.inputs[0].shape[-1])
-    if op.axes == (node.rank - 1,) and node.rank <= 4 and length <= _LONGEST_PROJECTED:
+    if op.axes == (node.rank - 1,) and node.rank <= 4 and length <= LONGEST_PROJECTED:
         # x times its own direction. Squares would leave a small norm, such as a quiet bin's, half of the bits.
         gain = w.real(np.full(length, length**-0.5), unsigned(8, 0, length**-0.5))
         epsilon = ((high - low) / 2**18) ** 2  # A quarter of a step.
         direction = w.rms_norm(x, gain, epsilon=epsilon, to=unsigned(16, -1, 1))
-        return w.convert(w.apply("ReduceSum", w.apply("Mul", x, direction, to=wide), axes, to=wide), node.encoding)
+        products = w.apply("Mul", x, direction, to=unsigned(16, 0, min(max(-low, high), peak)))
+        return w.convert(w.apply("ReduceSum", products, axes, to=wide), node.encoding)
     squares = w.apply("Mul", x, x, to=unsigned(16, 0, min(max(-low, high), peak) ** 2))
     total = w.apply("ReduceSum", squares, axes, to=unsigned(16, 0, peak**2))
     return w.convert(w.apply("Sqrt", total, to=wide), node.encoding)
