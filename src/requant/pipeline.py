@@ -17,6 +17,7 @@ from requant.errors import AccuracyWarning, DataError
 from requant.ir import Graph
 from requant.ir.trace import Trace
 from requant.options import Options
+from requant.precision import DYNAMIC
 from requant.quantize.executors import BySample
 from requant.quantize.implied import pin_implied
 from requant.quantize.plan import Calibrated
@@ -38,6 +39,7 @@ from requant.search.layers import Layers
 from requant.search.result import Result, enforce_budget
 from requant.search.search import cheapest
 from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
+from requant.simplify.chains import rescale_chains
 from requant.targets.base import Target
 
 _LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one sample.
@@ -103,7 +105,7 @@ def simplified(
     if (masks := mask_input_candidates(graph)) and samples is not None:
         samples.check_finite(masks)
         graph = trace.run(bound_mask_inputs, graph, mask_ranges(samples, masks))
-    return graph, masks
+    return trace.run(rescale_chains, graph, target.takes(DYNAMIC)), masks
 
 
 def calibrated(

@@ -3,7 +3,7 @@
 Each elementwise node whose operands are scalars and functions of one tensor, its root, is a function of that root.
 Each such function that the rest of the graph reads is looked up from the root, so no table reads another. Clamps and
 affine maps alone stay as they are, and so does a Clamp that is all that reads a root: it is free there, and it spends
-the root's codes on the part that matters.
+the root's codes on the part that matters. A ReLU in a wide chain stays too, since a table's zeros are not exact.
 
 In a model that arrived quantized, the Pins within a chain are links too. The one at its end stays, as its encoding.
 """
@@ -74,7 +74,8 @@ def _roots(graph: Graph) -> dict[Node, Node]:
         if isinstance(node.op, ops.Pin) and (root not in pinned or node.op.encoding.bits <= 8 < pinned[root].bits):
             continue
         leads = isinstance(node.op, ops.Clamp) and node.inputs[0] is root and graph.uses(root) == 1
-        if root.is_real and root.shape == node.shape and not leads:
+        zeroes = node.op == ops.Clamp(0) and node.source.wide
+        if root.is_real and root.shape == node.shape and not (leads or zeroes):
             roots[node] = root
     return roots
 

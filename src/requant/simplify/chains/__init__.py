@@ -1,0 +1,23 @@
+"""Chains whose inside spans more than one scale holds, although their ends do not.
+
+Each is rewritten into operators whose results fit 16 bits: a row is divided by its peak at run time, a sum of powers
+is carried as its root, and what is still too wide is cut into ranges that pass a linear operator one by one.
+"""
+
+from requant.ir import Graph, rewrite, rewrite_to_fixed_point
+from requant.simplify.chains.quotients import quotient_of_sums
+from requant.simplify.chains.roots import logarithm_of_exponentials, root_of_powers
+from requant.simplify.chains.softmax import split_long_softmax
+from requant.simplify.chains.spectra import split_transforms, widen_spectra
+from requant.simplify.concats import flatten_concat
+
+
+def rescale_chains(graph: Graph, has_floats: bool) -> Graph:
+    """A target that `has_floats` keeps the chains in those, and needs no rewrite."""
+    graph = widen_spectra(graph)
+    if has_floats:
+        return graph
+    rescaled = rewrite(split_transforms(graph), root_of_powers, logarithm_of_exponentials, quotient_of_sums)
+    if rescaled is not graph:  # Terms that were sliced from one tensor need no stacking.
+        rescaled = rewrite_to_fixed_point(rescaled, flatten_concat)
+    return split_long_softmax(rescaled)

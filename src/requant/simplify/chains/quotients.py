@@ -1,0 +1,112 @@
+"""A quotient of two sums with the same weights, as in linear attention.
+
+Where a row's weights are all small, so are both sums, and their quotient is not. Dividing each row of weights by its
+peak cancels in the quotient, and keeps both sums large. A tiny epsilon stays as it is: that is the one inexact step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from requant import ops
+from requant.ir import Builder, Node, Role
+from requant.numerics.encoding import Array
+from requant.ops.signs import is_nonnegative
+from requant.simplify.axes import along, is_view
+from requant.simplify.chains.linear import applied, by_peak, carried, summed_axes
+
+_REACH = 8
+_LARGEST_GUARD = 1.001e-5
+
+# From a tensor on, each linear operator with the place at which it reads the one before.
+Path = tuple[tuple[Node, int], ...]
+
+
+def quotient_of_sums(builder: Builder, node: Node) -> Node | None:
+    if (sides := _sides(node)) is None:
+        return None
+    top, (bottom, guards) = sides[0], _unguarded(sides[1])
+    lower = {x: path for x, path in _paths(bottom, (), _REACH) if is_nonnegative(x)}
+    upper = {x: path for x, path in _paths(top, (), _REACH) if x in lower and any(summed_axes(*at) for at in path)}
+    rows = {x: axes for x, path in upper.items() if (axes := _cancelling(x, path, lower[x], guards))}
+    if not rows:
+        return None
+    # The more peaks the better: attention's queries have one each, and its keys one together.
+    weights = max(rows, key=lambda x: x.type.size // math.prod(x.shape[axis] for axis in rows[x]))
+    unit, _ = by_peak(builder, weights, rows[weights])
+    top, bottom = (_followed(builder, unit, path) for path in (upper[weights], lower[weights] + guards))
+    builder.at(node.name, node.source)
+    return builder.add(ops.Div(), top, bottom)
+
+
+def _sides(node: Node) -> tuple[Node, Node] | None:
+    """Dividend and divisor. Views between a reciprocal and its product move before the reciprocal."""
+    if isinstance(node.op, ops.Div):
+        return node.inputs[0], node.inputs[1]
+    for top, factor in (node.inputs, node.inputs[::-1]) if isinstance(node.op, ops.Mul) else ():
+        if (bottom := _inverse(factor)) is not None:
+            return top, bottom
+    return None
+
+
+def _inverse(factor: Node) -> Node | None:
+    if is_view(factor) and (inner := _inverse(factor.inputs[0])) is not None:
+        return Node(factor.op, (inner,), factor.type, factor.name)
+    return factor.inputs[0] if factor.op == ops.Pointwise("reciprocal") else None
+
+
+def _unguarded(divisor: Node) -> tuple[Node, Path]:
+    """The sum, and the views and guards against 0 that follow it."""
+    guards: Path = ()
+    while True:
+        match divisor.op:
+            case ops.Scale(1, tiny) | ops.Clamp(tiny, math.inf) if 0 < tiny <= _LARGEST_GUARD:
+                pass
+            case _ if not is_view(divisor):
+                return divisor, guards
+        divisor, guards = divisor.inputs[0], ((divisor, 0), *guards)
+
+
+def _paths(node: Node, path: Path, reach: int) -> Iterator[tuple[Node, Path]]:
+    """Each tensor that `node` is a linear function of."""
+    yield node, path
+    if not reach or (node.op.role is Role.WEIGHTED and node.inputs[2].values.any()):
+        return
+    for index, x in enumerate(node.inputs):
+        if not x.is_constant and summed_axes(node, index) is not None:
+            yield from _paths(x, ((node, index), *path), reach - 1)
+
+
+def _cancelling(weights: Node, upper: Path, lower: Path, guards: Path) -> tuple[int, ...]:
+    """The axes that the divisor sums along, if each quotient has one row of them on both sides."""
+    shape = weights.shape
+    axes = tuple(
+        axis for axis in range(weights.rank) if _rows_of(along(np.arange(shape[axis]), axis, len(shape)), lower) is None
+    )
+    if not axes:
+        return ()
+    rows = np.arange(math.prod(shape) // math.prod(shape[axis] for axis in axes))
+    rows = rows.reshape([1 if axis in axes else size for axis, size in enumerate(shape)])
+    above, below = _rows_of(rows, upper), _rows_of(rows, lower + guards)
+    return axes if above is not None and below is not None and (above == below).all() else ()
+
+
+def _rows_of(labels: Array, path: Path) -> Array | None:
+    """The label of each result. None if a sum has terms of different labels."""
+    for node, index in path:
+        if summed_axes(node, index) is not None:
+            least, most = carried(node, index, labels), -carried(node, index, -labels)
+            if (least != most).any():
+                return None
+            labels = least
+    return labels
+
+
+def _followed(builder: Builder, x: Node, path: Path) -> Node:
+    for node, index in path:
+        builder.at(node.name, node.source)
+        x = applied(builder, node, index, x)
+    return x
