@@ -51,7 +51,8 @@ def float_file(model, target, effort):
     compiled, seconds = compiled_in_time(model, target, effort=effort)
     yield seconds
     yield from placement(model, compiled, target)
-    pairs = zip(model.run(model.reference()), model.run(compiled), strict=True)
+    # Only XNNPACK has MediaPipe's operators.
+    pairs = zip(model.run(model.reference("AUTO")), model.run(compiled), strict=True)
     worst = min(sqnr(exact.numpy(), actual.numpy()) for exact, actual in pairs)
     yield Figure(f"SQNR of the worst output, {target}, dB", worst, at_least=20)
     if compiled.report.cycles:
