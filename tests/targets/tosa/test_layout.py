@@ -57,3 +57,17 @@ def test_one_dimensional_layers_are_transposed_only_at_the_edges():
     model = nn.Sequential(nn.Conv1d(3, 8, 3), nn.GELU(), nn.MaxPool1d(2), nn.Conv1d(8, 8, 3), nn.Tanh())
     (built,) = outcome_of(model, normal((1, 3, 20))).built
     assert built.operators["TRANSPOSE"] == 2
+
+
+def test_a_pointwise_layer_takes_a_plane_on_its_side():
+    def make():
+        torch.manual_seed(0)
+        return module(
+            lambda m, x: m.mix(m.conv(x).transpose(2, 3)).transpose(2, 3),
+            conv=nn.Conv2d(3, 8, 3),
+            mix=nn.Conv2d(8, 5, 1),
+        )
+
+    (built,) = outcome_of(make(), normal(IMAGE), channels_last=True).built
+    assert "TRANSPOSE" not in built.operators
+    assert_close_when_compiled(make(), normal(IMAGE), 28, channels_last=True)

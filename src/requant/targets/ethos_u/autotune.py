@@ -18,6 +18,7 @@ from requant.ir import Graph
 from requant.ir.graph import owner
 from requant.ir.trace import Trace
 from requant.targets.base import LayerCost
+from requant.targets.ethos_u.pixels import join_pixels
 from requant.targets.ethos_u.planes import best_run
 from requant.targets.ethos_u.proxy_graph import proxy_graph
 from requant.targets.ethos_u.schedule import PLAIN, Schedule, lower_scheduled
@@ -83,7 +84,7 @@ def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str, trace:
 def _rules(graph: Graph, settings: Settings) -> Schedule:
     always = Schedule(columns=1, run_bytes=best_run(settings.device.chip, in_dram=settings.cached), exchanges=True)
     if not (settings.cached and (sram := settings.arena_cache_size)):
-        return always
+        return replace(always, copies=not settings.cached)  # A MAXIMUM writes to DRAM in short bursts.
     # Each piece of tokens reads the weights again. Two pay at 16 bits, where the arithmetic takes twice as long.
     most = int(_TOKENS * sram)
     inputs = [node.inputs[0] for node in graph.operations if isinstance(node.op, ops.Linear)]
@@ -111,6 +112,8 @@ def _changes(graph: Graph, settings: Settings, rules: Schedule) -> list[dict[str
         changes += [{"staging_bytes": sram * 3 // 4}, {"staging_bytes": None}]
     if any(node.inputs[0].shape[-1] <= FEW_CHANNELS for node in layers):
         changes += [{"columns": 4}, {"columns": 0}]
+    if not settings.device.chip.u55_backend and join_pixels(graph) is not graph:
+        changes.append({"pixels": True})
     return changes
 
 

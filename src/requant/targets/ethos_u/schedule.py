@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from requant.ir import Graph
 from requant.ir.trace import Trace
+from requant.targets.ethos_u.concats import copy_into_concats
 from requant.targets.ethos_u.edges import speed_up_edges
 from requant.targets.ethos_u.exchanges import transpose_by_exchanges
+from requant.targets.ethos_u.pixels import join_pixels
 from requant.targets.ethos_u.staging import stage_in_sram
 from requant.targets.ethos_u.tiling import tile_heads, tile_tokens
 from requant.targets.ethos_u.vela_faults import avoid_faults, isolate
@@ -20,6 +22,7 @@ class Schedule:
     """The default is the plain lowering."""
 
     columns: int = 0  # The most that a layer with few input channels gives at once.
+    pixels: bool = False  # A 1x1 layer with few input channels takes several pixels at once.
     # The most bytes of tokens that a linear layer reads at once, and of scores that a softmax does.
     token_bytes: int | None = None
     head_bytes: int | None = None
@@ -28,6 +31,7 @@ class Schedule:
     # The bytes of a plane that are moved together, where convolutions stand in for transposes of few channels.
     run_bytes: int | None = None
     exchanges: bool = False  # Transposes of many axes are planned here, and not by Vela.
+    copies: bool = False  # So are the copies into a concatenation of channels.
     # Operators that Vela miscompiled, and that are now kept from fusing with anything.
     isolated: tuple[str, ...] = ()
 
@@ -42,6 +46,8 @@ def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, tra
         laid_out = trace.run(tile_tokens, laid_out, schedule.token_bytes)
     if schedule.head_bytes:
         laid_out = trace.run(tile_heads, laid_out, schedule.head_bytes)
+    if schedule.pixels:
+        laid_out = trace.run(join_pixels, laid_out)
     integer = to_tosa(laid_out, chip, trace, schedule.columns)
     if schedule.exchanges:
         integer = trace.run(transpose_by_exchanges, integer, chip)
@@ -49,4 +55,6 @@ def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, tra
         integer = trace.run(stage_in_sram, integer, chip, schedule.staging_bytes)
     if schedule.run_bytes:
         integer = trace.run(speed_up_edges, integer, chip, schedule.run_bytes, schedule.staging_bytes)
+    if schedule.copies:
+        integer = trace.run(copy_into_concats, integer, chip)
     return trace.run(avoid_faults, trace.run(isolate, integer, chip, schedule.isolated), chip)

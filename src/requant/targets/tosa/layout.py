@@ -22,6 +22,7 @@ from requant.targets.tosa.chip import MAX_KERNEL_HEIGHT
 
 Order = tuple[int, ...]
 
+_SIDEWAYS = (0, 3, 2, 1)  # Channels last, with height and width exchanged.
 _SHORTEST_RUN = 16  # With fewer channels, a convolution leaves much of the MAC array idle.
 
 
@@ -106,7 +107,7 @@ def _cheapest(node: Node, orders: Mapping[Node, Order], wish: Order | None) -> O
 
 def _nearest_legal(node: Node, order: Order) -> Order:
     if isinstance(node.op, ops.Spatial):
-        return CHANNELS_LAST
+        return _SIDEWAYS if _is_pointwise(node) and order.index(3) < order.index(2) else CHANNELS_LAST
     last = _innermost(node) or ()
     order = (*(axis for axis in order if axis not in last), *last)
     return order if _transposed(node, order) else _identity(node)
@@ -116,7 +117,12 @@ def _transposed(node: Node, order: Order) -> Op | None:
     """Constant indices pick from any axis as it lies. Those of a lookup want the rows that the model gave it."""
     if isinstance(node.op, ops.Gather) and node.inputs[1].is_constant:
         return ops.Gather(order.index(node.op.axis))
-    return node.op.transposed(order)
+    return node.op.transposed(CHANNELS_LAST if order == _SIDEWAYS and _is_pointwise(node) else order)
+
+
+def _is_pointwise(node: Node) -> bool:
+    """Whether it treats each pixel of a plane alone. A single row stays along the width, where Vela is fastest."""
+    return isinstance(node.op, ops.Conv) and node.op.window == ops.Window((1, 1)) and min(node.shape[2:]) > 1
 
 
 def _innermost(node: Node) -> Order | None:

@@ -20,6 +20,7 @@ from requant.targets.tosa.lower.short_means import short_mean
 
 LARGEST_TOTAL = 2**30
 _SMALLEST_POOLED_PLANE = 32
+_FEWEST_ROWS = 16  # Transposed, fewer rows do not fill a brick of channels.
 _LONGEST_SUM = 2**14  # Of int16 codes, this many stay within 2**29.
 _LONGEST_AXIS = 2**16
 _LONGEST_TRANSPOSED = 2**14  # Ethos-U55 refuses to transpose much longer axes.
@@ -61,7 +62,9 @@ def row_sums(emit: Emitter, x: Node, zero_point: int = 0) -> Node:
 
 
 def as_rows(emit: Emitter, x: Node) -> Node:
-    """With a rank that the chip works on as it is."""
+    """With a rank that the chip works on as it is. Many small matrices become one, which transposes faster."""
+    if x.rank > 2 and 1 < x.shape[-2] < _FEWEST_ROWS <= math.prod(x.shape[:-2]):
+        return emit.reshape(x, (x.type.size // x.shape[-1], x.shape[-1]))
     if 2 <= x.rank <= 3 or (x.rank == 4 and x.shape[0] == 1):
         return x
     return emit.reshape(x, (math.prod(x.shape[:-2]), math.prod(x.shape[-2:-1]), x.shape[-1]))
@@ -123,11 +126,14 @@ def _as_image(emit: Emitter, x: Node, axes: tuple[int, ...]) -> Node | None:
 
 
 def _pooled(emit: Emitter, x: Node, zero_point: int, step: float, result: Encoding) -> Node:
-    """AVG_POOL2D rounds to its operand's step, which loses too much at 8 bits.
+    """AVG_POOL2D rounds to its operand's step, which loses too much at 8 bits unless the result has that step.
 
-    So a depthwise layer sums a small int8 plane. Of a large one it averages the columns, keeping 7 more bits.
+    Otherwise a depthwise layer sums a small int8 plane. Of a large one it averages the columns, with 7 more bits.
     """
     _, height, width, channels = x.shape
+    if x.dtype is I8 and math.isclose(step * height * width, result.scale):
+        mean = emit.add(tosa.AvgPool2d((height, width), input_zp=zero_point, output_zp=zero_point), x)
+        return emit.encode(mean, result.scale, result, input_zp=zero_point)
     if x.dtype is I8 and height * width < _SMALLEST_POOLED_PLANE:
         return convolve(emit, x, zero_point, Filter.summing(channels, Window((height, width)), step), result)
     if x.dtype is I8:
