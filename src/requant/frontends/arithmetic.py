@@ -30,13 +30,33 @@ def _exact_quotient(x: Value, y: Operand) -> Value:
     return x.apply(ops.Div(), divisor)
 
 
+def _nearest_quotient(x: Value, y: Operand) -> tuple[Value, Value, Value]:
+    """The nearest whole quotient, and whether the true one is below it, and above it.
+
+    With a divisor near zero somewhere, the quotients have a wide range and a coarse step. The remainder's sign has not.
+    """
+    nearest, negative = (x / y).function("round"), x.lift(y) < 0
+    rest = x - nearest * y
+    return nearest, negative.where(rest > 0, rest < 0), negative.where(rest < 0, rest > 0)
+
+
+def _varies(divisor: Operand) -> bool:
+    return isinstance(divisor, Value) and divisor.is_real and not divisor.is_constant
+
+
 def floor_divide(x: Value, y: Operand) -> Value:
+    if _varies(y):
+        nearest, below, _ = _nearest_quotient(x, y)
+        return nearest - below.real()
     if promoted(x, y) is DType.FLOAT:
         return _exact_quotient(x, y).function("floor")
     return combine(ops.FloorDiv(), x, y)
 
 
 def truncated_quotient(x: Value, y: Operand) -> Value:
+    if _varies(y):
+        nearest, below, above = _nearest_quotient(x, y)
+        return nearest - (below & (nearest > 0)).real() + (above & (nearest < 0)).real()
     if x.is_real:
         return _exact_quotient(x, y).function("trunc")
     floor = floor_divide(x, y)
