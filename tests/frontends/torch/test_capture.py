@@ -196,6 +196,19 @@ def test_training_mode_is_compiled_as_eval(form):
     assert str(given) == text
 
 
+def test_a_norm_that_asks_for_its_own_statistics_in_eval_mode_gets_them():
+    def forward(self, x):
+        kept = self.norm.running_mean, self.norm.running_var
+        return functional.batch_norm(x, *kept, training=True), functional.instance_norm(x, *kept)
+
+    model, x = module(forward, norm=nn.BatchNorm1d(3)).eval(), torch.randn(2, 3, 5) * 3 + 1
+    before, expected = copy.deepcopy(model.state_dict()), copy.deepcopy(model)(x)
+    captured = capture(model, (x,), {})
+    assert_matches(captured, expected, (x,))
+    torch.testing.assert_close(captured.reference()(x), expected)
+    torch.testing.assert_close(model.state_dict(), before)
+
+
 def test_weights_made_in_inference_mode():
     with torch.inference_mode():
         model = nn.Linear(3, 3).eval()

@@ -86,7 +86,9 @@ def capture(
     }
     if changing != mutated:
         graph, signature = _translated(program, (args, kwargs), parameters, free, changing, state)
-    return Captured(graph, signature, reference, tuple(mutated))
+    # A norm that takes its input's statistics updates the running ones, which the program does not show.
+    updated = program.graph_signature.buffers if trains(program.graph_module) else ()
+    return Captured(graph, signature, reference, tuple(dict.fromkeys([*mutated, *updated])))
 
 
 def _translated(
@@ -155,8 +157,11 @@ def _traced(
     else:
         program = model
     check_program(program)
-    if trains(program.graph_module):
-        reference = program = program._update(for_inference(program.graph_module), program.graph_signature)
+    # Modules were traced in eval mode, so a norm that still takes its input's statistics is written to.
+    norms = not isinstance(model, nn.Module) or any(isinstance(module, fx.GraphModule) for module in model.modules())
+    if trains(program.graph_module, norms=norms):
+        switched = for_inference(program.graph_module, norms=norms)
+        reference = program = program._update(switched, program.graph_signature)
         training = True
     if training:
         warnings.warn(

@@ -55,16 +55,20 @@ def _with_running_statistics(
 )
 def batch_norm(call: Call, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> Any:
     epsilon = call.arguments["eps"]
-    if isinstance(rest[0], Value):
-        mean, variance = rest[:2]
-        y = with_statistics(call, lambda: _with_running_statistics(call, x, weight, bias, mean, variance, epsilon))
-        return [*y, mean, variance] if call.name.endswith("functional") else y
-    if call.name == "instance_norm" or x.shape[0] == 1:
-        y = _normalized(x.regroup(2, x.rank), epsilon).reshape(*x.shape)
-    else:
-        channels = x.transpose(0, 1)
-        y = _normalized(channels.regroup(1, x.rank), epsilon).reshape(*channels.shape).transpose(0, 1)
-    return with_statistics(call, lambda: affine(y, 1, weight, bias))
+    mean, variance = rest[:2]
+
+    def normalized() -> Value:
+        if isinstance(mean, Value) and not (call.arguments.get("training") or call.arguments.get("use_input_stats")):
+            return _with_running_statistics(call, x, weight, bias, mean, variance, epsilon)
+        if call.name == "instance_norm" or x.shape[0] == 1:
+            y = _normalized(x.regroup(2, x.rank), epsilon).reshape(*x.shape)
+        else:
+            channels = x.transpose(0, 1)
+            y = _normalized(channels.regroup(1, x.rank), epsilon).reshape(*channels.shape).transpose(0, 1)
+        return affine(y, 1, weight, bias)
+
+    results = with_statistics(call, normalized)
+    return [*results, mean, variance] if call.name.endswith("functional") else results
 
 
 @converts("layer_norm native_layer_norm")
