@@ -157,3 +157,24 @@ def test_one_index_for_each_row():
     for outside in (-1, 3):
         with pytest.raises(DataError):
             compiled(draw()[0], torch.tensor([0, 1, outside, 0, 0, 0, 0, 0]).view(2, 1, 4))
+
+
+def test_a_remainder_is_right_beside_a_tiny_divisor():
+    x, y = torch.tensor([9.0, -0.01, 5.99, 7.0]), torch.tensor([0.004, 3.0, 2.0, -3.0])
+    model = module(lambda _, x, y: ((x % y)[1:], x.fmod(y)[1:], x // y))
+    compiled = requant.compile(model, [(x, y)], "tosa", precision="a16w8", effort="fast")
+    for found, exact in zip(compiled(x, y), model(x, y), strict=True):
+        torch.testing.assert_close(found[-3:], exact[-3:], atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda _, x: x + torch.randn_like(x), "it draws random numbers"),
+        (lambda _, x: F.gumbel_softmax(x), "it draws random numbers"),
+        (lambda _, x: torch.linalg.matrix_norm(x, "nuc"), "it factorizes a matrix"),
+    ],
+)
+def test_a_refusal_gives_the_reason_of_the_part_at_fault(forward, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        requant.compile(module(forward), [(torch.ones(3, 3),)], "tosa")

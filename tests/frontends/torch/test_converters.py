@@ -118,6 +118,17 @@ GROUPS = {
         m.index_put((j[0],), u[:1], accumulate=True), m.scatter(1, j[:, :1], 3.0), m.scatter_add(1, j[:3], u)
         m.scatter(1, j[:4, :2].cumsum(1) % 6, u), m.scatter(0, p[None, :], u)
     """,
+    "rarer operators": """
+        m.put(p, u[0, :3]), m.put(n, u[0, :3], True), m.masked_scatter(b, u), m.masked_scatter(b[:, :1], u)
+        m.diagonal_scatter(u[0, :5], 1), (m + 1).fill_diagonal_(2), m.T.as_strided_scatter(u[:2, :2], (2, 2), (7, 2), 1)
+        F.embedding_bag(j, m), F.embedding_bag(j[0], m, torch.tensor([0, 2, 2]), mode="max")
+        F.embedding_bag(j, m, mode="sum", per_sample_weights=u, padding_idx=2), F.embedding(p, m + 0, max_norm=1.0)
+        torch.isin(i, p), torch.searchsorted(c(4).sort()[0], m), torch.bucketize(i, torch.tensor([-2, 3]), right=True)
+        m.histc(4, -1, 1), j.mode(1)[0], F.pdist(m), torch.addbmm(m[:4, :4], s, s.mT, alpha=2), m.angle()
+        u.polygamma(1), torch.special.ndtri(u), torch.special.bessel_j0(m), torch.special.erfcx(u)
+        F.conv_transpose2d(x, y[..., :3, :2].transpose(0, 1), stride=2, padding=1, groups=2)
+        u // (m / 3), u.fmod(m), m.remainder(-u), i // u, i.float() % j.float(), i.float().fmod(-j.float())
+    """,
     "in place": """
         (m + 1).relu_().mul_(2).add_(u).clamp_(max=3).sigmoid_(), (m * 2).masked_fill_(b, 0), (m + 1).copy_(u[0])
         (m + 1).t().tanh_(), (m + 1).zero_(), (m + 1).fill_(2), F.hardswish(m * 2, inplace=True), (m + 1).unsqueeze_(0)

@@ -55,7 +55,7 @@ class Translator:
         self._labels: dict[int, str] = {}
         self._constants: dict[int, tuple[Tensor, Any]] = {}  # The tensor is held so that its id stays its own.
         self._decomposing: list[tuple[object, str, Source]] = []
-        self._refusals = 0
+        self._refusals: list[str] = []  # The reason for each Opaque so far, or "".
         self._unsized: dict[Node, fx.Node] = {}  # Each value whose shape depends on data, and the operator to blame.
 
     def label(self, tensor: Tensor, name: str) -> None:
@@ -105,7 +105,7 @@ class Translator:
         if cause is node:
             with suppress(DataDependentError):
                 return self._call(node, read)
-        self._refusals += 1
+        self._refusals.append(_DATA_DEPENDENT)
         example = node.meta.get("val")
         example = example if isinstance(example, Tensor) and not example.is_complex() else None
         shape = (
@@ -151,8 +151,12 @@ class Translator:
             result = self._convert(node, read, name, source)
         except NoCounterpartError as error:
             result, reason = NotImplemented, str(error)
-        if result is NotImplemented and not reason and (parts := self._decompose(node, read, stem, source)) is not None:
-            return parts
+        if result is NotImplemented and not reason:
+            known = len(self._refusals)
+            parts = self._decompose(node, read, stem, source)
+            if parts is not None and len(self._refusals) == known:
+                return parts
+            reason = next(filter(None, self._refusals[known:]), "")
         if result is NotImplemented:
             return self._opaque(node, read, name, source, reason)
         if not isinstance(result, list | tuple):
@@ -219,24 +223,22 @@ class Translator:
         return [lambda pair=pair: condition.reshape().where(*pair) for pair in zip(*sides, strict=True)]
 
     def _decompose(self, node: fx.Node, read: Callable[[fx.Node], Any], stem: str, source: Source) -> Any:
-        """The result of PyTorch's decomposition, if every part of that has a counterpart."""
+        """The result of PyTorch's decomposition, if it has one."""
         if any(target is node.target for target, _, _ in self._decomposing) or not (parts := decomposition(node)):
             return None
-        refusals = self._refusals
         self._decomposing.append((node.target, stem, source))
         try:
-            result = self.run(parts, [read(operand) for operand in node.all_input_nodes])
+            return self.run(parts, [read(operand) for operand in node.all_input_nodes])
         finally:
             self._decomposing.pop()
-        return result if self._refusals == refusals else None
 
     def _opaque(self, node: fx.Node, read: Callable[[fx.Node], Any], name: str, source: Source, reason: str) -> Any:
-        self._refusals += 1
         target: Any = node.target
         leaves, tree = pytree.tree_flatten(fx.node.map_arg((node.args, node.kwargs), read))
         leaves = [leaf.stacked() if isinstance(leaf, Complex) else leaf for leaf in leaves]
         operands = [leaf.node for leaf in leaves if isinstance(leaf, Value)]
         reason = reason or ("it draws random numbers" if is_random(node) else "")
+        self._refusals.append(reason)
         self._builder.at(name, source)
 
         def emit(example: Any, index: int | None = None) -> Any:

@@ -14,7 +14,7 @@ from requant.frontends.indexing import gather_elements, put, put_at, take_at
 from requant.frontends.movement import spliced, take, unexpanded, wrapped
 from requant.frontends.scatter import scatter, scatter_slices, unpool
 from requant.frontends.torch.call import Call, converts
-from requant.frontends.torch.converters.movement import position
+from requant.frontends.torch.converters.movement import position, strided_places
 from requant.frontends.value import Operand, Value, arange
 from requant.ir import DType
 
@@ -70,6 +70,14 @@ def diagonal_scatter(call: Call, x: Value, update: Value, offset: int, first: in
     shape = [x.fixed(axis) for axis in range(x.rank)]
     places = torch.arange(math.prod(shape)).reshape(shape).diagonal(offset, first, second)
     return put(x.reshape(-1), 0, x.lift(places.flatten()), update.reshape(-1))
+
+
+@converts("as_strided_scatter")
+def as_strided_scatter(call: Call, x: Value, update: Value, *view: Any) -> Value:
+    order, places = strided_places(call, x, *view)
+    memory = x.permute(*order)
+    written = put(memory.reshape(-1), 0, places, update.reshape(-1))
+    return written.reshape(*memory.shape).permute(*map(order.index, range(x.rank)))
 
 
 @converts("fill_diagonal")

@@ -25,6 +25,14 @@ def _factors() -> Value:
     raise NoCounterpartError("it factorizes a matrix")
 
 
+converts(
+    "cholesky linalg_cholesky_ex geqrf qr linalg_qr linalg_householder_product ormqr linalg_lstsq linalg_pinv "
+    "linalg_lu linalg_lu_factor_ex _lu_with_info lu_unpack lu_solve linalg_lu_solve linalg_ldl_factor_ex "
+    "linalg_ldl_solve svd _linalg_svd linalg_svdvals linalg_eig linalg_eigvals _linalg_eigvals _linalg_eigh "
+    "linalg_eigvalsh"
+)(lambda call: _factors())
+
+
 def _with_status(call: Call, result: Value) -> Any:
     """The forms that end in `_ex` also say that no matrix was singular."""
     if not call.name.endswith("_ex"):

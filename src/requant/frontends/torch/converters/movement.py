@@ -197,8 +197,10 @@ def diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Valu
     return flat.slice(-1, start, start + (call.shape[-1] - 1) * (width + 1) + 1, width + 1)
 
 
-@converts("as_strided")
-def as_strided(call: Call, x: Value, shape: Sequence[int], strides: Sequence[int], offset: int | None) -> Value:
+def strided_places(
+    call: Call, x: Value, shape: Sequence[int], strides: Sequence[int], offset: int | None
+) -> tuple[list[int], Value]:
+    """The order in which memory holds the axes of the first operand `x`, and the view's flat places there."""
     operand: Any = call.node.args[0]
     layout = operand.meta["val"]
     order = sorted(range(x.rank), key=lambda axis: -layout.stride(axis))
@@ -207,5 +209,10 @@ def as_strided(call: Call, x: Value, shape: Sequence[int], strides: Sequence[int
     reach = start + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
     if not layout.permute(order).is_contiguous() or start < 0 or reach >= size:
         raise NoCounterpartError("it reads memory outside its operand")
-    indices = torch.arange(size).as_strided(shape, strides, start)
-    return take(x.permute(*order).reshape(-1), 0, x.lift(indices.flatten()))
+    return order, x.lift(torch.arange(size).as_strided(shape, strides, start).flatten())
+
+
+@converts("as_strided")
+def as_strided(call: Call, x: Value, *view: Any) -> Value:
+    order, places = strided_places(call, x, *view)
+    return take(x.permute(*order).reshape(-1), 0, places)
