@@ -8,12 +8,13 @@ from functools import partial
 
 import torch
 
+from requant.budget import Budget
 from requant.codegen.build import build
 from requant.codegen.checks import check_model, check_supported, refuse_overflow
 from requant.codegen.describe import describe
 from requant.compiled import Compiled
 from requant.data.dataset import Dataset
-from requant.errors import AccuracyWarning, DataError
+from requant.errors import AccuracyWarning, DataError, Error
 from requant.ir import Graph
 from requant.ir.trace import Trace
 from requant.options import Options
@@ -35,12 +36,14 @@ from requant.runtime.folder import EXAMPLE, RECIPE, json_bytes
 from requant.runtime.tables import tables_of
 from requant.runtime.validator import Validator
 from requant.search.decision import Decision, decide
+from requant.search.fine_tune import fine_tuned
 from requant.search.layers import Layers
 from requant.search.result import Result, enforce_budget
 from requant.search.search import cheapest
 from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
 from requant.simplify.chains import rescale_chains
 from requant.targets.base import Target
+from requant.train import Distiller
 
 _LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one sample.
 
@@ -50,6 +53,8 @@ def compile_model(request: Request) -> Compiled:
     model, splits = request.capture()
     target, options, trace = request.target, request.options_for(model), request.trace
     check_model(model.graph, options)
+    if request.recipe and request.recipe.trained and splits.training is None:
+        raise Error('The recipe was made with training samples. Pass them again, or delete its "trained" line.')
 
     # Rewrite the float graph into one that the target takes, and calibrate it.
     graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
@@ -78,6 +83,9 @@ def compile_model(request: Request) -> Compiled:
         result = cheapest(start, layers, splits, realize)
     else:
         result = realize(decide(start, layers, splits, recipe))
+    if splits.training is not None:
+        distiller = Distiller(graph, splits.training, signature, options.effort, request.device)
+        result = fine_tuned(result, distiller, Budget.of(options), realize)
     enforce_budget(result, splits, options, searched=searched)
 
     # Report, and add the files that let a board test the program and a later compile repeat it.

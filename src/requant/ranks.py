@@ -71,6 +71,12 @@ class Ranks:
             self.group.broadcast(data := ours if sender == self.rank else ours.new_empty(int(size)), sender).wait()
             yield pickle.loads(data.numpy().data)
 
+    def sum(self, own: torch.Tensor) -> torch.Tensor:
+        """Adds the other ranks' tensors to this one, by PyTorch's all-reduce."""
+        if self.count > 1:
+            self.group.allreduce([own]).wait()
+        return own
+
 
 def rank() -> int:
     return _place()[0]

@@ -46,6 +46,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     precisions: dict[str, str] = {}  # What "auto" chose.
     balanced_wide: tuple[str, ...] | None = None  # See EqualizingPrecisions.
     free_axes: bool = False  # Whether there were dynamic_shapes, which JSON cannot hold.
+    trained: bool = False  # Whether there were training samples. A recipe holds no weights.
     architecture: str | None = None
 
     def decides_for(self, options: Options) -> bool:

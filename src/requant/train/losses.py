@@ -1,0 +1,113 @@
+"""How far a student's outputs are from the float model's, or from the labels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from requant.data.training import Loss
+from requant.errors import Error
+from requant.ir import Convert, Graph, Node
+from requant.ir.program import Signature
+from requant.ops import Argmax, Cast, Edge, LogSoftmax, Permute, Pin, Reshape, Softmax
+from requant.quantize.statistics import SATURATED
+from requant.recover.scores import ScoreEvidence
+
+_TEMPERATURE = 2.0
+_STATE_SHARE = 0.25  # What all of the state counts for, beside one output.
+
+Values = Mapping[Node, Tensor]
+
+
+@dataclass(frozen=True)
+class Term:
+    """The squared error of a value or, with an `axis` of classes, the KL divergence of its softmax."""
+
+    student: Node
+    teacher: Node
+    axis: int | None = None  # In a batch.
+    unit: float = 1.0  # What an answer of zeros gets, so that all outputs count alike.
+
+    def between(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        usable = theirs.abs() < SATURATED  # Others are masked, in both.
+        if self.axis is None:
+            return (ours - theirs).where(usable, 0.0).square().mean() / self.unit
+        ours, theirs = ((x.where(usable, -1e4) / _TEMPERATURE).log_softmax(self.axis) for x in (ours, theirs))
+        return (theirs.exp() * (theirs - ours)).sum(self.axis).mean() / self.unit
+
+
+class Imitation:
+    """Probabilities are compared by their logits, and other outputs by their values. Class scores count both ways."""
+
+    def __init__(self, student: Graph, teacher: Graph, seen: Values) -> None:
+        """`seen` is what the teacher gave for a batch."""
+        fed_back = {state.output for state in teacher.state}
+        self.terms = []
+        for name, theirs in teacher.outputs.items():
+            ours, terms = student.outputs[name], []
+            first, second = classifier(ours), classifier(theirs)
+            if first and second and first[1] == second[1] and first[0].shape == second[0].shape:
+                terms = [Term(first[0], second[0], first[1] + 1)]
+            elif theirs.is_real:
+                terms = [Term(ours, theirs), *[Term(ours, theirs, 2)] * _holds_scores(seen[theirs])]
+            share = _STATE_SHARE / len(fed_back) if name in fed_back else 1.0
+            for term in terms:
+                if 0 < (unit := float(term.between(torch.zeros_like(x := seen[term.teacher]), x))) < math.inf:
+                    self.terms.append(replace(term, unit=unit / share))
+
+    def __call__(self, ours: Values, theirs: Values) -> Tensor:
+        return torch.stack([term.between(ours[term.student], theirs[term.teacher]) for term in self.terms]).mean()
+
+
+@dataclass(frozen=True)
+class LabelLoss:
+    """The user's loss. It gets the model's own kind of result: a batch of them, if the outputs have that axis."""
+
+    loss: Loss
+    graph: Graph
+    signature: Signature
+    rows: int | None  # Of one feed.
+
+    def __call__(self, values: Values, labels: Tensor) -> Tensor:
+        outputs = {name: values[self.graph.outputs[name]] for leaf in self.signature.outputs if (name := leaf.name)}
+        if all(x.shape[1:2] == (self.rows,) for x in outputs.values()):
+            return self._of({name: x.flatten(0, 1) for name, x in outputs.items()}, labels.flatten(0, 1))
+        each = [self._of({name: x[index] for name, x in outputs.items()}, label) for index, label in enumerate(labels)]
+        return torch.stack(each).mean()
+
+    def _of(self, outputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+        leaves = [leaf.value if leaf.name is None else outputs[leaf.name] for leaf in self.signature.outputs]
+        try:
+            value = self.loss(pytree.tree_unflatten(leaves, self.signature.output_tree), labels)
+        except Exception as error:
+            shapes = ", ".join(str(list(x.shape)) for x in outputs.values())
+            raise Error(
+                f"loss raised {type(error).__name__} on the output {shapes} and the label {list(labels.shape)}: "
+                f"{error}. It is called as loss(output, label), on a batch."
+            ) from error
+        differentiable = any(x.requires_grad for x in outputs.values())
+        if not isinstance(value, Tensor) or (differentiable and not value.requires_grad):
+            raise Error("loss returned no tensor with a gradient. Compute it from the output with PyTorch's operators.")
+        return value.mean()
+
+
+def classifier(output: Node) -> tuple[Node, int] | None:
+    """The logits that an output's probabilities or classes come from, with their axis."""
+    while isinstance(output.op, Cast | Convert | Edge | Permute | Pin | Reshape):
+        output = output.inputs[0]
+    if isinstance(output.op, Softmax | LogSoftmax | Argmax) and len(output.inputs) == 1:
+        (logits,) = output.inputs
+        inner = classifier(logits) if isinstance(output.op, Argmax) else None
+        return inner or ((logits, output.op.axis) if logits.is_real else None)
+    return None
+
+
+def _holds_scores(batch: Tensor) -> bool:
+    evidence = ScoreEvidence()
+    rows = batch.ndim > 2 and evidence.add(batch.flatten(0, 1).cpu().numpy()) is not None
+    return rows and (evidence.is_few_logits or evidence.is_peaked)
