@@ -75,6 +75,13 @@ CASES = {
         U85,
         {"precision": "a16w8"},
     ),
+    "slices of a wide product": (
+        "_slices_of_a_rescale",
+        function(lambda _, x: (y := x @ x.mT)[:, :, :4] * (y[:, :, 4:] + 0.5)),
+        (1, 2, 5, 4),
+        U55,
+        {"precision": "a16w8", "channels_last": False},
+    ),
     "product into padding": (
         "_several_passes_into_concat",
         function(lambda _, x: nn.functional.pad(x @ x.mT, (3, 1, 3, 1), value=-1.0)),

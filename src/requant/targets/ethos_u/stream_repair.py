@@ -11,7 +11,7 @@ from requant.errors import TooLargeError, ToolError
 from requant.ir import Builder, Graph
 from requant.ir.graph import owner
 from requant.numerics.encoding import Array
-from requant.ops import Reshape
+from requant.ops import Reshape, Slice
 from requant.targets.base import StreamCheck
 from requant.targets.ethos_u.autotune import Candidate
 from requant.targets.ethos_u.schedule import Schedule, lower_scheduled
@@ -61,9 +61,10 @@ def _safer(candidate: Candidate, laid_out: Graph, index: int) -> Iterator[tuple[
     readers = list(laid_out.readers[node])
     for reader in readers:  # Vela sees through a reshape.
         readers += laid_out.readers[reader] if isinstance(reader.op, Reshape) else []
-    wider = replace(
-        schedule, isolated=(*schedule.isolated, *(x.name for x in (*node.inputs, node, *readers) if x.inputs))
-    )
+    sources = list(node.inputs)
+    for source in sources:  # And it moves a slice into its reader.
+        sources += source.inputs if isinstance(source.op, Reshape | Slice) else []
+    wider = replace(schedule, isolated=(*schedule.isolated, *(x.name for x in (*sources, node, *readers) if x.inputs)))
     yield wider, settings
     yield wider, replace(settings, disabled=_FEATURES)
 

@@ -210,6 +210,19 @@ def _sum_of_a_slice(emit: Emitter, node: Node) -> Node | None:
     return emit.add(node.op, emit.copied(x) if x is terms else emit.add(terms.op, emit.copied(x)))
 
 
+def _slices_of_a_rescale(emit: Emitter, node: Node) -> Node | None:
+    """Vela repeats a RESCALE that it cannot fuse for each reader, and writes all of it into the room for one SLICE."""
+    if not (emit.chip.u55_backend and isinstance(node.op, tosa.Slice)):
+        return None
+    (whole,) = node.inputs
+    x = whole.inputs[0] if isinstance(whole.op, tosa.Reshape) else whole
+    if not isinstance(x.op, tosa.Rescale) or not isinstance(x.inputs[0].op, tosa.Binary):
+        return None
+    # Ethos-U55 scales a sum as it writes it only if both terms are narrow.
+    fused = all(_widens(term) for term in x.inputs[0].inputs)
+    return None if fused else emit.add(node.op, emit.reshape(emit.copied(x), whole.shape))
+
+
 def _several_passes_into_concat(emit: Emitter, node: Node) -> Node | None:
     """Ethos-U55's MATMUL writes its result as if it stood alone."""
 
@@ -254,6 +267,7 @@ _REMEDIES: tuple[Rule, ...] = (
     _minimum,
     _extreme_of_one_row,
     _sum_of_a_slice,
+    _slices_of_a_rescale,
     _several_passes_into_concat,
     _two_tables_in_a_chain,
     _table_after_transpose,
