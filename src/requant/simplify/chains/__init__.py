@@ -5,7 +5,7 @@ is carried as its root, and what is still too wide is cut into ranges that pass 
 """
 
 from requant.ir import Graph, rewrite, rewrite_to_fixed_point
-from requant.simplify.chains.quotients import quotient_of_sums
+from requant.simplify.chains.quotients import quotient_of_sums, split_gating_layers
 from requant.simplify.chains.roots import logarithm_of_exponentials, root_of_powers
 from requant.simplify.chains.softmax import split_long_softmax
 from requant.simplify.chains.spectra import split_transforms, widen_spectra
@@ -17,7 +17,8 @@ def rescale_chains(graph: Graph, has_floats: bool) -> Graph:
     graph = widen_spectra(graph)
     if has_floats:
         return graph
-    rescaled = rewrite(split_transforms(graph), root_of_powers, logarithm_of_exponentials, quotient_of_sums)
+    graph = split_gating_layers(split_transforms(graph))
+    rescaled = rewrite(graph, root_of_powers, logarithm_of_exponentials, quotient_of_sums)
     if rescaled is not graph:  # Terms that were sliced from one tensor need no stacking.
         rescaled = rewrite_to_fixed_point(rescaled, flatten_concat)
     return split_long_softmax(rescaled)

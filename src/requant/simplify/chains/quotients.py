@@ -8,24 +8,61 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from requant import ops
-from requant.ir import Builder, Node, Role
+from requant.ir import Builder, Graph, Node, Role
 from requant.numerics.encoding import Array
 from requant.ops.signs import is_nonnegative
 from requant.simplify.axes import along, is_view
 from requant.simplify.chains.linear import applied, by_peak, carried, summed_axes
+from requant.simplify.chains.widths import split_weights
 
 _REACH = 8
 _LARGEST_GUARD = 1.001e-5
+_SHORT_ROW = 16  # A ReLU zeroes a whole row of n weights about once in 2**n.
 
 # From a tensor on, each linear operator with the place at which it reads the one before.
 Path = tuple[tuple[Node, int], ...]
 
 
+@dataclass(frozen=True)
+class _Quotient:
+    weights: Node
+    axes: tuple[int, ...]  # Of a row of weights.
+    upper: Path
+    lower: Path
+
+
 def quotient_of_sums(builder: Builder, node: Node) -> Node | None:
+    if (found := _quotient(node)) is None:
+        return None
+    unit, _ = by_peak(builder, found.weights, found.axes)
+    top, bottom = (_followed(builder, unit, path) for path in (found.upper, found.lower))
+    builder.at(node.name, node.source)
+    return builder.add(ops.Div(), top, bottom)
+
+
+def split_gating_layers(graph: Graph) -> Graph:
+    """Finer weights for a layer whose ReLU gives short rows of weights.
+
+    The quotient jumps from 0 to its full size when a row's first weight leaves 0, and that layer's rounding decides it.
+    """
+    layers = []
+    for found in filter(None, map(_quotient, graph.operations)):
+        x, rectified = found.weights, False
+        length = math.prod(x.shape[axis] for axis in found.axes)
+        while isinstance(x.op, ops.Reshape | ops.Permute | ops.Slice | ops.Clamp | ops.Scale):
+            x, rectified = x.inputs[0], rectified or (isinstance(x.op, ops.Clamp) and x.op.low == 0)
+        vanishes = rectified and length < _SHORT_ROW and not is_nonnegative(found.weights, strictly=True)
+        if vanishes and isinstance(x.op, ops.Conv | ops.Linear):
+            layers.append(x)
+    return split_weights(graph, layers)
+
+
+def _quotient(node: Node) -> _Quotient | None:
     if (sides := _sides(node)) is None:
         return None
     top, (bottom, guards) = sides[0], _unguarded(sides[1])
@@ -36,10 +73,7 @@ def quotient_of_sums(builder: Builder, node: Node) -> Node | None:
         return None
     # The more peaks the better: attention's queries have one each, and its keys one together.
     weights = max(rows, key=lambda x: x.type.size // math.prod(x.shape[axis] for axis in rows[x]))
-    unit, _ = by_peak(builder, weights, rows[weights])
-    top, bottom = (_followed(builder, unit, path) for path in (upper[weights], lower[weights] + guards))
-    builder.at(node.name, node.source)
-    return builder.add(ops.Div(), top, bottom)
+    return _Quotient(weights, rows[weights], upper[weights], lower[weights] + guards)
 
 
 def _sides(node: Node) -> tuple[Node, Node] | None:

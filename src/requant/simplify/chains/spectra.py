@@ -8,50 +8,22 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from requant import ops
-from requant.ir import Builder, Graph, Node, Role, rewrite
-from requant.numerics.encoding import Codes, Encoding
+from requant.ir import Graph, Node, Role
 from requant.ops.signs import is_nonnegative
-from requant.simplify.axes import along
 from requant.simplify.chains.linear import summed_axes
 from requant.simplify.chains.roots import LOGARITHMS
-from requant.simplify.edit import is_plain
+from requant.simplify.chains.widths import split_weights, widen
 
 _SQUARE = ops.Pointwise("pow", (2.0,))
-_SMALLEST_SCALE = 2.0**-12  # Of the largest channel's. Every target holds that ratio.
 
 
 def widen_spectra(graph: Graph) -> Graph:
-    names = {node.name for node in _spectra(graph)}
-
-    def widened(builder: Builder, node: Node) -> Node | None:
-        if node.name not in names:
-            return None
-        builder.keep_wide()
-        return builder.copy(node)
-
-    return rewrite(graph, widened) if names else graph
+    return widen(graph, _spectra(graph))
 
 
 def split_transforms(graph: Graph) -> Graph:
-    """A transform is the sum of two layers: one with its weights rounded to 8 bits, and one with what that lost."""
-    layers = (node for node in _spectra(graph) if _is_transform(node))
-    names = {node.name for node in layers if is_plain(node.inputs[1])}
-
-    def split(builder: Builder, node: Node) -> Node | None:
-        if node.name not in names:
-            return None
-        x, weight, bias = node.inputs
-        codes, peaks = Codes.symmetric(8), np.abs(weight.data).reshape(len(weight.data), -1).max(1)
-        scales = (np.maximum(peaks, peaks.max() * _SMALLEST_SCALE) / codes.high).astype(np.float32)
-        rounded = np.rint(weight.data / along(scales, 0, weight.rank))
-        coarse = builder.constant(rounded, Encoding.per_axis(codes, scales, 0))
-        rest, zeros = builder.constant(weight.data - coarse.values), builder.constant(np.zeros_like(bias.values))
-        return builder.add(ops.Add(), builder.add(node.op, x, coarse, bias), builder.add(node.op, x, rest, zeros))
-
-    return rewrite(graph, split) if names else graph
+    return split_weights(graph, {node for node in _spectra(graph) if _is_transform(node)})
 
 
 def _spectra(graph: Graph) -> set[Node]:
