@@ -1,14 +1,16 @@
-"""requant: compile a PyTorch model to an integer program for an edge NPU."""
+"""requant: compile a PyTorch, ONNX or TFLite model to an integer program for an edge NPU."""
 
 import importlib
 from typing import TYPE_CHECKING
 
+from requant.call import Call
 from requant.errors import AccuracyWarning, Error
 from requant.reset import RESET
 
 __all__ = [
     "RESET",
     "AccuracyWarning",
+    "Call",
     "Compiled",
     "Error",
     "Input",

@@ -26,6 +26,7 @@ def compile(
     target: str | None = None,
     *,
     example: Any = None,
+    entries: Mapping[str, Any] | None = None,
     evaluation: Iterable[Any] | None = None,
     training: Iterable[Any] | None = None,
     loss: Callable[[Any, Any], torch.Tensor] | None = None,
@@ -65,6 +66,8 @@ def compile(
             throughout needs none.
         target: The chip or runtime, such as "ethos-u55-128". `requant targets` lists them.
         example: One sample that fixes the arguments and their shapes. The default is the first calibration sample.
+        entries: By name, an example of each shape or method that the program serves. They share weights and buffers.
+            A plain sample calls `forward`, and `requant.Call(method, *args)` that method.
         evaluation: The samples on which accuracy is measured. The default is calibration samples, of which a search
             holds a quarter out.
         training: Samples for fine-tuning, in any form that `calibration` takes. They need no labels. Only with them

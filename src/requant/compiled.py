@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from torch.utils import _pytree as pytree
 
 from requant.report.report import Report, page
-from requant.runtime.example import from_bytes, to_bytes, tried
+from requant.runtime.example import examples_file, examples_in, tried
 from requant.runtime.folder import EXAMPLE, PAGE, REPORT, json_bytes, write_folder
 from requant.runtime.formats import with_formats
 from requant.runtime.integer_model import IntegerModel
@@ -19,8 +19,10 @@ from requant.runtime.runner import Runner
 class Compiled(IntegerModel):
     """What `requant.compile` and `requant.load` return. It runs the very files that `save` writes."""
 
-    def __init__(self, runner: Runner, report: Report, result_tree: pytree.TreeSpec | None = None) -> None:
-        super().__init__(runner, result_tree)
+    def __init__(
+        self, runner: Runner, report: Report, result_trees: Mapping[str, pytree.TreeSpec] | None = None
+    ) -> None:
+        super().__init__(runner, result_trees)
         self.report = report
 
     def save(
@@ -37,7 +39,9 @@ class Compiled(IntegerModel):
         """
         files = dict(self._runner.files)
         if not self._manifest.files:  # It was never saved.
-            files[EXAMPLE] = to_bytes(tried(self._runner, from_bytes(files[EXAMPLE])))
+            examples = examples_in(self._manifest, files[EXAMPLE])
+            views = self._runner.views.items()
+            files[EXAMPLE] = examples_file(self._manifest, {name: tried(x, examples[name]) for name, x in views})
         files = with_formats(self._runner, files, Path(folder), formats, name)
         files[REPORT] = json_bytes(self.report.to_dict())
         files[PAGE] = page(self.report).encode()

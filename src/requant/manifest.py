@@ -1,13 +1,13 @@
 """manifest.json: all that anyone needs to run a saved program. docs/reference/saved-folder.md describes each key.
 
-A folder of this version must open in every later release. So a key keeps its meaning for good, and a new key has a
-default under which older folders mean what they did. Unknown keys are ignored.
+A folder must open in every later release. So a key keeps its meaning for good, and a new key has a default under which
+older folders mean what they did. Unknown keys are ignored, so a folder states the oldest version that reads it right.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -23,13 +23,16 @@ from pydantic import (
     model_validator,
 )
 
+from requant.call import FORWARD
 from requant.data.nesting import Nesting, indices
+from requant.ir.graph import MAIN
 from requant.numerics.encoding import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # No separator and no leading dot: a name cannot lead out of the folder.
 FileName: TypeAlias = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.\-]*$", max_length=200)]
+EntryName: TypeAlias = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=64)]
 
 # A free axis is a symbol or an expression in symbols. It is shown and compared, never evaluated.
 Shape: TypeAlias = tuple[NonNegativeInt | str, ...]
@@ -166,7 +169,7 @@ class State(Port, frozen=True):
     """An output that becomes an input of the next call."""
 
     input: str
-    output: str
+    output: str | None  # None in an entry that only reads this buffer.
     kind: Literal["buffer", "argument"]  # The model keeps a buffer to itself; the caller passes an argument.
     initial: int | float | tuple[int | float, ...]  # The file's elements in the file's order, or one for them all.
 
@@ -190,7 +193,7 @@ class GraphFile(BaseModel, frozen=True):
 
     file: FileName
     device: Literal["npu", "host"]
-    entry: str = "main"
+    entry: str = MAIN
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     operators: dict[str, int] = {}
@@ -202,8 +205,27 @@ class Checksum(BaseModel, frozen=True):
     sha256: str
 
 
+class Entry(BaseModel, frozen=True):
+    """One way to call a program. Its keys mean what the manifest's own do. Entries share a buffer by its `input`."""
+
+    method: str = FORWARD
+    inputs: tuple[Tensor | Fixed, ...]
+    outputs: tuple[Tensor | Joined | Fixed, ...]
+    state: tuple[State, ...] = ()
+    taps: tuple[Tap, ...] = ()
+    nesting: Nesting
+    batch: PositiveInt | None = None
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """Those that the manifest has too."""
+        return {key: value for key, value in self if key != "method"}
+
+
 class Manifest(BaseModel, frozen=True):
-    format_version: int = FORMAT_VERSION
+    """With `entries`, the keys that an Entry has are those of the first."""
+
+    format_version: int = 1
     generator: Literal["requant"] = "requant"
     target: str
     graphs: tuple[GraphFile, ...] = Field(min_length=1)
@@ -213,12 +235,23 @@ class Manifest(BaseModel, frozen=True):
     taps: tuple[Tap, ...] = ()  # In the order in which they are computed.
     nesting: Nesting
     batch: PositiveInt | None = None  # The size of the leading axis, if its rows are independent samples.
+    entries: dict[EntryName, Entry] = {}
     synthetic_example: bool = False  # Otherwise example.safetensors is one of the user's samples.
     tools: dict[str, Any] = {}
     files: dict[FileName, Checksum] = {}
 
     @model_validator(mode="after")
-    def _connected(self) -> Self:
+    def _each_connected(self) -> Self:
+        for first in list(self.entries.values())[:1]:
+            if first.keys != {key: getattr(self, key) for key in first.keys}:
+                raise ValueError("its own inputs and outputs are not those of its first entry")
+        for view in self.views.values():
+            view._check_connected()
+        return self
+
+    def _check_connected(self) -> None:
+        if not self.graphs:
+            raise ValueError("an entry has no graph")
         arguments = sorted(index for nest in self.nesting.arguments.values() for index in indices(nest))
         result = sorted(indices(self.nesting.result))
         if (arguments, result) != (list(range(len(self.inputs))), list(range(len(self.outputs)))):
@@ -228,7 +261,7 @@ class Manifest(BaseModel, frozen=True):
             if missing := [port.name for port in graph.inputs if port.name not in known]:
                 raise ValueError(f"nothing gives {graph.file} its input {missing[0]!r}")
             known |= {port.name for port in graph.outputs}
-        for name in (*(port.name for port in (*self.results, *self.taps)), *(state.output for state in self.state)):
+        for name in (*(port.name for port in (*self.results, *self.taps)), *(x.output for x in self.state if x.output)):
             if name is None or name not in known:
                 raise ValueError(f"no graph gives the output {name!r}")
         # Each edge is written twice, so a damaged figure shows.
@@ -236,7 +269,27 @@ class Manifest(BaseModel, frozen=True):
         for port in (*self.tensors, *self.results, *self.state, *self.taps):
             if port.name is not None and port.key not in edges:
                 raise ValueError(f"{port.name!r} is not as its graph has it")
-        return self
+
+    @property
+    def views(self) -> dict[str, Manifest]:
+        """Each entry, as the manifest of a program that has no other."""
+        return {name: self._view(name, entry) for name, entry in self.entries.items()} or {MAIN: self}
+
+    def _view(self, name: str, entry: Entry) -> Manifest:
+        graphs = tuple(graph.model_copy(update={"entry": MAIN}) for graph in self.graphs if graph.entry == name)
+        return self.model_copy(update={**entry.keys, "graphs": graphs, "entries": {}})
+
+    def with_batches(self, batches: Mapping[str, int | None]) -> Manifest:
+        """`batches` has the `batch` of each view."""
+        entries = {name: entry.model_copy(update={"batch": batches[name]}) for name, entry in self.entries.items()}
+        return self.model_copy(update={"entries": entries, "batch": next(iter(batches.values()))})
+
+    @property
+    def oldest_version(self) -> int:
+        """A reader of version 1 would pass over these keys, and give wrong numbers."""
+        leaves = [leaf for leaf in (*self.inputs, *self.outputs) if isinstance(leaf, Leaf)]
+        newer = any(x.model_scale is not None or (isinstance(x, Joined) and x.order) for x in leaves)
+        return 2 if newer or self.entries else 1
 
     @property
     def tensors(self) -> list[Tensor]:

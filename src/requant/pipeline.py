@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import torch
@@ -11,11 +11,12 @@ import torch
 from requant.budget import Budget
 from requant.codegen.build import build
 from requant.codegen.checks import check_model, check_supported, refuse_overflow
-from requant.codegen.describe import describe
+from requant.codegen.describe import Interface, describe
 from requant.compiled import Compiled
 from requant.data.dataset import Dataset
 from requant.errors import AccuracyWarning, DataError, Error
 from requant.ir import Graph
+from requant.ir.entries import tie_constants
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.precision import DYNAMIC
@@ -30,8 +31,7 @@ from requant.recover.parts import split_outputs, split_uneven, watched_axes
 from requant.recover.splits import Splits, calibration_warnings
 from requant.report.gather import Diagnosis, gather
 from requant.request import Request
-from requant.runtime.convert import file_inputs
-from requant.runtime.example import drawn, to_bytes
+from requant.runtime.example import drawn_like
 from requant.runtime.folder import EXAMPLE, RECIPE, json_bytes
 from requant.runtime.tables import tables_of
 from requant.runtime.validator import Validator
@@ -40,6 +40,7 @@ from requant.search.fine_tune import fine_tuned
 from requant.search.layers import Layers
 from requant.search.result import Result, enforce_budget
 from requant.search.search import cheapest
+from requant.sensor import Input
 from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
 from requant.simplify.chains import rescale_chains
 from requant.targets.base import Target
@@ -58,12 +59,13 @@ def compile_model(request: Request) -> Compiled:
 
     # Rewrite the float graph into one that the target takes, and calibrate it.
     graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
-    graph = trace.run(target.legalize, graph)
+    graph = tie_constants(trace.run(target.legalize, graph))
     if splits.calibration is None:
         graph = trace.run(pin_implied, graph)
     check_supported(graph, target, options)
     validator = Validator(model, splits, options, request.metric)
-    feeder, signature, sample = model.feeder, model.feeder.signature, validator.traced[0]
+    samples = {entry: feeds[0] for entry, feeds in validator.calls.items()}
+    interfaces = {entry: Interface.of(feeder) for entry, feeder in model.feeders.items()}
     start = calibrated(graph, splits.calibration, masks, target, request.device, trace)
 
     def realize(decision: Decision, final: bool = True) -> Result:
@@ -72,8 +74,8 @@ def compile_model(request: Request) -> Compiled:
         exact = passes("equalize_ranges", decision.exact.graph)
         passes("round_weights", decision.rounded.graph)
         plan = decision.rounded.plan(decision.precisions, target.scheme)
-        artifact = build(plan, target, given, passes, sample)
-        manifest = describe(artifact, signature.inputs, signature.outputs, feeder.nesting, feeder.example, plan)
+        artifact = build(plan, target, given, passes, samples)
+        manifest = describe(artifact, interfaces, plan)
         return Result(decision, plan, artifact, validator.measure(manifest, artifact.files, exact))
 
     # Choose precisions and techniques: by a search, or as the options or the recipe give them.
@@ -96,9 +98,9 @@ def compile_model(request: Request) -> Compiled:
     runner.files = {
         **runner.files,
         RECIPE: json_bytes(result.decision.recipe.saved(model.graph)),
-        EXAMPLE: to_bytes(drawn(runner.manifest, file_inputs(runner.manifest, [sample]))),
+        EXAMPLE: drawn_like(runner.manifest, samples),
     }
-    return Compiled(runner, report, signature.output_tree)
+    return Compiled(runner, report, model.result_trees)
 
 
 def simplified(
@@ -107,9 +109,10 @@ def simplified(
     """With the inputs that may be additive masks."""
     graph = trace("capture", graph)
     if options.inputs:
-        graph = trace.run(attach_sensors, graph, options.inputs, _open_ranges(samples, options))
+        pinned = {name: options.inputs[own] for name in graph.inputs if (own := graph.untagged(name)) in options.inputs}
+        graph = trace.run(attach_sensors, graph, pinned, _open_ranges(samples, pinned))
         graph = trace.run(fold_into_padded, trace.run(simplify, graph))
-    graph = trace.run(prune_channels, trace.run(simplify, graph), target.channel_multiple)
+    graph = trace.run(prune_channels, tie_constants(trace.run(simplify, graph)), target.channel_multiple)
     if (masks := mask_input_candidates(graph)) and samples is not None:
         samples.check_finite(masks)
         graph = trace.run(bound_mask_inputs, graph, mask_ranges(samples, masks))
@@ -144,9 +147,9 @@ def _diagnose(result: Result, validator: Validator, splits: Splits) -> Diagnosis
     )
 
 
-def _open_ranges(samples: Dataset | None, options: Options) -> dict[str, tuple[float, float]]:
+def _open_ranges(samples: Dataset | None, inputs: Mapping[str, Input]) -> dict[str, tuple[float, float]]:
     """The range of each input that is given a dtype and nothing else."""
-    names = [name for name, given in options.inputs.items() if given.scale is None and given.mean is None]
+    names = [name for name, given in inputs.items() if given.scale is None and given.mean is None]
     if not names:
         return {}
     if samples is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,19 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from requant.call import Call
 from requant.codegen.checks import check_options
+from requant.data.entries import Router
 from requant.data.example import Example, example_for
 from requant.data.samples import Feeder, Model, Source
 from requant.data.training import LabelledFeeder, TrainingSet, check_loss
 from requant.errors import DataError, Error
+from requant.frontends.entries import check_entries, model_with_entries
 from requant.frontends.file import CapturedFile, ModelFile, capture_file
 from requant.frontends.file_example import file_example
 from requant.frontends.models import read_model_file
 from requant.frontends.torch import Captured, capture, open_model
+from requant.ir.graph import MAIN
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.quantize.executors import checked_device
@@ -47,6 +51,8 @@ class Request:
         options = _options(arguments, recipe)
         check_metric(arguments["metric"], options.max_drop)
         check_loss(arguments["loss"], arguments["training"])
+        if arguments["entries"] is not None:
+            check_entries(arguments)
         target = find_target(options.target)
         check_options(target, options)
         if arguments["dynamic_shapes"] is not None and not target.free_axes:
@@ -68,38 +74,46 @@ class Request:
         if first is None and file is not None and evaluating is not None:
             first = evaluating.first
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-            call, captured = self._captured(opened, first)
+            model = self._model(opened, first)
         for warning in {str(warning.message): warning for warning in caught}.values():
             warnings.warn(warning.message, stacklevel=4)
         remarks = (str(x.message) for x in caught if Path(x.filename).is_relative_to(Path(__file__).parent))
-        feeder = Feeder(captured.graph, captured.signature, call)
+        model = replace(model, notes=(*model.notes, *remarks))
         if self.recipe is not None:
-            self.recipe.check(captured.graph, self.target)
+            self.recipe.check(model.graph, self.target)
 
+        feeder = Router(model.graph, model.feeders) if model.graph.entries else model.feeders[MAIN]
         samples = None if calibrating is None else feeder.dataset(calibrating)
         unseen = None if evaluation is None else samples  # It may be the calibration data itself, all of it.
         if evaluating is not None:
             feeder.check(evaluating)
             unseen = feeder.dataset(evaluating)
-        notes = (*call.notes, *captured.notes, *remarks)
-        model = Model(
-            captured.graph, feeder, captured.reference, notes, captured.reference_name, captured.channels_last
-        )
         if training is None:
             return model, Splits.of(model.graph, samples, unseen, self.options)
-        loss = self.arguments["loss"]
-        reader = feeder if loss is None else LabelledFeeder(captured.graph, captured.signature, call)
-        tuning = TrainingSet.of(reader.dataset(training), unseen, loss, feeder.batch)
+        loss, own = self.arguments["loss"], model.feeders[MAIN]
+        reader = own if loss is None else LabelledFeeder(model.graph, own.signature, own.call_example)
+        tuning = TrainingSet.of(reader.dataset(training), unseen, loss, own.batch)
         return model, Splits.with_training(model.graph, samples, unseen, tuning)
 
     def options_for(self, model: Model) -> Options:
         """What is NHWC in the model itself is not transposed again."""
-        asked, tensors = self.options.channels_last, {**model.graph.inputs, **model.graph.outputs}
+        asked, tensors = self.options.channels_last, model.graph.untag({**model.graph.inputs, **model.graph.outputs})
         if not (asked and model.channels_last):
             return self.options
         names = [name for name, node in tensors.items() if node.rank == 4] if asked is True else asked
         left = tuple(name for name in names if name not in model.channels_last)
         return self.options.model_copy(update={"channels_last": left})
+
+    def _model(self, opened: nn.Module | ExportedProgram | ModelFile, sample: Any) -> Model:
+        if self.arguments["entries"] is not None:
+            return model_with_entries(opened, self.arguments["entries"], self.options.state)
+        if isinstance(sample, Call):
+            raise DataError(f'The samples call methods. Name each, as in entries={{"{sample.method}": {sample}}}.')
+        call, captured = self._captured(opened, sample)
+        feeders, notes = {MAIN: Feeder(captured.graph, captured.signature, call)}, (*call.notes, *captured.notes)
+        return Model(
+            captured.graph, feeders, captured.reference, notes, captured.reference_name, captured.channels_last
+        )
 
     def _captured(
         self, model: nn.Module | ExportedProgram | ModelFile, sample: Any

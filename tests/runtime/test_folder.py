@@ -268,7 +268,7 @@ def test_unknown_keys_and_an_edited_recipe_still_load(compiled, folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=2, graphs=7), "newer"),
+        (lambda manifest: manifest.update(format_version=3, graphs=7), "newer"),
         (lambda manifest: manifest.pop("format_version"), "format_version"),
         (lambda manifest: manifest.pop("outputs"), "outputs"),
         (lambda manifest: manifest["inputs"][0].update(scale=0), "scale"),

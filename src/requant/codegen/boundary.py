@@ -12,10 +12,12 @@ from torch import Tensor
 
 from requant.errors import Error
 from requant.ir import Builder, Convert, Graph, Input, Node, Role
+from requant.ir.entries import entry_graph
 from requant.ir.evaluate import Feed
 from requant.ir.graph import lineage
 from requant.ir.program import Part
 from requant.ir.trace import Trace
+from requant.numerics.encoding import Array
 from requant.ops import Clamp, Compare, Edge, Join, Permute, Pin, Scale, Sensor
 from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options, chosen
@@ -39,6 +41,7 @@ class Boundary:
     sensors: Mapping[str, Sensor] = field(default_factory=dict)  # By input.
     joins: Mapping[str, Joined] = field(default_factory=dict)  # By the model's output.
     taps: Mapping[str, str] = field(default_factory=dict)  # Each extra output's module.
+    buffers: Mapping[str, Array] = field(default_factory=dict)  # As they start. Some may be for other entries only.
 
     def with_cuts(self, whole: Graph, parts: Sequence[Graph], *, nhwc: bool) -> Boundary:
         """With the tensors that the model does not return: cuts and taps. They are integers wherever encoded."""
@@ -59,13 +62,13 @@ class Boundary:
         )
 
 
-def detach_boundary(quantized: Graph, float_graph: Graph, options: Options) -> tuple[Graph, Boundary]:
-    """The graph that the files compute, and what is left for their caller to do.
+def detach_boundary(quantized: Graph, float_graph: Graph, entry: str, options: Options) -> tuple[Graph, Boundary]:
+    """The graph that the entry's files compute, and what is left for their caller to do.
 
     An output's parts follow it, and both ends of a state follow either. A pinned tensor is integers. A mask keeps the
     model's dtype unless it is named.
     """
-    graph, joins = _take_apart(quantized)
+    graph, joins = _take_apart(entry_graph(quantized, entry))
     pinned = [name for name, node in graph.outputs.items() if isinstance(node.op, Edge)]
     graph, sensors = _take_edges(graph)
 
@@ -76,8 +79,9 @@ def detach_boundary(quantized: Graph, float_graph: Graph, options: Options) -> t
 
     masks = _masks(graph) if options.quantized_io is True else set()
     integers = (names(options.quantized_io) - masks).union(options.inputs, sensors, pinned)
-    tapped, taps = _add_taps(graph, float_graph, options.tap)
-    return tapped, Boundary(names(options.channels_last), integers, sensors, joins, taps)
+    tapped, taps = _add_taps(graph, float_graph.views[entry], options.tap)
+    buffers = {state.input: state.initial for state in quantized.state if state.initial is not None}
+    return tapped, Boundary(names(options.channels_last), integers, sensors, joins, taps, buffers)
 
 
 def _take_apart(graph: Graph) -> tuple[Graph, dict[str, Joined]]:
@@ -170,6 +174,12 @@ def check_taps(graph: Graph, globs: Iterable[str]) -> None:
             raise Error(f"The tap {glob!r} matches no module that computes anything. {hint}")
 
 
+def refuse_lost_taps(quantized: Graph, float_graph: Graph, globs: Sequence[str]) -> None:
+    for glob in globs:
+        if not _add_taps(quantized, float_graph, [glob])[1]:
+            raise Error(f"The tap {glob!r} has no tensor: its module became part of another layer. Tap a neighbour.")
+
+
 def _add_taps(graph: Graph, float_graph: Graph, globs: Sequence[str]) -> tuple[Graph, dict[str, str]]:
     """The quantized `graph` with the taps as outputs; and each tap's module by its name, in the order of running.
 
@@ -179,16 +189,10 @@ def _add_taps(graph: Graph, float_graph: Graph, globs: Sequence[str]) -> tuple[G
         return graph, {}
     made = {node.name: node for node in graph.operations}
     tapped: dict[Node, str] = {}
-    matched = set()
     for node in float_graph.operations:
         for path in _ending_at(float_graph, node):
-            matches = [glob for glob in globs if fnmatchcase(path, glob)]
-            if matches and (result := _as_quantized(float_graph, node, made)):
+            if any(fnmatchcase(path, glob) for glob in globs) and (result := _as_quantized(float_graph, node, made)):
                 tapped.setdefault(result, path)
-                matched.update(matches)
-    for glob in globs:
-        if glob not in matched:
-            raise Error(f"The tap {glob!r} has no tensor: its module became part of another layer. Tap a neighbour.")
 
     outputs, modules = dict(graph.outputs), {}
     for node in filter(tapped.__contains__, graph.operations):

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, starmap
 
 import torch
 
-from requant.codegen.boundary import Boundary, build_in_order, detach_boundary
+from requant.codegen.boundary import Boundary, build_in_order, detach_boundary, refuse_lost_taps
 from requant.codegen.checks import asked_precisions, refuse_uncalibrated, unsupported
 from requant.codegen.host import build_on_host, falls_back, host_notes
-from requant.codegen.partition import Partitions, assign_devices, assign_shards, partition
-from requant.errors import TooLargeError
+from requant.codegen.partition import cut_entries
+from requant.errors import Error, TooLargeError
 from requant.ir import Graph
 from requant.ir.evaluate import Feed, Interpreter
-from requant.ir.program import MAIN, Part
+from requant.ir.graph import MAIN
+from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.ops import Spatial
 from requant.options import Options
@@ -33,8 +34,8 @@ class Artifact:
     """A built program."""
 
     target: Target
-    quantized: Graph  # Of the first entry. Its nodes have the names of the float graph's.
-    boundary: Boundary
+    quantized: Graph  # Its nodes have the names of the float graph's.
+    boundaries: Mapping[str, Boundary]  # By entry.
     parts: tuple[Part, ...]  # Entry by entry.
     built: tuple[Built, ...]  # One for each part.
     notes: tuple[str, ...]
@@ -47,20 +48,30 @@ class Artifact:
     def costs(self) -> list[Cost]:
         return [built.cost for built in self.built]
 
+    @property
+    def slowest_call(self) -> list[Cost]:
+        """The costs of the entry that takes the most cycles."""
+        calls = ([x.cost for part, x in self.parts_of(entry)] for entry in self.boundaries)
+        return max(calls, key=lambda costs: sum(cost.cycles or 0 for cost in costs))
+
+    def parts_of(self, entry: str) -> list[tuple[Part, Built]]:
+        return [(part, built) for part, built in zip(self.parts, self.built, strict=True) if part.entry == entry]
+
 
 def build(
-    plan: Plan, target: Target, options: Options, trace: Trace, feed: Feed | None, *, draft: bool = False
+    plan: Plan, target: Target, options: Options, trace: Trace, feeds: Mapping[str, Feed] | None, *, draft: bool = False
 ) -> Artifact:
-    """`feed` is a sample for the target's own check, which a `draft` goes without."""
+    """`feeds` has a sample of each entry for the target's own check, which a `draft` goes without."""
     refuse_uncalibrated(plan.uncalibrated)
     quantized = trace.run(materialize, plan)
-    graph, boundary = detach_boundary(quantized, plan.graph, options)
-    trace("detach_boundary", graph)
-    if target.drops_unread_rows(options):
-        graph = trace.run(drop_unread_rows, graph)
+    refuse_lost_taps(quantized, plan.graph, options.tap)
+    entries = {}
+    for entry in quantized.views:
+        graph, boundary = detach_boundary(quantized, plan.graph, entry, options)
+        trace("detach_boundary", graph)
+        entries[entry] = trace.run(drop_unread_rows, graph) if target.drops_unread_rows(options) else graph, boundary
     causes = _host_causes(plan, target, options) if falls_back(target, options) else None
-    feeds = {} if feed is None else {MAIN: feed}
-    artifact = build_entries({MAIN: graph}, boundary, target, options, trace, feeds, causes, draft)
+    artifact = build_entries(entries, target, options, trace, feeds or {}, causes, draft)
     if options.max_sram and (needed := peak_sram(artifact.costs) or 0) > options.max_sram:
         raise TooLargeError(
             f"With the weights of all its parts, the program needs {needed:,} bytes of SRAM, and max_sram allows "
@@ -71,8 +82,7 @@ def build(
 
 
 def build_entries(
-    entries: Mapping[str, Graph],
-    boundary: Boundary,
+    entries: Mapping[str, tuple[Graph, Boundary]],
     target: Target,
     options: Options,
     trace: Trace,
@@ -80,41 +90,46 @@ def build_entries(
     host_causes: Mapping[str, str] | None = None,
     draft: bool = False,
 ) -> Artifact:
-    """Quantized graphs are all cut where the first is, by node name, so that each shard's entries share its weights.
+    """Each entry's n-th graph on a device is built with the other entries', and shares its weights with them.
 
     `feeds` has a sample of each entry, for the target's own check. With `host_causes`, what it names goes to the host.
     """
-    first = next(iter(entries.values()))
-    on_chip: Partitions = [("npu", list(first.operations))]
-    partitions = assign_shards(
-        first, on_chip if host_causes is None else assign_devices(first, host_causes), options.shards
-    )
-    index_of = {node.name: index for index, (_, nodes) in enumerate(partitions) for node in nodes}
-    nhwc = target.lays_out_tensors and any(isinstance(node.op, Spatial) for node in first.nodes)
+    graphs = {entry: graph for entry, (graph, _) in entries.items()}
+    cut = cut_entries(graphs, host_causes, options.shards)
+    buffers = {name: torch.tensor(x) for _, boundary in entries.values() for name, x in boundary.buffers.items()}
+    types = {name: node.type for graph in graphs.values() for name, node in graph.inputs.items() if name in buffers}
+    state_bytes = sum(type.bytes for type in types.values() if type.static)
 
-    def parts_of(entry: str, whole: Graph) -> Iterator[Part]:
-        graphs = partition(whole, {node: index_of.get(node.name, 0) for node in whole.operations})
-        edges = boundary.with_cuts(whole, graphs, nhwc=nhwc)
-        buffers = {state.input: torch.tensor(state.initial) for state in whole.state if state.initial is not None}
-        state_bytes = sum(whole.inputs[name].type.bytes for name in buffers if whole.inputs[name].type.static)
+    def parts_of(entry: str) -> Iterator[Part]:
+        (whole, boundary), pieces = entries[entry], cut[entry]
+        nhwc = target.lays_out_tensors and any(isinstance(node.op, Spatial) for node in whole.nodes)
+        edges = boundary.with_cuts(whole, [graph for _, graph in pieces], nhwc=nhwc)
         values = boundary.sensed(feeds[entry]) | buffers if target.checks_builds and entry in feeds else None
-        for index, (graph, (device, _)) in enumerate(zip(graphs, partitions, strict=True)):
-            name = ("model" if entry == MAIN else entry) + f"_{index}" * (len(graphs) > 1)
+        for index, (device, graph) in enumerate(pieces):
+            name = ("model" if entry == MAIN else entry) + f"_{index}" * (len(pieces) > 1)
             sample = None if values is None else {name: values[name].numpy() for name in graph.inputs}
-            graph = trace("partition", graph) if graphs[1:] else graph
+            graph = trace("partition", graph) if pieces[1:] else graph
             yield edges.applied_to(
                 Part(name, graph, device, entry, state_bytes=state_bytes, sample=sample, draft=draft)
             )
-            if values is not None and graph is not graphs[-1]:
+            if values is not None and index + 1 < len(pieces):
                 values |= Interpreter(graph)(values)
 
-    shards = []
-    for shard in zip(*starmap(parts_of, entries.items()), strict=True):
-        build_shard = build_on_host if shard[0].device == "host" else build_in_order
-        shards.append(zip(shard, build_shard(shard, target, options, trace), strict=True))
-    parts, built = zip(*chain.from_iterable(zip(*shards, strict=True)), strict=True)
+    parts = [part for entry in entries for part in parts_of(entry)]
+    if len({part.name.lower() for part in parts}) < len(parts):
+        raise Error(f"Two of the entries {', '.join(entries)} would have files of one name. Rename one.")
+    shards: dict[tuple[str, int], list[Part]] = defaultdict(list)
+    for index, part in enumerate(parts):
+        shards[part.device, sum((x.entry, x.device) == (part.entry, part.device) for x in parts[:index])].append(part)
+    by_name: dict[str, Built] = {}
+    for index, ((device, _), together) in enumerate(shards.items()):
+        build_shard = build_on_host if device == "host" else build_in_order
+        shard = [replace(part, shard=f"_{index}" * (len(shards) > 1)) for part in together]
+        by_name |= {x.name: built for x, built in zip(shard, build_shard(shard, target, options, trace), strict=True)}
+    built = tuple(by_name[part.name] for part in parts)
     notes = *host_notes(parts, host_causes or {}), *(note for x in built for note in x.notes)
-    return Artifact(target, first, boundary, parts, built, tuple(dict.fromkeys(notes)))
+    boundaries = {entry: boundary for entry, (_, boundary) in entries.items()}
+    return Artifact(target, next(iter(graphs.values())), boundaries, tuple(parts), built, tuple(dict.fromkeys(notes)))
 
 
 def _host_causes(plan: Plan, target: Target, options: Options) -> dict[str, str]:

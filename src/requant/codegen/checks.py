@@ -45,17 +45,18 @@ def check_model(graph: Graph, options: Options) -> None:
 
 
 def _check_names(graph: Graph, options: Options) -> None:
-    tensors = {**graph.inputs, **graph.outputs}
+    inputs = graph.untag(graph.inputs)
+    tensors = inputs | graph.untag(graph.outputs)
     fed_back = {state.input for state in graph.state}
     if state := [name for name in options.inputs if name in fed_back]:
         raise Error(f"inputs names {state[0]!r}, which is state: the program itself writes it. Leave it out.")
     for node in graph.operations:
-        if isinstance(node.op, Sensor) and (name := node.inputs[0].name) in options.inputs:
+        if isinstance(node.op, Sensor) and (name := graph.untagged(node.inputs[0].name)) in options.inputs:
             raise Error(f"inputs names {name!r}, whose integers have a scale in the file. Leave it out.")
     fitting = {
         "channels_last": ("rank-4 input or output", [name for name, node in tensors.items() if node.rank == 4]),
         "quantized_io": ("float input or output", [name for name, node in tensors.items() if node.is_real]),
-        "inputs": ("float input", [name for name, x in graph.inputs.items() if x.is_real and name not in fed_back]),
+        "inputs": ("float input", [name for name, x in inputs.items() if x.is_real and name not in fed_back]),
     }
     for option, (kind, known) in fitting.items():
         names = getattr(options, option)

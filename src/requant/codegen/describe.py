@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable
-from dataclasses import asdict, replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from itertools import starmap
 
 import numpy as np
 import torch
 
 from requant import ops
+from requant.call import FORWARD
 from requant.codegen.build import Artifact
 from requant.data.nesting import Nesting
+from requant.data.samples import Feeder
 from requant.ir import Graph, Node
-from requant.ir import State as GraphState
+from requant.ir.entries import entry_graph
 from requant.ir.evaluate import Feed
+from requant.ir.graph import tagged
 from requant.ir.program import Leaf, Part
 from requant.manifest import (
     Calibrated,
+    Entry,
     Fixed,
     GraphFile,
     Joined,
@@ -29,6 +34,7 @@ from requant.manifest import (
     Tap,
     Tensor,
 )
+from requant.numerics.encoding import Array
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import passes_through
 from requant.runtime.convert import array_of, to_file
@@ -38,18 +44,42 @@ _DIGITS = 3
 _UNREAD_MARGIN = 4
 
 
-def describe(
-    artifact: Artifact,
-    inputs: Iterable[Leaf],
-    outputs: Iterable[Leaf],
-    nesting: Nesting,
-    example: Feed | None = None,
-    plan: Plan | None = None,
-) -> Manifest:
-    """The leaves are the first entry's. `example` has the state's starting values, and `plan` the statistics."""
-    whole, boundary = artifact.quantized, artifact.boundary
+@dataclass(frozen=True)
+class Interface:
+    """How an entry is called. `example` has the starting values of the state that the caller passes."""
+
+    inputs: Sequence[Leaf]
+    outputs: Sequence[Leaf]
+    nesting: Nesting
+    example: Feed | None = None
+
+    @classmethod
+    def of(cls, feeder: Feeder) -> Interface:
+        return cls(feeder.signature.inputs, feeder.signature.outputs, feeder.nesting, feeder.example)
+
+
+def describe(artifact: Artifact, interfaces: Mapping[str, Interface], plan: Plan | None = None) -> Manifest:
+    """`plan` has the statistics."""
+    graphs = []
+    for part, built in zip(artifact.parts, artifact.built, strict=True):
+        sensors = artifact.boundaries[part.entry].sensors
+        graphs.append(_graph_file(part, built, [name for name, x in sensors.items() if x.mean is not None]))
+    entries = {name: _entry(artifact, graphs, name, interface, plan) for name, interface in interfaces.items()}
+    tools = {"requant": version("requant")} | {key: x for built in artifact.built for key, x in built.tools.items()}
+    return Manifest(
+        target=artifact.target.name,
+        graphs=tuple(graphs),
+        **next(iter(entries.values())).keys,
+        entries=entries if artifact.quantized.entries else {},
+        synthetic_example=all(interface.example is not None for interface in interfaces.values()),
+        tools=tools | {"stream_check": asdict(check)} if (check := StreamCheck.of(artifact.built)) else tools,
+    )
+
+
+def _entry(artifact: Artifact, files: Sequence[GraphFile], name: str, interface: Interface, plan: Plan | None) -> Entry:
+    whole, boundary, example = entry_graph(artifact.quantized, name), artifact.boundaries[name], interface.example
     raw = {name: sensor for name, sensor in boundary.sensors.items() if sensor.mean is not None}
-    graphs = [_graph_file(*pair, raw) for pair in zip(artifact.parts, artifact.built, strict=True)]
+    graphs = [graph for graph in files if graph.entry == name]
     read = {port.name: port for graph in reversed(graphs) for port in graph.inputs}
     written = {port.name: port for graph in reversed(graphs) for port in graph.outputs}
 
@@ -64,7 +94,8 @@ def describe(
         port = dict(read[leaf.name]) if leaf.name in read else unread
         if sensor := raw.get(leaf.name):
             port |= {"mean": sensor.mean, "std": sensor.std, "channel_axis": sensor.axis}
-        seen = _calibrated(plan, leaf.name, example[leaf.name]) if plan and example else None
+        known_as = tagged(leaf.name, name) if plan and leaf.name not in plan.graph.inputs else leaf.name
+        seen = _calibrated(plan, known_as, example[leaf.name]) if plan and example else None
         return Tensor.model_validate({**port, **_as_in_model(leaf), "calibrated": seen})
 
     def result(leaf: Leaf) -> Tensor | Joined | Fixed:
@@ -78,17 +109,19 @@ def describe(
             {"shape": _shape(whole.outputs[leaf.name]), "axis": join.axis, "parts": parts, "order": join.order, **model}
         )
 
-    tools = {"requant": version("requant")} | {key: x for built in artifact.built for key, x in built.tools.items()}
-    return Manifest(
-        target=artifact.target.name,
-        graphs=tuple(graphs),
-        inputs=tuple(map(argument, inputs)),
-        outputs=tuple(map(result, outputs)),
-        state=tuple(_state(pair, read.get(pair.input) or written[pair.output], example or {}) for pair in whole.state),
-        taps=tuple(Tap(**dict(written[name]), module=module) for name, module in boundary.taps.items()),
-        nesting=nesting,
-        synthetic_example=example is not None,
-        tools=tools | {"stream_check": asdict(check)} if (check := StreamCheck.of(artifact.built)) else tools,
+    def state(input: str, output: str | None) -> State:
+        start = boundary.buffers[input] if input in boundary.buffers else array_of((example or {})[input])
+        return _state(input, output, read.get(input) or written[output], start, input in boundary.buffers)
+
+    fed_back = {pair.input: pair.output for pair in whole.state}
+    only_read = {input: None for input in boundary.buffers if input in read and input not in fed_back}
+    return Entry(
+        method=artifact.quantized.entries.get(name, FORWARD),
+        inputs=tuple(map(argument, interface.inputs)),
+        outputs=tuple(map(result, interface.outputs)),
+        state=tuple(starmap(state, (*fed_back.items(), *only_read.items()))),
+        taps=tuple(Tap(**dict(written[tap]), module=module) for tap, module in boundary.taps.items()),
+        nesting=interface.nesting,
     )
 
 
@@ -122,15 +155,14 @@ def _port(name: str, node: Node, port: BuiltPort) -> Port:
     return Port(name=name, shape=_shape(node), **asdict(port))
 
 
-def _state(pair: GraphState, port: Port, example: Feed) -> State:
-    start = array_of(example[pair.input]) if pair.initial is None else pair.initial
+def _state(input: str, output: str | None, port: Port, start: Array, is_buffer: bool) -> State:
     elements = to_file(port, np.asarray(start)[None]).ravel()
     elements = elements.astype(np.uint8) if elements.dtype == np.bool_ else elements
     return State(
-        **{**dict(port), "name": pair.input if port.name == pair.input else None},
-        input=pair.input,
-        output=pair.output,
-        kind="argument" if pair.initial is None else "buffer",
+        **{**dict(port), "name": input if port.name == input else None},
+        input=input,
+        output=output,
+        kind="buffer" if is_buffer else "argument",
         initial=elements[0].item() if len(np.unique(elements)) == 1 else elements.tolist(),
     )
 

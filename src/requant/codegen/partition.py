@@ -9,11 +9,41 @@ from typing import Literal
 from requant import ops
 from requant.errors import Error
 from requant.ir import Builder, Convert, Graph, Input, Node, Role
+from requant.ir.graph import tagged
 
 Device = Literal["npu", "host"]
 Partitions = list[tuple[Device, list[Node]]]
 # How far a cut may stray from its even place, as a share of one shard's weights.
 _SLACK = 0.15
+
+
+def cut_entries(
+    graphs: Mapping[str, Graph], lacking: Collection[str] | None, shards: int
+) -> dict[str, list[tuple[Device, Graph]]]:
+    """Each entry's parts in order. With `lacking`, the nodes that it names go to the host.
+
+    An entry that has an earlier one's layers is cut where that is, so that no weight is in two shards.
+    """
+    cut = {}
+    earlier: dict[frozenset[str], dict[str, int]] = {}  # By the layers of an entry, the shard of each of its nodes.
+    for entry, graph in graphs.items():
+        names = {node: node.name.replace(tagged("", entry), "") for node in graph.operations}
+        layers = frozenset(names[node] for node in graph.operations if node.op.role is Role.WEIGHTED)
+        whole: Partitions = [("npu", list(graph.operations))]
+        partitions = whole if lacking is None else assign_devices(graph, lacking)
+        on_chip = all(device == "npu" for device, _ in partitions)
+        part_of: dict[Node, int] = {}
+        for node in graph.operations if on_chip and layers in earlier else ():
+            part_of[node] = max([earlier[layers].get(names[node], 0), *(part_of.get(x, 0) for x in node.inputs)])
+        devices: list[Device] = ["npu"] * shards
+        if len(set(part_of.values())) != shards:
+            partitions = assign_shards(graph, partitions, shards)
+            part_of = {node: index for index, (_, nodes) in enumerate(partitions) for node in nodes}
+            devices = [device for device, _ in partitions]
+        if on_chip:
+            earlier.setdefault(layers, {names[node]: index for node, index in part_of.items()})
+        cut[entry] = list(zip(devices, partition(graph, part_of), strict=True))
+    return cut
 
 
 def partition(graph: Graph, part_of: Mapping[Node, int]) -> list[Graph]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import count
+from itertools import chain, count, zip_longest
 
 import safetensors.torch
 
@@ -23,11 +23,12 @@ _HELD_EVERY, _MOST_HELD = 4, 64
 class Dataset:
     """Sequences of feeds, with RESET between them. Every call of `read` gives the same ones.
 
-    If it is `stateful`, a feed depends on those before it, so no view skips one within a sequence.
+    If it is `stateful`, a feed depends on those before it, so no view skips one within a sequence. The feeds of
+    several `entries` differ in their names, and a view reads on until it has met them all.
     """
 
-    def __init__(self, read: Callable[[], Iterator[Sample]], stateful: bool = False) -> None:
-        self._read, self.stateful = read, stateful
+    def __init__(self, read: Callable[[], Iterator[Sample]], stateful: bool = False, entries: int = 1) -> None:
+        self._read, self.stateful, self._entries = read, stateful, entries
 
     def __iter__(self) -> Iterator[Sample]:
         return self._read()
@@ -43,16 +44,17 @@ class Dataset:
         return (sample for sample in self if sample is not RESET)
 
     def head(self, most: int) -> Dataset:
-        return Dataset(partial(self._evenly, most, most), self.stateful)
+        return Dataset(partial(self._evenly, most, most), self.stateful, self._entries)
 
     def spread(self, most: int) -> Dataset:
         """Data is often sorted by class, so they come from all of it. It is counted only once they are read."""
-        return Dataset(lambda: self._evenly(most, most if self.stateful else max(len(self), most)), self.stateful)
+        return self.head(most) if self.stateful else Dataset(lambda: self._evenly(most, max(len(self), most)))
 
     def split(self) -> tuple[Dataset, Dataset] | None:
         """Three quarters, and every fourth feed or sequence, which is held out. None if there are too few."""
-        kept, held = (Dataset(partial(self._dealt, side), self.stateful) for side in (False, True))
-        return (kept, held) if held else None
+        kept, held = (Dataset(partial(self._dealt, side), self.stateful, self._entries) for side in (False, True))
+        complete = self._entries == 1 or all(len(set(map(tuple, x.feeds()))) == self._entries for x in (kept, held))
+        return (kept, held) if held and complete else None
 
     def check_finite(self, masks: Collection[str] = ()) -> None:
         """The inputs that may be additive `masks` can hold minus infinity."""
@@ -70,11 +72,13 @@ class Dataset:
         return sum(1 for _ in self.feeds())
 
     def _evenly(self, most: int, among: int) -> Iterator[Sample]:
-        index = 0
+        index, met = 0, set()
         for sample in self:
             if sample is RESET or index * most % among < most:
                 yield sample
-            if (index := index + (sample is not RESET)) == among:
+            if sample is not RESET:
+                index, met = index + 1, met | {tuple(sample)}
+            if index >= among and len(met) >= self._entries:
                 return
 
     def _dealt(self, held: bool) -> Iterator[Sample]:
@@ -84,6 +88,26 @@ class Dataset:
                 yield sample
             unit += (sample is RESET and within) if self.stateful else sample is not RESET
             within = sample is not RESET
+
+
+class Interleaved(Dataset):
+    """The samples of entries that have no state, taken in turn. A view has as many of each as it would of one."""
+
+    def __init__(self, each: Sequence[Dataset]) -> None:
+        super().__init__(lambda: (x for x in chain.from_iterable(zip_longest(*each)) if x is not None))
+        self._each = each
+
+    def head(self, most: int) -> Dataset:
+        return Interleaved([own.head(most) for own in self._each])
+
+    def spread(self, most: int) -> Dataset:
+        return Interleaved([own.spread(most) for own in self._each])
+
+    def split(self) -> tuple[Dataset, Dataset] | None:
+        shares = [pair for own in self._each if (pair := own.split())]
+        if len(shares) < len(self._each):
+            return None
+        return Interleaved([kept for kept, _ in shares]), Interleaved([held for _, held in shares])
 
 
 class Spool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from requant.call import Call
 from requant.data.arguments import batched, check_fixed, converted, misfit, rows_of
 from requant.data.dataset import Dataset, Sample, Spool
 from requant.data.example import Example
@@ -20,6 +21,7 @@ from requant.data.nesting import Nesting
 from requant.errors import DataError
 from requant.ir import Graph
 from requant.ir.evaluate import Feed
+from requant.ir.graph import MAIN
 from requant.ir.program import FLOAT_MODEL, Signature
 from requant.reset import RESET
 
@@ -54,7 +56,7 @@ class Feeder:
     """Knows the arguments of one captured model."""
 
     def __init__(self, graph: Graph, signature: Signature, example: Example) -> None:
-        self.signature = signature
+        self.signature, self.call_example = signature, example
         self.nesting = Nesting.of(signature, example.positions)
         leaves = pytree.tree_leaves((example.args, example.kwargs))
         self.example = {leaf.name: leaf.real(x) for leaf, x in zip(signature.inputs, leaves, strict=True) if leaf.name}
@@ -118,7 +120,14 @@ class Feeder:
         args, kwargs = pytree.tree_unflatten(leaves, self.signature.input_tree)
         return args, kwargs
 
+    def fits_exactly(self, sample: Any) -> bool:
+        """Otherwise it is a batch of another size. A sample that is neither raises a clause."""
+        feed = self._feed(sample)
+        return misfit(feed, self._shapes) is None
+
     def _feed(self, sample: Any) -> Feed:
+        if isinstance(sample, Call):
+            raise DataError("it is a requant.Call, which needs entries=")
         given = self.nesting.leaves(self._named(sample))
         feed = {}
         for index, leaf in enumerate(self.signature.inputs):
@@ -181,8 +190,17 @@ class Model:
     """What a front end makes of the user's model."""
 
     graph: Graph
-    feeder: Feeder
+    feeders: Mapping[str, Feeder]  # For each of the graph's views.
     reference: Callable[[], Callable[..., Any]]  # Gives the float model, with its buffers as they start.
     notes: tuple[str, ...] = ()
     reference_name: str = FLOAT_MODEL
     channels_last: frozenset[str] = frozenset()  # The inputs and outputs that are NHWC in the model itself.
+
+    @property
+    def result_trees(self) -> dict[str, pytree.TreeSpec]:
+        return {entry: feeder.signature.output_tree for entry, feeder in self.feeders.items()}
+
+    def references(self) -> Mapping[str, Callable[..., Any]]:
+        """For each entry, the float model. They share its buffers, which are as they start."""
+        reference: Any = self.reference()
+        return dict(reference.entries) if self.graph.entries else {MAIN: reference}

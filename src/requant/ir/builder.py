@@ -33,6 +33,7 @@ class Builder:
         self._uses: Counter[Node] = Counter()
         self._stem, self._source = "value", Source()
         self._newest: tuple[Hashable, Node] | None = None
+        self._entries: Mapping[str, str] = {}  # Of the graph that was replayed.
 
     def at(self, name: str, source: Source) -> None:
         """The nodes that follow implement the value `name`, which the user wrote at `source`."""
@@ -126,7 +127,7 @@ class Builder:
             if node in live:
                 live.update(node.inputs)
         nodes = tuple(node for node in self._nodes.values() if node in live)
-        return Graph(self.stage, nodes, dict(self._inputs), dict(outputs), tuple(state))
+        return Graph(self.stage, nodes, dict(self._inputs), dict(outputs), tuple(state), self._entries)
 
     def _intern(self, key: Hashable, op: Op, inputs: tuple[Node, ...], type: Type) -> Node:
         if key not in self._nodes:
@@ -145,6 +146,7 @@ class Builder:
     def replay(self, graph: Graph, visit: Callable[[Node, list[Node]], Node]) -> dict[Node, Node]:
         """Call `visit(old node, its new operands)` in order. What it returns takes the old node's name."""
         self._names.update(node.name for node in graph.nodes)
+        self._entries = graph.entries
         made: dict[Node, Node] = {}
         for node in graph.nodes:
             self.at(node.name, node.source)

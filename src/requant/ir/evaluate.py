@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from requant.errors import DataError
-from requant.ir.graph import Constant, Graph, Input, Node, Op, Role, tensor_of
+from requant.ir.graph import Graph, Input, Node, Op, Role, tensor_of
 from requant.numerics.encoding import Encoding
 from requant.reset import RESET, Reset
 
@@ -44,13 +44,14 @@ class Interpreter:
         for weight in {node.inputs[1] for node in graph.operations if node.op.role is Role.WEIGHTED}:
             if weight.rank == 4 and weight.is_constant:
                 self._constants[weight] = self._constants[weight].contiguous(memory_format=torch.channels_last)
-        self._steps = [node for node in graph.nodes if not isinstance(node.op, Constant)]
-        self._last_reader = {node: readers[-1] for node, readers in graph.readers.items() if readers}
 
     def __call__(self, feed: Feed, observe: Observer | None = None) -> dict[str, Tensor]:
-        sizes = free_sizes(self.graph, feed)
+        graph = self.graph.views[self.graph.entry_called_with(feed)]
+        sizes = free_sizes(graph, feed)
         values = dict(self._constants)
-        for node in self._steps:
+        for node in graph.nodes:
+            if node.is_constant:
+                continue
             if isinstance(node.op, Input):
                 value = feed[node.op.name].float() if node.is_real else feed[node.op.name]
             else:
@@ -72,9 +73,9 @@ class Interpreter:
                 value = round_to(value, node.type.encoding)
             values[node] = value
             for operand in node.inputs:
-                if self._last_reader[operand] is node and operand not in self.graph.results:
+                if graph.readers[operand][-1] is node and operand not in graph.results:
                     values.pop(operand, None)
-        return {name: values[node] for name, node in self.graph.outputs.items()}
+        return {name: values[node] for name, node in graph.outputs.items()}
 
     def stream(self, samples: Iterable[Feed | Reset], observe: Observer | None = None) -> Iterator[dict[str, Tensor]]:
         """The outputs for samples in time order, with state fed back from each to the next."""
@@ -85,12 +86,13 @@ class Interpreter:
                 carried = start
                 continue
             outputs = self({**sample, **carried}, observe)
-            carried = {state.input: outputs[state.output] for state in self.graph.state}
+            carried = carried | {x.input: outputs[x.output] for x in self.graph.state if x.output in outputs}
             yield outputs
 
 
 def free_sizes(graph: Graph, feed: Feed) -> dict[sympy.Symbol, int]:
-    pairs = (pair for name, node in graph.inputs.items() for pair in zip(node.shape, feed[name].shape, strict=True))
+    free = {name: node for name, node in graph.inputs.items() if not node.type.static}
+    pairs = (pair for name, node in free.items() for pair in zip(node.shape, feed[name].shape, strict=True))
     return {symbol: size for symbol, size in pairs if isinstance(symbol, sympy.Symbol)}
 
 

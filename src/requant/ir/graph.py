@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import ClassVar, Protocol, TypeAlias
+from typing import ClassVar, Protocol, TypeAlias, TypeVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -17,6 +18,11 @@ from requant.numerics.encoding import Array, Encoding
 
 # By the operand's position, its axis that one axis of a result comes from. None if the operator mixes that axis.
 AxisMap: TypeAlias = Mapping[int, int] | None
+
+MAIN = "main"  # The entry of a program that has only one.
+
+_TAG = re.compile(r"@(\w+)(?=(?:\.\w+)*$)")  # Passes add suffixes after it.
+_Item = TypeVar("_Item")
 
 
 class Stage(Enum):
@@ -230,15 +236,24 @@ class State:
     initial: Array | None = None
 
 
+def tagged(name: str, entry: str) -> str:
+    return f"{name}@{entry}"
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`nodes` holds the inputs and every node that an output needs, operands first."""
+    """`nodes` holds the inputs and every node that an output needs, operands first.
+
+    With `entries`, a call runs one of them. Each has its own inputs and outputs, whose names are tagged: `x@short`.
+    They share the constants and the inputs that are state, and any of them may have a State that writes one.
+    """
 
     stage: Stage
     nodes: tuple[Node, ...] = field(repr=False)
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
     state: tuple[State, ...] = ()
+    entries: Mapping[str, str] = field(default_factory=dict)  # The model's method that each one calls.
 
     @cached_property
     def readers(self) -> Mapping[Node, list[Node]]:
@@ -269,3 +284,38 @@ class Graph:
 
     def uses(self, node: Node) -> int:
         return len(self.readers[node]) + (node in self.results)
+
+    def entry_of(self, name: str) -> str | None:
+        """The entry whose tag a name has."""
+        found = _TAG.search(name) if self.entries else None
+        return found[1] if found and found[1] in self.entries else None
+
+    def untagged(self, name: str) -> str:
+        return _TAG.sub("", name) if self.entry_of(name) else name
+
+    def tag(self, tensors: Mapping[str, _Item], entry: str) -> dict[str, _Item]:
+        """An entry's inputs or outputs, by this graph's names for them."""
+        shared = self.inputs if self.entries else tensors
+        return {name if name in shared else tagged(name, entry): x for name, x in tensors.items()}
+
+    def untag(self, tensors: Mapping[str, _Item]) -> dict[str, _Item]:
+        return {self.untagged(name): x for name, x in tensors.items()}
+
+    def entry_called_with(self, inputs: Iterable[str]) -> str:
+        return next(filter(None, map(self.entry_of, inputs))) if self.entries else MAIN
+
+    @cached_property
+    def views(self) -> Mapping[str, Graph]:
+        """What a call of each entry runs, with the same nodes and names."""
+        return {entry: self._view(entry) for entry in self.entries} or {MAIN: self}
+
+    def _view(self, entry: str) -> Graph:
+        state = tuple(pair for pair in self.state if self.entry_of(pair.output) == entry)
+        live = {node for name, node in (*self.inputs.items(), *self.outputs.items()) if self.entry_of(name) == entry}
+        live.update(self.inputs[pair.input] for pair in state)
+        for node in reversed(self.nodes):
+            if node in live:
+                live.update(node.inputs)
+        inputs = {name: node for name, node in self.inputs.items() if node in live}
+        outputs = {name: x for name, x in self.outputs.items() if x in live and self.entry_of(name) in (entry, None)}
+        return Graph(self.stage, tuple(node for node in self.nodes if node in live), inputs, outputs, state)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec
 
-from requant.ir.graph import Graph
+from requant.ir.graph import MAIN, Graph
 from requant.numerics.encoding import Array, Encoding
 
-MAIN = "main"  # The entry of a program that has only one.
 FLOAT_MODEL = "the float model"  # What a program is measured against, unless a file has a runtime of its own.
 
 
@@ -59,7 +58,8 @@ class Part:
     name: str  # The stem of its files.
     graph: Graph
     device: Literal["npu", "host"] = "npu"
-    entry: str = MAIN  # Parts of one entry run in order; a language model has two entries.
+    entry: str = MAIN  # Parts of one entry run in order; a call runs one entry.
+    shard: str = ""  # The suffix of the files that it shares with the parts that are built with it.
     channels_last: frozenset[str] = frozenset()  # The inputs and outputs that the file holds as NHWC.
     integers: frozenset[str] = frozenset()  # Those that it holds as their codes, where a target has the choice.
     state_bytes: int = 0  # The whole program's buffers, which keep their memory while this part runs.

@@ -16,7 +16,7 @@ from torch import nn
 from requant import memory
 from requant.codegen.boundary import Boundary
 from requant.codegen.build import Artifact, build_entries
-from requant.codegen.describe import describe
+from requant.codegen.describe import Interface, describe
 from requant.data.nesting import Container, Nesting
 from requant.errors import AccuracyWarning, Error
 from requant.ir import Graph
@@ -166,14 +166,14 @@ def compile_llm(
 
 def _build(prefill: Graph, layout: Layout, target: Target, options: Options, text: Passage, trace: Trace) -> Artifact:
     """The files of both entries. The target's own check reads the start of `text`."""
-    # A node that only decode has is in a float cache's attention, and such a program has one shard.
     entries = {PREFILL: prefill, DECODE: trace.run(decode_graph, prefill, layout)}
     counts = {PREFILL: layout.chunk, DECODE: 1}
     feeds = {entry: layout.first_feed(np.resize(text, count).tolist()) for entry, count in counts.items()}
     cache = [name for x in layout.cache for name in (x.input, x.output) if prefill.inputs[x.input].type.encoding]
     # With more effort a target would try other schedules, and each try compiles all the weights again.
     options = options.model_copy(update={"effort": "fast"})
-    return build_entries(entries, Boundary(integers=frozenset(cache)), target, options, trace, feeds)
+    boundary = Boundary(integers=frozenset(cache))
+    return build_entries({entry: (x, boundary) for entry, x in entries.items()}, target, options, trace, feeds)
 
 
 def _manifest_of(artifact: Artifact) -> Manifest:
@@ -186,7 +186,7 @@ def _manifest_of(artifact: Artifact) -> Manifest:
         positions=tuple(str(x.name) for x in inputs),
         result=Container(kind="dict", items=tuple(range(len(outputs))), keys=tuple(artifact.quantized.outputs)),
     )
-    return describe(artifact, inputs, outputs, nesting)
+    return describe(artifact, {PREFILL: Interface(inputs, outputs, nesting)})
 
 
 def _warning(accuracy: Accuracy) -> str | None:

@@ -117,7 +117,7 @@ class BySample(Executor):
         self, samples: Samples, watched: Collection[str], observe: Observer, description: str | None
     ) -> Iterator[set[str]]:
         graph = self.graph
-        if not graph.state:  # What follows the last watched node need not run.
+        if not (graph.state or graph.entries):  # What follows the last watched node need not run.
             last = max((index for index, node in enumerate(graph.nodes) if node.name in watched), default=-1)
             graph = replace(graph, nodes=graph.nodes[: last + 1], outputs={})
         with torch.no_grad():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import numpy as np
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from requant.errors import DataError
-from requant.ir import Node, Role
+from requant.ir import Graph, Node, Role
+from requant.ir.entries import counterparts
 from requant.ir.evaluate import Feed, Observer
 from requant.numerics.encoding import Array
 from requant.ops import Pad
@@ -31,6 +32,7 @@ _DROPPED_BITS = 18
 _BINS = 1 << (32 - _DROPPED_BITS)
 _EXTREMES = 8
 _MOST_LEVELS = 256
+_WIDER = 1.5  # The most by which a range grows to be shared.
 _WAITING_SAMPLES, _WAITING_ELEMENTS = 64, 1 << 13
 _THINNING = 31  # A prime, so that every channel is met.
 
@@ -213,7 +215,24 @@ def calibrate(
             value = torch.cat([value.flatten()[::_THINNING], torch.stack(value.aminmax())])
         return (so_far or _Watch(channels.get(name))).add(value)
 
-    return {name: watch.result() for name, watch in executor.collect(watched, add, _Watch.merge, description)}
+    watches = executor.collect(watched, add, _Watch.merge, description)
+    return _pooled(graph, {name: watch.result() for name, watch in watches})
+
+
+def _pooled(graph: Graph, statistics: Mapping[str, Statistics]) -> dict[str, Statistics]:
+    """The entries of one method get the same statistics, and so the same encodings.
+
+    A value whose range follows its shape, as a sum's does, keeps its own, if it has seen enough samples.
+    """
+    found = dict(statistics)
+    for names in counterparts(graph):
+        if each := {name: statistics[name] for name in names if name in statistics}:
+            whole = merge_all(each.values())
+            for name, own in each.items():
+                if not own.is_well_sampled or whole.high - whole.low <= _WIDER * (own.high - own.low):
+                    channels = own if whole.channel_low is None else whole
+                    found[name] = replace(whole, channel_low=channels.channel_low, channel_high=channels.channel_high)
+    return found
 
 
 def mask_ranges(samples: Iterable[Feed | Reset], names: Collection[str]) -> dict[str, tuple[float, float, float]]:

@@ -37,6 +37,7 @@ class Score:
     signal: Array
     noise: Array
     weakest: tuple[float, ...] = Weakest().figures  # `Weakest.figures`, each of its worst part.
+    has_entries: bool = False  # Both sums are then 0 for the parts that a sample's entry does not give.
 
     @property
     def quiet_sqnr(self) -> float:
@@ -56,6 +57,7 @@ class Score:
         """
         if not (noise := self._shares).any():
             return 0.0
+        noise = noise[noise > 0] if self.has_entries else noise
         if (count := len(noise)) == 1:
             return _MOST_MARGIN_DB
         # Samples with next to no noise say nothing of the other tail.
@@ -106,7 +108,7 @@ class Evaluator:
             for outputs in Interpreter(graph).stream(kept()):
                 self._expected.append(self._parts(outputs))
                 held += sum(part.nbytes for parts in self._expected[-1].values() for part in parts)
-                if len(self._expected) >= most or held > _HELD_BYTES:
+                if len(self._expected) >= most * len(graph.views) or held > _HELD_BYTES:
                     break
             self._pooled = len(self._expected)
             self._expected += map(self._parts, Interpreter(graph).stream(quiet)) if quiet else ()
@@ -125,21 +127,24 @@ class Evaluator:
         runs = zip(
             (x for x in samples if x is not RESET), self._expected, Interpreter(graph).stream(samples), strict=True
         )
-        sums: list[list[tuple[float, float]]] = []
+        sums: list[dict[tuple[str, int], tuple[float, float]]] = []
         tallies = Tallies((), self._probabilities)
         with torch.no_grad():
             for feed, expected, outputs in runs:
                 actual, inputs = self._parts(outputs), signals(feed, self._graph)
                 pieces = {name: list(zip(parts, actual[name], strict=True)) for name, parts in expected.items()}
                 if len(sums) < self._pooled:
-                    sums.append([pair for name in pieces for pair in tallies.add(name, pieces[name], inputs)])
+                    added = {name: tallies.add(name, pieces[name], inputs) for name in pieces}
+                    sums.append({(name, at): pair for name in added for at, pair in enumerate(added[name])})
                 else:
                     for name in pieces:
                         tallies.add_quiet(name, pieces[name], inputs)
-        table = np.array(sums).reshape(len(sums), len(sums[0]) if sums else 0, 2)
+        columns = dict.fromkeys(part for row in sums for part in row)
+        table = np.array([[row.get(part, (0, 0)) for part in columns] for row in sums], float)
+        table = table.reshape(len(sums), len(columns), 2)
         breakdowns = (tally.breakdown.result() for tally in tallies.parts.values() if tally.breakdown)
         weakest = np.min([x.figures for x in (Weakest(), *breakdowns)], 0)
-        return Score(table[..., 0], table[..., 1], tuple(weakest.tolist()))
+        return Score(table[..., 0], table[..., 1], tuple(weakest.tolist()), bool(graph.entries))
 
     def _parts(self, outputs: Mapping[str, Tensor]) -> dict[str, list[Array]]:
         """State that is only fed back shows in the outputs that follow, and integers count only if nothing is real."""
@@ -148,6 +153,8 @@ class Evaluator:
         real = {name: node for name, node in seen.items() if node.is_real}
         parts = {}
         for name, node in (real or seen or self._graph.outputs).items():
+            if name not in outputs:  # It is another entry's.
+                continue
             pieces: Sequence[Tensor] = [outputs[name]]
             if isinstance(node.op, Join) and node.type.static:
                 pieces = node.op.split(outputs[name], [part.shape[node.op.axis] for part in node.inputs])

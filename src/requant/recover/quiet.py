@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import numpy as np
 
 from requant.data.dataset import Dataset, Sample
@@ -19,7 +21,7 @@ _MOST_SAMPLES, _RUN = 16, 8
 def signals(feed: Feed, graph: Graph) -> list[Array]:
     """The real inputs that are not state."""
     carried = {state.input for state in graph.state}
-    names = (name for name, node in graph.inputs.items() if node.is_real and name not in carried)
+    names = (name for name, node in graph.inputs.items() if node.is_real and name in feed and name not in carried)
     return [feed[name].detach().float().numpy() for name in names]
 
 
@@ -43,10 +45,13 @@ def quiet_level(inputs: Array) -> Array:
 
 def quiet_samples(samples: Dataset, graph: Graph) -> list[Sample]:
     """A few, spread over the quiet levels. With state they are short runs, each of which starts a sequence."""
-    powers = np.array([[row_powers(x, 1)[0] for x in signals(feed, graph)] for feed in samples.feeds()])
-    if not powers.size:
-        return []
-    level = quiet_level(levels(powers, powers.mean(0)))
+    by_entry: dict[str, dict[int, list[float]]] = defaultdict(dict)
+    for index, feed in enumerate(samples.feeds()):
+        by_entry[graph.entry_called_with(feed)][index] = [row_powers(x, 1)[0] for x in signals(feed, graph)]
+    level = np.zeros(sum(map(len, by_entry.values())))
+    for rows in by_entry.values():
+        powers = np.array(list(rows.values()))
+        level[list(rows)] = quiet_level(levels(powers, powers.mean(0)))
     quiet = np.argsort(level, kind="stable")[: np.count_nonzero(level)]
     if not len(quiet):
         return []

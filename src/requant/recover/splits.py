@@ -76,20 +76,23 @@ class Splits:
 def calibration_warnings(splits: Splits, plan: Plan) -> list[str]:
     """Of calibration data that cannot set ranges. A score on such data looks fine, and says nothing."""
     samples = splits.everything if splits.kind == "held-out" and not splits.training else splits.calibration
-    graph = plan.graph
-    carried = {state.input for state in graph.state}
+    return [warning for entry in plan.graph.views for warning in _warnings(samples, plan, entry)]
+
+
+def _warnings(samples: Dataset | None, plan: Plan, entry: str) -> list[str]:
+    graph, carried = plan.graph.views[entry], {state.input for state in plan.graph.state}
     read = [name for name, node in graph.inputs.items() if name not in carried and graph.uses(node)]
     # Zeros are a mask's usual value.
     zeros = {name for name in read if graph.inputs[name].is_real} - set(mask_input_candidates(graph))
     first: Feed = {}
     count, repeated = 0, bool(read)
-    for feed in samples.feeds() if samples else ():
+    for feed in (x for x in samples.feeds() if plan.graph.entry_called_with(x) == entry) if samples else ():
         first, count = first or feed, count + 1
         zeros = {name for name in zeros if not feed[name].any()}
         repeated = repeated and all(torch.equal(feed[name], first[name]) for name in read)
         if not (zeros or repeated):
             return []
-    if not count or not make_plan(graph, plan.precisions, {}, plan.scheme, RangePolicy()).uncalibrated:
+    if not count or not make_plan(plan.graph, plan.precisions, {}, plan.scheme, RangePolicy()).uncalibrated:
         return []  # No range comes from the data.
     if count == 1:  # One batch may hold the copies.
         count = min((len(first[name]) if first[name].ndim > 1 else 1 for name in read), default=1)

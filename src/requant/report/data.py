@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from requant.ir.graph import MAIN
 from requant.ir.program import FLOAT_MODEL
 from requant.recover.tally import OutputAccuracy
 from requant.runtime.emulator import EmulatorResult
@@ -54,6 +55,7 @@ def _short(module: str) -> str:
 class GraphCost(BaseModel, frozen=True):
     file: str
     device: str
+    entry: str = MAIN
     cycles: int | None = None
     sram_bytes: int | None = None
     flash_bytes: int | None = None
@@ -79,7 +81,7 @@ class Facts(BaseModel, frozen=True):
     stream_check: StreamCheck | None = None
     techniques: tuple[str, ...] = ()  # Those that measured better, and were kept.
 
-    # The vendor compiler's estimates for one call.
+    # The vendor compiler's estimates for one call, of the slowest entry.
     cycles: int | None = None
     milliseconds: float | None = None
     sram_bytes: int | None = None

@@ -11,6 +11,7 @@ from typing import Any
 from requant.budget import QUANTIZED_FILE_DB, floor, least_sqnr
 from requant.data.samples import Model
 from requant.ir import Convert, Graph, Node, Role
+from requant.ir.graph import tagged
 from requant.ir.program import FLOAT_MODEL
 from requant.manifest import Manifest
 from requant.options import Options
@@ -61,7 +62,10 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "engine": engine,
             "engine_description": description,
             "arguments": [
-                f"{entry.label}: {entry.model_dtype}[{', '.join(map(str, entry.shape))}]" for entry in manifest.tensors
+                f"{tagged(x.label, entry) if manifest.entries else x.label}: "
+                f"{x.model_dtype}[{', '.join(map(str, x.shape))}]"
+                for entry, view in manifest.views.items()
+                for x in view.tensors
             ],
             "measured_on": "example" if splits.validation is None else splits.kind,
             "samples": accuracy.samples,
@@ -79,10 +83,10 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "layers": layers,
             "tables": diagnosis.tables,
             "graphs": [
-                {"file": built.file, "device": part.device, **vars(built.cost)}
+                {"file": built.file, "device": part.device, "entry": part.entry, **vars(built.cost)}
                 for part, built in zip(artifact.parts, artifact.built, strict=True)
             ],
-            **_cost(artifact.costs),
+            **_cost(artifact.costs, artifact.slowest_call),
         }
     )
     shortfall = _shortfall(report, options, as_given)
@@ -100,12 +104,12 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
     return report.model_copy(update={"warning": " ".join(filter(None, warnings)) or None, "advice": advice})
 
 
-def _cost(costs: Sequence[Cost]) -> dict[str, Any]:
-    """Graphs run one after another: time and weights add up, and working memory is used again."""
-    sums, peaks = ("cycles", "milliseconds", "flash_bytes"), ("dram_bytes",)
+def _cost(costs: Sequence[Cost], call: Sequence[Cost]) -> dict[str, Any]:
+    """The graphs of a `call` run one after another. All the weights add up, and working memory is used again."""
+    sums, peaks = {"cycles": call, "milliseconds": call, "flash_bytes": costs}, {"dram_bytes": costs}
     total: dict[str, Any] = {"sram_bytes": peak_sram(costs)}
-    for name in sums + peaks:
-        if given := [figure for cost in costs if (figure := getattr(cost, name)) is not None]:
+    for name, among in (sums | peaks).items():
+        if given := [figure for cost in among if (figure := getattr(cost, name)) is not None]:
             total[name] = sum(given) if name in sums else max(given)
     names = dict.fromkeys(name for cost in costs for name in cost.figures)
     return total | {"figures": {name: sum(cost.figures.get(name, 0) for cost in costs) for name in names}}

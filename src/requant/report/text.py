@@ -76,7 +76,8 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
         why = "by its own error" + ", and it holds an outlier" * bool(layer.outlier)
         rows.append(("Worst layer", db(layer.own_sqnr), f"{layer.title} ({layer.kind}, {bits(layer)}), {why}"))
     if facts.cycles is not None:
-        rows.append(("Cycles", f"{facts.cycles:,}", "Vela's estimate"))
+        several = len({graph.entry for graph in facts.graphs}) > 1
+        rows.append(("Cycles", f"{facts.cycles:,}", "Vela's estimate" + ", for the slowest entry" * several))
     if facts.milliseconds is not None:
         rows.append(("Time", f"{facts.milliseconds:,.{3 if facts.milliseconds < 1 else 2}f} ms", "from those cycles"))
     memory = [

@@ -18,6 +18,7 @@ from requant.data.samples import Feeder, Model
 from requant.errors import DataError, Error
 from requant.ir import Graph
 from requant.ir.evaluate import Feed
+from requant.ir.graph import tagged
 from requant.numerics.encoding import Array
 from requant.recover.quiet import signals
 from requant.recover.scores import probabilities
@@ -60,9 +61,11 @@ def measure(
     engine: str | None = None,
 ) -> Accuracy:
     """`graph` is the program's float graph. The `quiet` samples count only towards the SQNR of quiet samples."""
-    tallies, count = Tallies({state.output for state in runner.manifest.state}, probabilities(graph)), 0
+    tallies, count = Tallies({state.output for state in graph.state}, probabilities(graph)), 0
+    called = set()
     for feed, outputs in _compared(runner, model, samples, engine):
         count += 1
+        called.add(graph.entry_called_with(feed))
         for name, pieces in outputs.items():
             tallies.add(name, pieces, signals(feed, graph))
     for feed, outputs in _compared(runner, model, quiet, engine) if quiet else ():
@@ -72,6 +75,10 @@ def measure(
         f"The float model gives infinity or a mask value in {name}. Those places are not scored."
         for name in dict.fromkeys(name for (name, _), tally in tallies.parts.items() if tally.masked)
     ]
+    if unscored := graph.entries.keys() - called:
+        notes += [
+            f"No scored sample calls the entry {entry}, so its accuracy is unknown." for entry in sorted(unscored)
+        ]
     return Accuracy(tallies.results(), count, tuple(notes))
 
 
@@ -79,38 +86,46 @@ def _compared(
     runner: Runner, model: Model, samples: Iterable[Sample], engine: str | None
 ) -> Iterator[tuple[Feed, dict[str, Pieces]]]:
     """The float model's results and the program's. With state, each side feeds back its own, so that drift counts."""
-    manifest = runner.manifest
-    passed = [state for state in manifest.state if state.kind == "argument"]
-    ports = {port.name: port for port in manifest.results}
-    results = [entry for entry in manifest.outputs if not isinstance(entry, saved.Fixed)]
-    reference, count = model.reference(), 0
+    graph, views = model.graph, runner.views
+    has_buffers = any(state.initial is not None for state in graph.state)
+    references, count = model.references(), 0
     real_state: dict[str, Tensor] = {}
-    file_state: dict[str, Array] = {}
-    for group in _groups(samples, 1 if manifest.state else _GROUP_SAMPLES):
+    file_state: dict[str, tuple[saved.Port, Array]] = {}
+    for group in _groups(samples, 1 if graph.state else _GROUP_SAMPLES):
         if group is RESET:
-            reference, real_state, file_state = model.reference() if manifest.buffers else reference, {}, {}
+            references, real_state, file_state = model.references() if has_buffers else references, {}, {}
             runner.reset()
             continue
-        values = runner(file_inputs(manifest, group) | file_state, len(group), engine)
+        manifest = views[entry := graph.entry_called_with(group[0])].manifest
+        passed = [state for state in manifest.state if state.kind == "argument"]
+        ports = {port.name: port for port in manifest.results}
+        results = {
+            tagged(x.label, entry) if graph.entries else x.label: x
+            for x in manifest.outputs
+            if not isinstance(x, saved.Fixed)
+        }
+        own = [graph.untag(feed) for feed in group]
+        carried = {x.input: between(was[0], x, was[1]) for x in passed if (was := file_state.get(x.input))}
+        values = views[entry](file_inputs(manifest, own) | carried, len(group), engine)
         actual = {name: from_file(port, values[name]) for name, port in ports.items()}
         for index, feed in enumerate(group):
-            expected = _float_outputs(reference, model.feeder, {**feed, **real_state}, count)
+            expected = _float_outputs(references[entry], model.feeders[entry], own[index] | real_state, count)
             if undefined := [name for name, value in expected.items() if value.isnan().any()]:
                 raise DataError(
                     f"The float model gives NaN in {undefined[0]} for scored sample {count}, and integers cannot. "
                     "Fix the model, or leave such samples out."
                 )
-            parts = {x.label: [actual[port.name][index] for port in saved.ports_of(x)] for x in results}
-            yield feed, {x.label: _pieces(x, expected[x.label], parts[x.label]) for x in results}
-            real_state = {state.input: expected[state.output] for state in passed}
+            parts = {name: [actual[port.name][index] for port in saved.ports_of(x)] for name, x in results.items()}
+            yield feed, {name: _pieces(x, expected[x.label], parts[name]) for name, x in results.items()}
+            real_state |= {state.input: expected[str(state.output)] for state in passed}
             count += 1
-        file_state = {state.input: between(ports[state.output], state, values[state.output]) for state in passed}
+        file_state |= {state.input: (ports[state.output], values[state.output]) for state in passed}
     runner.reset()
 
 
-def independent_rows(manifest: saved.Manifest, model: Model, feeds: list[Feed]) -> bool:
+def independent_rows(manifest: saved.Manifest, model: Model, entry: str, feeds: Sequence[Feed]) -> bool:
     """Whether a larger batch can only mean several samples: the float model agrees, or takes no larger batch."""
-    feeder, batch = model.feeder, model.feeder.batch
+    feeder, batch = model.feeders[entry], model.feeders[entry].batch
     results = [entry for entry in manifest.outputs if not isinstance(entry, saved.Fixed)]
     if batch is None or manifest.buffers or any(entry.shape[:1] != (batch,) for entry in results):
         return False
@@ -122,7 +137,7 @@ def independent_rows(manifest: saved.Manifest, model: Model, feeds: list[Feed]) 
             second[name] = other[name]
         elif first[name].is_floating_point():
             second[name] = first[name].flip(-1) / 2
-    reference = model.reference()
+    reference = model.references()[entry]
     doubled = {**first, **{name: torch.cat([first[name], second[name]]) for name in names}}
     try:
         together = _float_outputs(reference, feeder, doubled, 0)
@@ -146,7 +161,7 @@ def _groups(samples: Iterable[Sample], most: int) -> Iterator[list[Feed] | Reset
             sample is RESET
             or len(group) == most
             or len(group) * sum(tensor.numel() for tensor in sample.values()) >= _GROUP_ELEMENTS
-            or any(tensor.shape != group[0][name].shape for name, tensor in sample.items())
+            or _shapes(sample) != _shapes(group[0])
         ):
             yield group
             group = []
@@ -156,6 +171,10 @@ def _groups(samples: Iterable[Sample], most: int) -> Iterator[list[Feed] | Reset
             group.append(sample)
     if group:
         yield group
+
+
+def _shapes(feed: Feed) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in feed.items()}
 
 
 def _float_outputs(model: Callable[..., Any], feeder: Feeder, feed: Feed, index: int) -> dict[str, Tensor]:

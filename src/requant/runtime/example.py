@@ -9,9 +9,11 @@ import numpy as np
 import safetensors.numpy
 
 from requant.errors import Error
+from requant.ir.evaluate import Feed
+from requant.ir.graph import tagged
 from requant.manifest import Manifest, Port, Tensor
 from requant.numerics.encoding import Array
-from requant.runtime.convert import from_file, to_file
+from requant.runtime.convert import file_inputs, from_file, to_file
 from requant.runtime.runner import Runner
 from requant.runtime.saturation import encoded_range
 
@@ -32,6 +34,12 @@ def drawn(manifest: Manifest, like: Inputs) -> dict[str, Array]:
         for entry in manifest.tensors
         if entry.name is not None
     }
+
+
+def drawn_like(manifest: Manifest, feeds: Mapping[str, Feed]) -> bytes:
+    """The file of examples, from a sample of each entry."""
+    views = manifest.views.items()
+    return examples_file(manifest, {entry: drawn(view, file_inputs(view, [feeds[entry]])) for entry, view in views})
 
 
 def tried(runner: Runner, inputs: Inputs) -> Inputs:
@@ -58,6 +66,20 @@ def to_bytes(inputs: Inputs) -> bytes:
 
 def from_bytes(data: bytes) -> Inputs:
     return {name: array[None] for name, array in safetensors.numpy.load(data).items()}
+
+
+def examples_file(manifest: Manifest, examples: Mapping[str, Inputs]) -> bytes:
+    """`examples` has the inputs of each view. With entries, their names are tagged in the file."""
+    key = tagged if manifest.entries else lambda name, _: name
+    return to_bytes({key(name, entry): x for entry, inputs in examples.items() for name, x in inputs.items()})
+
+
+def examples_in(manifest: Manifest, data: bytes) -> dict[str, Inputs]:
+    key, arrays = tagged if manifest.entries else lambda name, _: name, from_bytes(data)
+    return {
+        entry: {x.name: arrays[key(x.name, entry)] for x in view.tensors if x.name is not None}
+        for entry, view in manifest.views.items()
+    }
 
 
 def _draw(entry: Tensor, like: Array, random: np.random.Generator) -> Array:

@@ -42,7 +42,9 @@ def write_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -
     checksums = {name: _checksum(files[name]) for name in sorted(files)}
     if RECIPE in manifest.files:  # A loaded recipe may have been edited, which the next save must still see.
         checksums[RECIPE] = manifest.files[RECIPE]
-    listing = json_bytes(manifest.model_copy(update={"files": checksums}).model_dump())
+    listing = json_bytes(
+        manifest.model_copy(update={"files": checksums, "format_version": manifest.oldest_version}).model_dump()
+    )
     contents = {**files, MANIFEST: listing}
     _check_size(folder, {name: len(data) for name, data in contents.items()})
     try:

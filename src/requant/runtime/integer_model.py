@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from requant import manifest as saved
+from requant.call import FORWARD
 from requant.data.arguments import as_tensor, batched, check_fixed, converted, is_array, misfit, rows_of
 from requant.data.nesting import fill
 from requant.errors import AccuracyWarning, DataError
+from requant.ir.graph import tagged
 from requant.numerics.encoding import Array
 from requant.ops import Join
 from requant.runtime.convert import array_of, exactly, from_file, from_model, to_file, to_model
@@ -25,12 +27,16 @@ from requant.runtime.saturation import Range, far_message
 class IntegerModel:
     """This is what a user's metric gets."""
 
-    def __init__(self, runner: Runner, result_tree: pytree.TreeSpec | None = None) -> None:
+    def __init__(self, runner: Runner, result_trees: Mapping[str, pytree.TreeSpec] | None = None) -> None:
+        """`result_trees` has each entry's own containers, which a folder does not keep."""
         self._runner = runner
         self._manifest = runner.manifest
-        self._result_tree = result_tree  # The model's own containers, which a folder does not keep.
-        self._ranges = {entry: span for entry in self._manifest.tensors if (span := Range.of(entry))}
-        self._saturation = {entry.label: (0, 0) for entry in self._ranges}
+        self._entries = {name: Entry(view, (result_trees or {}).get(name)) for name, view in runner.views.items()}
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        """Each is called like its method of the model. A program that was given no entries has one, "main"."""
+        return dict(self._entries)
 
     @property
     def runner(self) -> Runner:
@@ -40,11 +46,15 @@ class IntegerModel:
     @property
     def saturation(self) -> dict[str, tuple[int, int]]:
         """For each input of real numbers, over all calls: (values outside the calibrated range, values seen)."""
-        return dict(self._saturation)
+        return {
+            tagged(label, name) if self._manifest.entries else label: counts
+            for name, entry in self._entries.items()
+            for label, counts in entry.saturation.items()
+        }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the program on the model's arguments, and return the model's result."""
-        return self._call(args, kwargs, raw=False, engine=None)
+        """Run the program on the model's arguments, and return the model's result. Their shapes pick the entry."""
+        return self._entry_for(args, kwargs, raw=False).call(args, kwargs, raw=False, engine=None)
 
     def run(self, /, *inputs: Any, raw: bool = False, engine: str | None = None, **named: Any) -> Any:
         """Like a call, with choices. The tensors may also come one by one, in the manifest's order.
@@ -54,13 +64,51 @@ class IntegerModel:
                 An output in parts comes back as a tuple.
             engine: What runs the file, such as "htp". The default is the one that the report names.
         """
-        return self._call(inputs, named, raw=raw, engine=engine)
+        return self._entry_for(inputs, named, raw).call(inputs, named, raw=raw, engine=engine)
 
     def reset(self) -> None:
         """Restore the buffers that the model mutates to their starting values."""
         self._runner.reset()
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, raw: bool, engine: str | None) -> Any:
+    def _entry_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], raw: bool) -> Entry:
+        """The entry's own shapes come before a batch of another size, and forward before other methods."""
+        if len(self._entries) == 1:
+            return next(iter(self._entries.values()))
+        methods = {name: entry.method for name, entry in self._manifest.entries.items()}
+        ranks, problems = {}, []
+        for name, entry in self._entries.items():
+            try:
+                ranks[name] = entry.fits_exactly(args, kwargs, raw), methods[name] == FORWARD
+            except DataError as error:
+                problems.append(f"for {name}, {error}")
+        if not ranks:
+            raise DataError(f"This call fits no entry: {'; '.join(problems)}. Pass inputs like an entry's example.")
+        best = [name for name, rank in ranks.items() if rank == max(ranks.values())]
+        if len({methods[name] for name in best}) > 1:
+            raise DataError(f"This call fits {' and '.join(best)}. Choose one, as in entries[{best[0]!r}](...).")
+        return self._entries[best[0]]
+
+
+class Entry:
+    """One way to call a program."""
+
+    def __init__(self, runner: Runner, result_tree: pytree.TreeSpec | None) -> None:
+        self._runner, self._manifest, self._result_tree = runner, runner.manifest, result_tree
+        self._ranges = {entry: span for entry in self._manifest.tensors if (span := Range.of(entry))}
+        self.saturation = {entry.label: (0, 0) for entry in self._ranges}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs, raw=False, engine=None)
+
+    def run(self, /, *inputs: Any, raw: bool = False, engine: str | None = None, **named: Any) -> Any:
+        """As the program's own `run`."""
+        return self.call(inputs, named, raw=raw, engine=engine)
+
+    def fits_exactly(self, args: Sequence[Any], kwargs: Mapping[str, Any], raw: bool) -> bool:
+        """Otherwise it is a batch of another size. A call that is neither raises a clause."""
+        return self._samples(self._tensors(self._leaves(args, kwargs, raw), raw), raw)[1] is None
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, raw: bool, engine: str | None) -> Any:
         try:
             tensors = self._tensors(self._leaves(args, kwargs, raw), raw)
             samples, rows = self._samples(tensors, raw)
@@ -85,8 +133,8 @@ class IntegerModel:
         for entry, span in self._ranges.items():
             values = array_of(tensors[entry.label])  # Without the rows that fill the last sample.
             outside = 0 if raw and entry.scale is not None else int(span.outside(values).sum())
-            before, seen = self._saturation[entry.label]
-            self._saturation[entry.label] = before + outside, seen + values.size
+            before, seen = self.saturation[entry.label]
+            self.saturation[entry.label] = before + outside, seen + values.size
             if outside and span.is_far_from(samples[entry.label]):
                 warnings.warn(far_message(entry, span), AccuracyWarning, stacklevel=4)
 

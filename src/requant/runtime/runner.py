@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from requant.errors import Error
+from requant.ir.graph import MAIN
 from requant.manifest import GraphFile, Manifest, Port
 from requant.numerics.encoding import Array
 from requant.runtime.convert import between
@@ -21,10 +23,21 @@ class Runner:
         self.files = files
         self.target = find_target(manifest.target)
         self._engines: dict[tuple[str, str], Engine] = {}
-        self.reset()
+        # Those that have been written since the last reset, each as the file that wrote it holds it.
+        self._buffers: dict[str, tuple[Port, Array]] = {}
+
+    @property
+    def views(self) -> dict[str, Runner]:
+        """A runner for each entry. They share the engines and the buffers."""
+        return {name: self._view(manifest) for name, manifest in self.manifest.views.items()}
+
+    def _view(self, manifest: Manifest) -> Runner:
+        view = copy.copy(self)
+        view.manifest, view._engines = manifest, self._engines
+        return view
 
     def reset(self) -> None:
-        self._buffers = {state.input: state.start()[None] for state in self.manifest.buffers}
+        self._buffers.clear()
 
     def from_reset(self) -> Runner:
         """A runner with buffers of its own, on the same engines."""
@@ -33,12 +46,15 @@ class Runner:
         return other
 
     def __call__(
-        self, inputs: Mapping[str, Array], samples: int = 1, engine: str | None = None, entry: str = "main"
+        self, inputs: Mapping[str, Array], samples: int = 1, engine: str | None = None, entry: str = MAIN
     ) -> dict[str | None, Array]:
         """Every graph's outputs, by name. Arrays have a leading axis of `samples`: 1, if there are buffers."""
         manifest = self.manifest
         ports: dict[str | None, Port] = {port.name: port for port in (*manifest.state, *manifest.tensors)}
-        values: dict[str | None, Array] = {**self._buffers, **inputs}  # type: ignore[dict-item]
+        values: dict[str | None, Array] = {}
+        for state in manifest.buffers:
+            ports[state.input], values[state.input] = self._buffers.get(state.input) or (state, state.start()[None])
+        values.update(inputs.items())
         for graph in manifest.graphs:
             if graph.entry == entry:
                 feed = {str(port.name): between(ports[port.name], port, values[port.name]) for port in graph.inputs}
@@ -49,9 +65,9 @@ class Runner:
                         output = output.view(port.dtype)
                     # A graph that reads nothing gives one sample for them all.
                     ports[port.name], values[port.name] = port, output if feed else output.repeat(samples, 0)
-        self._buffers = {
-            state.input: between(ports[state.output], state, values[state.output]).copy() for state in manifest.buffers
-        }
+        for state in manifest.buffers:
+            if state.output is not None:
+                self._buffers[state.input] = ports[state.output], values[state.output].copy()
         return values
 
     def _open(self, graph: GraphFile, engine: str | None) -> Engine:

@@ -79,16 +79,26 @@ class Validator:
 
     def __init__(self, model: Model, splits: Splits, options: Options, metric: Metric | None) -> None:
         self._model, self._splits, self._options, self._metric = model, splits, options, metric
-        self._samples = splits.validation or Dataset(lambda: iter([model.feeder.example]))
+        graph = model.graph
+        examples = {entry: graph.tag(feeder.example, entry) for entry, feeder in model.feeders.items()}
+        self._samples = splits.validation or Dataset(lambda: iter(examples.values()), entries=len(examples))
         self.traced = list(self._samples.head(_TRACED_SAMPLES).feeds())  # A few, for what is done layer by layer.
+        # Those of each entry, or else its example, by the model's own names.
+        self.calls = {
+            entry: [graph.untag(x) for x in self.traced if graph.entry_called_with(x) == entry][:_TRACED_SAMPLES]
+            or [feeder.example]
+            for entry, feeder in model.feeders.items()
+        }
         self._in_float = 0.0 if metric is None else scored_by(metric, model.reference(), "the float model")
 
     def measure(self, manifest: Manifest, files: Mapping[str, bytes], graph: Graph) -> Measurement:
         """`graph` is the program's float graph."""
         model, splits, budget = self._model, self._splits, Budget.of(self._options)
-        if independent_rows(manifest, model, self.traced):
-            manifest = manifest.model_copy(update={"batch": model.feeder.batch})
-        runner = Runner(manifest, files)
+        batches = {
+            entry: model.feeders[entry].batch if independent_rows(view, model, entry, self.calls[entry]) else None
+            for entry, view in manifest.views.items()
+        }
+        runner = Runner(manifest.with_batches(batches), files)
         quiet = () if splits.validation is splits.everything else splits.quiet
         accuracy = measure(runner, graph, model, bar(self._samples, "Measuring accuracy"), quiet)
         figures, emulator, metric = Figures(accuracy.sqnr, weakest=accuracy.weakest), None, None
@@ -96,7 +106,7 @@ class Validator:
             emulator = self.on_emulator(runner, graph)
             figures = emulator.applied_to(figures)
         if self._metric is not None and budget.max_drop is not None:
-            program = IntegerModel(runner, model.feeder.signature.output_tree)
+            program = IntegerModel(runner, model.result_trees)
             value = scored_by(self._metric, program, "the integer program")
             runner.reset()
             metric = MetricResult(float_model=self._in_float, program=value, max_drop=budget.max_drop)

@@ -85,7 +85,7 @@ class Layers:
     def _integer_edges(self, graph: Graph) -> set[Node]:
         """Those that must not become floats."""
         edges = {**graph.inputs, **graph.outputs} if self.has_floats else {}
-        named = [node for name, node in edges.items() if chosen(self.options.quantized_io, name)]
+        named = [node for name, node in edges.items() if chosen(self.options.quantized_io, graph.untagged(name))]
         return {x for node in named for x in parts_of(node)}
 
 

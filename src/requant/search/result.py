@@ -40,8 +40,8 @@ class Result:
 
     @property
     def figures(self) -> Figures:
-        costs = self.artifact.costs
-        cycles, flash = sum(x.cycles or 0 for x in costs) or None, sum(x.flash_bytes or 0 for x in costs)
+        cycles = sum(x.cycles or 0 for x in self.artifact.slowest_call) or None
+        flash = sum(x.flash_bytes or 0 for x in self.artifact.costs)
         return replace(self.measurement.figures, cycles=cycles, flash=flash)
 
     def noise_by_layer(self, samples: Dataset | Sequence[Feed]) -> dict[Node, float]:

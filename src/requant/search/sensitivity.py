@@ -85,7 +85,7 @@ def sensitivity(
 
     def backward(values: _Values, gradients: dict[Node, Tensor]) -> None:
         """Each operator runs again, so autograd holds one at a time. A gradient has a leading axis of probes."""
-        sizes = free_sizes(exact, {name: values[node] for name, node in exact.inputs.items()})
+        sizes = free_sizes(exact, {name: values[node] for name, node in exact.inputs.items() if not node.type.static})
         for node in reversed(exact.operations):
             if (gradient := gradients.pop(node, None)) is None or not gradient.numel():
                 continue
@@ -116,9 +116,11 @@ def sensitivity(
         runs: Iterable[Feed] = forward.stream(samples, values.keep)
         # The outputs' power over all samples comes first. A single sample need not run twice for it.
         for outputs in (runs := list(runs)) if len(samples) == 1 else forward.stream(samples):
-            powers = {name: power + probes * _energy(_usable(outputs[name])) for name, power in powers.items()}
+            powers |= {
+                name: powers[name] + probes * _energy(_usable(x)) for name, x in outputs.items() if name in roots
+            }
         for outputs in runs:
-            heard = {name: outputs[name] for name, power in powers.items() if power}
+            heard = {name: outputs[name] for name, power in powers.items() if power and name in outputs}
             signs = [
                 {name: torch.randint(2, x.shape, generator=generator) for name, x in heard.items()}
                 for _ in range(probes)

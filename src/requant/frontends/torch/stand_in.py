@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+
+from requant.call import FORWARD
+from requant.errors import Error
 
 
 def stand_in(model: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Module:
@@ -36,6 +40,32 @@ def with_own(model: nn.Module, names: Collection[str]) -> nn.Module:
     """A stand-in with its own copy of the named tensors."""
     tensors = [attrgetter(name)(model) for name in names]
     return stand_in(model, {id(t): copy.deepcopy(t) if t.is_leaf else t.detach().clone() for t in tensors})
+
+
+def with_forward(model: nn.Module, method: str) -> nn.Module:
+    """A shallow copy whose `forward` is that method or submodule, since export traces no other."""
+    if method == FORWARD:
+        return model
+    try:
+        target = attrgetter(method)(model)
+        signature = inspect.signature(target.forward if isinstance(target, nn.Module) else target)
+    except (AttributeError, TypeError, ValueError):
+        raise Error(
+            f"{type(model).__name__} has no method {method!r}. Name one of its methods or submodules."
+        ) from None
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        replaced = vars(self).pop(FORWARD)  # The method may call the real one.
+        try:
+            return attrgetter(method)(self)(*args, **kwargs)
+        finally:
+            vars(self)[FORWARD] = replaced
+
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(forward)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
+    result = copy.copy(model)
+    vars(result)[FORWARD] = MethodType(forward, result)
+    return result
 
 
 def run(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:

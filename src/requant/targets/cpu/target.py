@@ -71,7 +71,9 @@ class CpuTarget(Target):
     def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
         graphs = (trace("cancel_row_scales", rewrite(part.graph, cancel_row_scales)) for part in parts)
         written, authors = write([replace(part, graph=x) for part, x in zip(parts, graphs, strict=True)], CpuWriter)
-        return [_with_kernels(built, authors) for built in written]
+        sizes = {name: len(data) for built in written for name, data in built.files.items()}
+        costs = (Cost(flash_bytes=sum(sizes.pop(name, 0) for name in x.files)) for x in written)  # Each file once.
+        return [replace(_with_kernels(x, authors), cost=cost) for x, cost in zip(written, costs, strict=True)]
 
     def open(self, file: str, files: Mapping[str, bytes], engine: str) -> Engine:
         config = {} if NO_OPTIONS.encode() in files[file] else _CONFIG_OF_EARLIER_FILES
@@ -111,7 +113,7 @@ def _with_kernels(built: Built, authors: Mapping[str, Node]) -> Built:
         )
     kernels = dict(sorted(Counter(node.op_type for node in nodes).items()))
     tools = {"onnxruntime": version("onnxruntime"), "session_config": {}, "kernels": kernels}
-    return replace(built, cost=Cost(flash_bytes=sum(map(len, built.files.values()))), tools=tools, notes=tuple(notes))
+    return replace(built, tools=tools, notes=tuple(notes))
 
 
 TARGETS = [CpuTarget()]

@@ -21,7 +21,7 @@ from requant.targets.onnx.writer import CONTRIB, IR_VERSION, OPSET, QTensor, Wri
 
 # Protocol buffers end at 2 GiB. The rest is left for the graph.
 LARGEST_INLINE_BYTES = 2_000_000_000
-_SMALLEST_BYTES = 1024  # Shapes and axes must stay in the graph.
+_SMALLEST_BYTES = 1024  # Of what is no weight: shapes and axes must stay in the graph.
 _ALIGNMENT = 64
 
 
@@ -30,7 +30,7 @@ def write(parts: Sequence[Part], writer: Callable[[Graph], Writer]) -> tuple[lis
 
     Several parts keep their large constants once, in a file that has their shard's suffix.
     """
-    shared = _SharedData(f"weights{parts[0].name.removeprefix(parts[0].entry)}.data")
+    shared = _SharedData(f"weights{parts[0].shard}.data")
     written = []
     authors: dict[str, Node] = {}
     for part in parts:
@@ -81,7 +81,7 @@ class _SharedData:
 
     def take(self, graph: onnx.Graph) -> None:
         for value in graph.initializers.values():
-            if (tensor := value.const_value) is None or tensor.nbytes < _SMALLEST_BYTES:
+            if (tensor := value.const_value) is None or (tensor.nbytes < _SMALLEST_BYTES and len(tensor.shape) < 2):
                 continue
             data = tensor.tobytes()
             if (digest := hashlib.sha256(data).digest()) not in self._offsets:

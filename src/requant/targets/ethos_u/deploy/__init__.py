@@ -23,6 +23,8 @@ def check(formats: Iterable[str], name: str | None) -> None:
 
 def export(format: str, manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
     """The format's files by name, from a saved folder."""
+    if manifest.entries:
+        raise Error(f"The format {format!r} holds a program of one entry. Compile each entry by itself.")
     if len(manifest.graphs) > 1 or manifest.graphs[0].device != "npu":
         parts = "; ".join(f"{graph.file} ({graph.device}) gives {_results(graph)}" for graph in manifest.graphs)
         raise Error(
