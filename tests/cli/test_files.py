@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 from PIL import Image
 
 from tests.cli.test_commands import command
@@ -65,3 +66,14 @@ def test_a_quantized_file_needs_no_data_and_takes_codes_real_numbers_and_picture
         command(f"run out {data} -o y.npy")
         np.testing.assert_array_equal(np.load("y.npy"), codes.swapaxes(2, 3), strict=True)
     assert "200.00 dB" in command("eval out codes.npy --model codes.onnx").stdout
+
+
+def test_entries_take_their_shapes_from_their_data_and_are_chosen_by_name():
+    np.save("long.npy", np.random.default_rng(0).standard_normal((16, 7), np.float32))
+    command(f"compile free.onnx --entries a=x.npy --entries b=long.npy --fix gain=3 --cut-at y {TARGET}")
+    assert "entries are a, b" in command("run out long.npy -o y.npy", status=2).stderr
+    assert "Entry b, which calls forward" in command("inspect out").stdout
+    assert command("eval out long.npy --entry b --model free.onnx --json")["sqnr"] > 30
+    np.save("example.npy", safetensors.numpy.load_file("out/example.safetensors")["x@b"])
+    command("run out example.npy --entry b --raw -o board.npy")
+    assert command("compare out --entry b --device-output board.npy --json")["match"]

@@ -23,6 +23,7 @@ data_argument = click.argument("data", type=PATH)
 engine_option = flag(
     "--engine", str, "NAME", "What runs the program, such as htp or stream. Default: the one in its report."
 )
+entry_option = flag("--entry", str, "NAME", "Which entry of a program that has several.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -45,6 +46,9 @@ main.command_class = Command
 @options.together(*options.LANGUAGE.values())
 @options.model_and_data
 @options.training
+@options.mapping(
+    "--entries", options.named_path, "NAME=DATA", "An entry, and the calibration data that has its shapes."
+)
 @prints
 def compile_model(**arguments: Any) -> Result:
     """Compile a model, save it, and print the report.
@@ -63,6 +67,7 @@ def compile_model(**arguments: Any) -> Result:
 @click.option("-o", "--output", type=PATH, metavar="RESULT", required=True, help=".npy, .npz, .pt or .safetensors.")
 @click.option("--raw", is_flag=True, help="Read and write the file's own integers, in its own order of axes.")
 @engine_option
+@entry_option
 @options.data
 @prints
 def run(**arguments: Any) -> Result:
@@ -79,6 +84,7 @@ def run(**arguments: Any) -> Result:
 @options.weights
 @flag("--classes", options.names, "NAMES", "The labels, in the order of the model's scores.")
 @engine_option
+@entry_option
 @options.data
 @prints
 def evaluate(**arguments: Any) -> Result:
@@ -112,6 +118,7 @@ def report(folder: Path) -> Result:
 @flag("--device-output", FILE, "FILE", "The board's integers: .npy or .npz, raw bytes, or text.", required=True)
 @flag("--device-input", FILE, "FILE", "Those that it was given, in the same forms. Default: example.safetensors.")
 @flag("--tolerance", click.IntRange(0), "STEPS", "The largest difference that passes.", default=0)
+@entry_option
 @options.encoding
 @prints
 def compare(**arguments: Any) -> Result:

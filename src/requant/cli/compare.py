@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from requant.cli.output import Result, table
+from requant.cli.program import chosen_entry
 from requant.data.files import arrays, tables
 from requant.errors import DataError
 from requant.llm.layout import LAYOUT
 from requant.manifest import Port
 from requant.numerics.encoding import Array
+from requant.runtime.example import examples_in
 from requant.runtime.folder import EXAMPLE, read_folder
 from requant.runtime.runner import Runner
 
@@ -23,13 +25,23 @@ TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".json")
 
 
 def compare_outputs(
-    folder: Path, device_output: Path, device_input: Path | None, tolerance: int, encoding: str | None = None
+    folder: Path,
+    device_output: Path,
+    device_input: Path | None,
+    tolerance: int,
+    entry: str | None,
+    encoding: str | None,
 ) -> Result:
     manifest, files = read_folder(folder)
     if LAYOUT in manifest.files:
         raise DataError(f"{folder} is a language model, whose graphs cannot be compared. Use `requant generate`.")
-    inputs = read_tensors(device_input or folder / EXAMPLE, [port for port in manifest.tensors if port.name], encoding)
-    values = Runner(manifest, files)({name: array[None] for name, array in inputs.items()})
+    whole, manifest = manifest, manifest.views[entry := chosen_entry(manifest, entry)]
+    if device_input is None and whole.entries:
+        inputs = examples_in(whole, files[EXAMPLE])[entry]
+    else:
+        ports = [port for port in manifest.tensors if port.name]
+        inputs = {name: x[None] for name, x in read_tensors(device_input or folder / EXAMPLE, ports, encoding).items()}
+    values = Runner(manifest, files)(inputs)
     found = read_tensors(device_output, [*manifest.results, *manifest.taps], encoding)
 
     outputs = [_compared(name, actual, values[name][0], tolerance) for name, actual in found.items()]

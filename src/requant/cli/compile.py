@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import click
 
 import requant
 from requant.cli import options
-from requant.cli.job import open_job
+from requant.cli.job import Job, open_job
 from requant.cli.models import load_loss
 from requant.cli.output import Result
 from requant.cli.picture_steps import steps_file
@@ -24,6 +25,7 @@ from requant.errors import DataError, Error
 from requant.llm.compile import compile_llm
 from requant.llm.model import LanguageModel
 from requant.ranks import rank
+from requant.reset import RESET
 from requant.runtime.folder import MANIFEST, check_destination, listed_files
 from requant.runtime.formats import formats_in
 from requant.search.recipe import Recipe, read_recipe
@@ -73,11 +75,28 @@ def _compile(model: str, stored: Mapping[str, Any], flags: dict[str, Any]) -> Co
     given = {**stored, **settings}
     if (loss := flags.pop("loss")) is not None:
         settings["loss"] = load_loss(loss)
-    job = open_job(model, state=given.get("state") or (), cut_at=given.get("cut_at") or (), **flags)
+    opened = partial(open_job, model, state=given.get("state") or (), cut_at=given.get("cut_at") or ())
+    if entries := flags.pop("entries"):
+        return _compile_entries(opened, entries, flags, settings)
+    job = opened(**flags)
     if job.training is not None:
         settings["training"] = job.training.labelled() if loss else job.training
     compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
     compiled.runner.files = {**compiled.runner.files, **steps_file(job)}
+    return compiled
+
+
+def _compile_entries(
+    opened: Callable[..., Job], entries: Mapping[str, Path], flags: Mapping[str, Any], settings: Mapping[str, Any]
+) -> Compiled:
+    if others := [name for name in ("calibration", "evaluation", "training", "example", "shape") if flags[name]]:
+        raise Error(f"--entries gives each entry its data and its shapes. Leave out --{others[0]}.")
+    jobs = {name: opened(**{**flags, "calibration": path}) for name, path in entries.items()}
+    samples = {name: job.calibration or () for name, job in jobs.items()}
+    examples = {name: next(sample for sample in own if sample is not RESET) for name, own in samples.items()}
+    first = next(iter(jobs.values()))
+    compiled = requant.compile(first.model, chain(*samples.values()), entries=examples, **settings)
+    compiled.runner.files = {**compiled.runner.files, **steps_file(first)}
     return compiled
 
 

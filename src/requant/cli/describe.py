@@ -5,14 +5,22 @@ from __future__ import annotations
 from pathlib import Path
 
 from requant.cli.output import Result, table
-from requant.manifest import Fixed, Joined, Port, ports_of
+from requant.manifest import Fixed, Joined, Manifest, Port, ports_of
 from requant.runtime.folder import read_folder
 from requant.targets.registry import find_target, target_names
 
 
 def describe_program(folder: Path) -> Result:
     manifest, _ = read_folder(folder)
+    sections = [f"Target: {manifest.target}"]
+    for name, view in manifest.views.items():
+        sections += [f"Entry {name}, which calls {manifest.entries[name].method}"] if manifest.entries else []
+        sections += _entry(view)
+    sections.append(table((name, f"{checksum.bytes:,} bytes") for name, checksum in manifest.files.items()))
+    return Result(manifest.model_dump(mode="json"), "\n\n".join(sections))
 
+
+def _entry(manifest: Manifest) -> list[str]:
     def row(role: str, label: str, port: Port) -> tuple[object, ...]:
         order = port.permutation and list(port.permutation)
         name = label if port.name == label else f"{label} ({port.name or 'not read'})"
@@ -23,9 +31,9 @@ def describe_program(folder: Path) -> Result:
         *(row("input", entry.label, entry) for entry in manifest.tensors),
         *(row("output", e.label, port) for e in manifest.outputs if not isinstance(e, Fixed) for port in ports_of(e)),
         *(row("tap", tap.module, tap) for tap in manifest.taps),
-        *(row("state", f"{state.output} -> {state.input}", state) for state in manifest.state),
+        *(row("state", f"{x.output} -> {x.input}" if x.output else x.input, x) for x in manifest.state),
     ]
-    sections = [f"Target: {manifest.target}", table(edges)]
+    sections = [table(edges)]
     sections += [
         f"{entry.label} takes raw values: the model's are (raw - {list(entry.mean)}) / {list(entry.std)}"
         for entry in manifest.tensors
@@ -39,8 +47,7 @@ def describe_program(folder: Path) -> Result:
     for graph in manifest.graphs:
         heading = f"{graph.file} ({graph.device}): {sum(graph.operators.values())} operators"
         sections.append(f"{heading}\n{table(('', *counted) for counted in graph.operators.items())}")
-    sections.append(table((name, f"{checksum.bytes:,} bytes") for name, checksum in manifest.files.items()))
-    return Result(manifest.model_dump(mode="json"), "\n\n".join(sections))
+    return sections
 
 
 def describe_targets() -> Result:

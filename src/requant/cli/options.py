@@ -79,6 +79,13 @@ def pair(kind: type) -> Callable[[str], tuple[str, Any]]:
     return parse
 
 
+def named_path(text: str) -> tuple[str, Path]:
+    name, sign, path = text.partition("=")
+    if not sign:
+        raise ValueError(f"{text!r} has no '='.")
+    return name, Path(path).expanduser()
+
+
 def fixed_input(text: str) -> tuple[str, float]:
     name, value = pair(str)(text)
     if not re.fullmatch(NUMBER, value.strip()):

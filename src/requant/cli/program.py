@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import requant
+from requant.call import FORWARD
 from requant.cli.job import open_sources, slot_of
 from requant.cli.picture_steps import with_saved_steps
 from requant.data.files.dataset import Batch, Dataset
@@ -76,16 +77,26 @@ class Stepper:
         return {name: array[: batch.rows] if manifest.batch else array for name, array in outputs.items()}
 
 
+def chosen_entry(manifest: Manifest, name: str | None) -> str:
+    names = list(manifest.views)
+    if name not in names and (name is not None or names[1:]):
+        raise DataError(f"The program's entries are {', '.join(names)}. Choose one with --entry.")
+    return name or names[0]
+
+
 class Program:
-    def __init__(self, folder: Path, engine: str | None = None, raw: bool = False) -> None:
+    def __init__(self, folder: Path, engine: str | None, entry: str | None, raw: bool = False) -> None:
         compiled = requant.load(folder)
         if not isinstance(compiled, requant.Compiled):
             raise DataError(f"{folder} is a language model, which takes a prompt. Use `requant generate`.")
-        self.folder, self.raw, self._compiled = folder, raw, compiled
-        self.manifest, self._files = compiled.runner.manifest, compiled.runner.files
+        whole = compiled.runner.manifest
+        entry = chosen_entry(whole, entry)
+        self.folder, self.raw, self._entry = folder, raw, compiled.entries[entry]
+        self.manifest, self._files = whole.views[entry], compiled.runner.files
+        self.method = whole.entries[entry].method if whole.entries else FORWARD
         self.engine = engine or compiled.report.engine
         self.step = Stepper(
-            self.manifest, lambda named: compiled.run(**named, raw=raw, engine=engine), compiled.reset, raw
+            self.manifest, lambda named: self._entry.run(**named, raw=raw, engine=engine), compiled.reset, raw
         )
 
     @property
@@ -95,7 +106,7 @@ class Program:
 
     def saturation(self) -> tuple[dict[str, Any], list[tuple[str, str]]]:
         """How many of each input's values lay outside its calibrated range so far: as data, and as one row."""
-        counts = self._compiled.saturation
+        counts = self._entry.saturation
         facts = {"saturation": {label: {"saturated": out, "values": seen} for label, (out, seen) in counts.items()}}
         shown = [f"{label}: {out:,} of {seen:,} ({out / seen:.2%})" for label, (out, seen) in counts.items() if seen]
         return facts, [("Saturated values", "; ".join(shown))] if shown else []

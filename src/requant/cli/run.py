@@ -42,12 +42,19 @@ WRITERS: dict[str, Callable[[BinaryIO, Outputs], object]] = {
 
 
 def run_program(
-    folder: Path, data: Path, output: Path, raw: bool, engine: str | None, preprocessor: str | None, **flags: Any
+    folder: Path,
+    data: Path,
+    output: Path,
+    raw: bool,
+    engine: str | None,
+    entry: str | None,
+    preprocessor: str | None,
+    **flags: Any,
 ) -> Result:
     suffix = output.suffix.lower()
     if suffix not in WRITERS:
         raise Error(f"The result's name, {output}, must end in one of {', '.join(WRITERS)}.")
-    program = Program(folder, engine, raw)
+    program = Program(folder, engine, entry, raw)
     if output.resolve() in {(folder / name).resolve() for name in program.manifest.files}:
         raise Error(f"{output} is part of the saved program. Choose another name.")
     dataset = replace(program.dataset(data, preprocessor, flags), from_start=True)

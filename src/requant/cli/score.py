@@ -20,6 +20,7 @@ from requant.data.files.reading import first_line
 from requant.errors import DataError
 from requant.frontends.file import ModelFile, capture_file
 from requant.frontends.file_example import file_example
+from requant.frontends.torch.stand_in import with_forward
 from requant.manifest import Fixed, Manifest, pieces_of
 from requant.numerics.encoding import Array
 from requant.progress import bar
@@ -34,14 +35,17 @@ def score_program(
     weights: Path | None,
     classes: Sequence[str] | None,
     engine: str | None,
+    entry: str | None,
     preprocessor: str | None,
     **flags: Any,
 ) -> Result:
-    program = Program(folder, engine)
+    program = Program(folder, engine, entry)
     manifest, reference, hub_model = program.manifest, None, None
     if model:
         loaded, from_hub = load_model(model, weights, program.cut_at)
-        if isinstance(loaded, nn.Module | ExportedProgram):
+        if isinstance(loaded, nn.Module):
+            reference = _float_model(with_forward(loaded, program.method), manifest)
+        elif isinstance(loaded, ExportedProgram):
             reference = _float_model(loaded, manifest)
         else:
             reference = _file_runtime(loaded, manifest)
@@ -50,8 +54,9 @@ def score_program(
     elif weights:
         raise DataError("--weights is for the float model. Give --model too.")
 
-    entries = [entry for entry in manifest.outputs if not isinstance(entry, Fixed)]
-    carried = {name for state in manifest.state for name in (state.input, state.output)}
+    if not (leaves := [leaf for leaf in manifest.outputs if not isinstance(leaf, Fixed)]):
+        raise DataError(f"The entry {entry} returns no tensor, so there is nothing to score. Choose another.")
+    carried = {name for state in manifest.state for name in (state.input, state.output) if name}
     tallies = Tallies(carried, None)
     scores: dict[str, list[Array]] = defaultdict(list)
     labels: list[Any] = []
@@ -66,17 +71,17 @@ def score_program(
         results = {"accuracy": program.step(batch)} | ({"float_accuracy": reference(batch)} if reference else {})
         for key, outputs in results.items():
             if labels[0] is not None:
-                scores[key].append(outputs[entries[0].label])
+                scores[key].append(outputs[leaves[0].label])
         signals = [x for name, x in batch.arrays.items() if x.dtype.kind == "f" and name not in carried]
         signals = [x[: batch.rows] if manifest.batch else x for x in signals]
-        for entry in entries if reference else ():
-            actual, expected = (from_model(entry, outputs[entry.label]) for outputs in results.values())
+        for leaf in leaves if reference else ():
+            actual, expected = (from_model(leaf, outputs[leaf.label]) for outputs in results.values())
             if actual.shape != expected.shape:
                 raise DataError(
                     f"{model} returns {list(expected.shape)}, and the program {list(actual.shape)}. Check --model."
                 )
-            parts = zip(pieces_of(entry, expected), pieces_of(entry, actual), strict=True)
-            tallies.add(entry.label, list(parts), signals)
+            parts = zip(pieces_of(leaf, expected), pieces_of(leaf, actual), strict=True)
+            tallies.add(leaf.label, list(parts), signals)
 
     saturation, saturated = program.saturation()
     facts: dict[str, Any] = {"samples": len(labels), "engine": program.engine, **saturation}
@@ -129,7 +134,9 @@ def _file_runtime(file: ModelFile, manifest: Manifest) -> Stepper:
     if list(manifest.nesting.arguments) != [port.name for port in file.inputs]:
         names = ", ".join(port.name for port in file.inputs)
         raise DataError(f"{file.path} takes ({names}), and the program {manifest.nesting}. Check --model.")
-    sample = [x.value if isinstance(x, Fixed) else np.zeros(x.shape, x.model_dtype) for x in manifest.inputs]
+    sample = [
+        x.value if isinstance(x, Fixed) else np.zeros(tuple(map(int, x.shape)), x.model_dtype) for x in manifest.inputs
+    ]
     captured = capture_file(file, file_example(file, sample), {})
     runtime = captured.reference()
 
