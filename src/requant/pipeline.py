@@ -17,6 +17,7 @@ from requant.data.dataset import Dataset
 from requant.errors import AccuracyWarning, DataError, Error
 from requant.ir import Graph
 from requant.ir.entries import tie_constants
+from requant.ir.graph import MAIN
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.precision import DYNAMIC
@@ -86,7 +87,7 @@ def compile_model(request: Request) -> Compiled:
     else:
         result = realize(decide(start, layers, splits, recipe))
     if splits.training is not None:
-        distiller = Distiller(graph, splits.training, signature, options.effort, request.device)
+        distiller = Distiller(graph, splits.training, model.feeders[MAIN].signature, options.effort, request.device)
         result = fine_tuned(result, distiller, Budget.of(options), realize)
     enforce_budget(result, splits, options, searched=searched)
 
