@@ -15,7 +15,7 @@ from requant.codegen.describe import Interface, describe
 from requant.compiled import Compiled
 from requant.data.dataset import Dataset
 from requant.errors import AccuracyWarning, DataError, Error
-from requant.ir import Graph
+from requant.ir import Graph, Node
 from requant.ir.entries import tie_constants
 from requant.ir.graph import MAIN
 from requant.ir.trace import Trace
@@ -38,12 +38,14 @@ from requant.runtime.tables import tables_of
 from requant.runtime.validator import Validator
 from requant.search.decision import Decision, decide
 from requant.search.fine_tune import fine_tuned
-from requant.search.layers import Layers
+from requant.search.layers import WIDE, Layers
 from requant.search.result import Result, enforce_budget
 from requant.search.search import cheapest
 from requant.sensor import Input
 from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
 from requant.simplify.chains import rescale_chains
+from requant.simplify.distances import Arithmetic, distances_as_products
+from requant.simplify.two_classes import two_class_sigmoid
 from requant.targets.base import Target
 from requant.train import Distiller
 
@@ -117,7 +119,13 @@ def simplified(
     if (masks := mask_input_candidates(graph)) and samples is not None:
         samples.check_finite(masks)
         graph = trace.run(bound_mask_inputs, graph, mask_ranges(samples, masks))
-    return trace.run(rescale_chains, graph, target.takes(DYNAMIC)), masks
+    floats = target.takes(DYNAMIC)
+    if not floats and (sigmoids := trace.run(two_class_sigmoid, graph)) is not graph:
+        graph = trace.run(prune_channels, trace.run(simplify, sigmoids), target.channel_multiple)
+    if samples is not None:
+        arithmetic = Arithmetic(floats, target.tabulates, partial(_stays_wide, target))
+        graph = trace.run(distances_as_products, graph, samples, arithmetic)
+    return trace.run(rescale_chains, graph, floats), masks
 
 
 def calibrated(
@@ -146,6 +154,10 @@ def _diagnose(result: Result, validator: Validator, splits: Splits) -> Diagnosis
         tables_of(quantized) if result.artifact.target.tabulates else (),
         calibration_warnings(splits, result.plan),
     )
+
+
+def _stays_wide(target: Target, product: Node) -> bool:
+    return target.scheme.operand_bits(product, 1, 16) == 16 and not target.why_unsupported(product, WIDE)
 
 
 def _open_ranges(samples: Dataset | None, inputs: Mapping[str, Input]) -> dict[str, tuple[float, float]]:

@@ -15,7 +15,6 @@ from requant.simplify.prune import prune_channels
 from requant.simplify.recurrences import merge_recurrences
 from requant.simplify.shuffles import fold_shuffles
 from requant.simplify.tables import fuse_tables
-from requant.simplify.two_classes import two_class_sigmoid
 from requant.simplify.unread import drop_unread_rows
 from requant.simplify.whole_numbers import compute_in_integers
 
@@ -46,8 +45,6 @@ def simplify(graph: Graph) -> Graph:
         if graph is previous:
             graph = rewrite_to_fixed_point(graph, fold_into_producer, fold_signs)
             graph = fold_into_readers(fold_into_slices(graph))
-        if graph is previous:
-            graph = two_class_sigmoid(graph)
         if graph is previous:
             return graph
 

@@ -81,6 +81,12 @@ def is_view(node: Node) -> bool:
     return isinstance(node.op, Reshape | Permute)
 
 
+def unviewed(node: Node) -> Node:
+    while is_view(node):
+        node = node.inputs[0]
+    return node
+
+
 def groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of axes that hold the same elements before and after a reshape."""
     ends = {math.prod(new[:end]): end for end in range(len(new) + 1)}

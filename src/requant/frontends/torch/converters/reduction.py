@@ -13,10 +13,12 @@ import torch
 from requant import ops
 from requant.frontends import reductions, scans
 from requant.frontends.movement import take
+from requant.frontends.products import matmul
 from requant.frontends.reductions import at_rank, length, ordered
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import Value, stack
 from requant.ir import Dim, DType
+from requant.ir.limits import MOST_ELEMENTS
 
 
 def _axes(call: Call, x: Value) -> list[int]:
@@ -105,6 +107,10 @@ def hypot(call: Call, x: Value, y: Value) -> Value:
 
 @converts("cdist _cdist_forward")
 def distances(call: Call, x: Value, y: Value, order: float) -> Value:
+    differences = math.prod(call.shape) * x.shape[-1]
+    if order == 2 and isinstance(differences, int) and differences > MOST_ELEMENTS:
+        first, second = (points.function("pow", 2).reduce(ops.Sum, [-1]) for points in (x, y))
+        return (first - matmul(x, y.transpose()) * 2 + second.transpose()).apply(ops.Clamp(0.0)).function("sqrt")
     return length(x.unsqueeze(-2) - y.unsqueeze(-3), [-1], order)
 
 
