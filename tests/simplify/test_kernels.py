@@ -46,6 +46,16 @@ def test_no_kernel_is_made(function):
     assert not {"MatMul", "Concat", "Sum", "L2Norm"} & set(kinds(graph))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_transposed_convolution_is_one_layer(stride):
+    def function(x, style):
+        kernel = KERNEL * style[0].view(4, 1, 1) * style.flatten()[:6].view(6, 1, 1, 1)
+        return functional.conv_transpose2d(x, kernel.transpose(0, 1), KERNEL[:, 0, 0, 0], stride, padding=1)
+
+    found = kinds(checked(simplify, *traced(function, X, STYLE)))
+    assert [kind for kind in found if kind in ("Conv", "Linear", "MatMul")] == ["Conv"]
+
+
 def test_a_product_of_two_results_stays():
     b = Sketch()
     x = b.x(5, 4)

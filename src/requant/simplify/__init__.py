@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from requant.ir import Graph, rewrite, rewrite_to_fixed_point
-from requant.simplify import activations, arithmetic, broadcast, concats, kernels, logic, norms
+from requant.simplify import activations, arithmetic, broadcast, concats, logic, norms
 from requant.simplify.affine import fold_into_producer, fold_into_readers, fold_signs
 from requant.simplify.fused import fold_into_slices
 from requant.simplify.infinities import lift_infinities
+from requant.simplify.kernels import factor_kernels
 from requant.simplify.layout import cancel_permutes
 from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
 from requant.simplify.padding import fold_padding, merge_pads
@@ -32,7 +33,7 @@ _CANONICAL = (
 
 def simplify(graph: Graph) -> Graph:
     """Apply every rewrite that suits all targets, until none applies."""
-    graph = rewrite(graph, *kernels.RULES)  # Before a kernel's own normalization is taken for a norm.
+    graph = factor_kernels(graph)  # Before a kernel's own normalization is taken for a norm.
     graph = merge_recurrences(graph)  # Before the rules make one layer's steps unlike another's.
     graph = compute_in_integers(fold_shuffles(cancel_permutes(rewrite_to_fixed_point(graph, *_CANONICAL))))
     while True:

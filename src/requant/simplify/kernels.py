@@ -14,13 +14,14 @@ from itertools import product
 import numpy as np
 
 from requant import ops
-from requant.ir import Builder, Node, Rule
+from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.simplify.axes import varying
+from requant.simplify.channels import is_free_layer
 from requant.simplify.factored import Factor, Term, factored
 
 _SQUARE = ops.Pointwise("pow", (2.0,))
-_MOST_WEIGHTS_PER_ELEMENT = 4  # A batch of vectors makes the layer block-diagonal.
+_MOST_WEIGHTS_PER_ELEMENT = 4  # Of the kernel. A layer that is made from it may hold many zeros.
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,38 @@ def _convolution(builder: Builder, node: Node, terms: Sequence[Term], patches: _
         return factor.build(builder, (count, size // count, 1, 1))
 
     return builder.add(ops.Reshape(node.shape), _mixed(builder, x, terms, layer, vector))
+
+
+def transposed_convolution(builder: Builder, node: Node) -> Node | None:
+    """A front end writes one as a product for each tap's share, and a grouped layer that puts the shares in place."""
+    match node:
+        case Node(op=ops.Conv(window, groups), inputs=(Node(op=ops.Reshape(), inputs=(shares,)), places, bias)):
+            if not (isinstance(shares.op, ops.MatMul) and is_free_layer(node) and node.inputs[0].type.static):
+                return None
+        case _:
+            return None
+    (kernel, pixels), (batch, channels, *size) = shares.inputs, node.inputs[0].shape
+    inputs, taps, phases = kernel.shape[-1], places.shape[1], node.shape[1] // groups
+    if groups == 1 or shares.shape[:-1] != (batch, 1, channels) or kernel.shape[0] > 1:
+        return None
+    if phases * window.kernel[0] * window.kernel[1] > _MOST_WEIGHTS_PER_ELEMENT * taps:
+        return None
+    terms = [term.moved(kernel.shape, lambda array: array.reshape(groups, taps, inputs)) for term in _matrices(kernel)]
+    shapes = [factor.indices.shape for term in terms for factor in term.factors]
+    if not terms or any(shape[1] > 1 or min(shape[0], shape[2]) > 1 for shape in shapes):
+        return None
+
+    def layer(x: Node, weight: Array) -> Node:
+        spread = places.data.reshape(groups, phases, taps, -1), np.broadcast_to(weight, (groups, taps, inputs))
+        weight = np.einsum("gptk,gti->gpik", *spread).reshape(-1, inputs, *window.kernel)
+        return builder.add(ops.Conv(window), x, builder.constant(weight), builder.constant(np.zeros(len(weight))))
+
+    def vector(factor: Factor) -> Node:
+        indices = factor.indices.repeat(phases if len(factor.indices) > 1 else 1, 0)
+        return replace(factor, indices=indices).build(builder, (1, indices.size, 1, 1))
+
+    y = _mixed(builder, builder.add(ops.Reshape((batch, inputs, *size)), pixels), terms, layer, vector)
+    return builder.add(ops.Add(), y, builder.constant(bias.data.reshape(1, -1, 1, 1)))
 
 
 def _by_channel(term: Term, groups: int, inputs: int, outputs: int, shared: bool) -> Term:
@@ -214,4 +247,5 @@ def length_of_kernel(builder: Builder, node: Node) -> Node | None:
     return builder.add(ops.Pointwise("sqrt"), y) if isinstance(node.op, ops.L2Norm) else y
 
 
-RULES: tuple[Rule, ...] = (length_of_kernel, constant_kernel)
+def factor_kernels(graph: Graph) -> Graph:
+    return rewrite(rewrite(graph, transposed_convolution), length_of_kernel, constant_kernel)
