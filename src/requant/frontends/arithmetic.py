@@ -18,6 +18,7 @@ from requant.frontends.value import (
     promoted,
 )
 from requant.ir import DType
+from requant.ops.signs import is_nonnegative
 
 
 def _exact_quotient(x: Value, y: Operand) -> Value:
@@ -70,12 +71,24 @@ def remainder(x: Value, y: Operand, *, truncated: bool) -> Value:
     return x - (truncated_quotient(x, y) if truncated else floor_divide(x, y)) * y
 
 
+def _power_by_logarithm(base: Value, exponent: Value) -> Value:
+    """exp(y * log|x|). A negative x has a power only for a whole y, and its sign is then cos(pi * y)."""
+    signed = not is_nonnegative(base.node)
+    size = base.function("abs") if signed else base
+    if not is_nonnegative(size.node, strictly=True):
+        size = size.apply(ops.Clamp(torch.finfo(torch.float32).tiny))  # 0 * log(0) would be NaN.
+    if not base.is_constant:
+        base.builder.keep_wide()
+    result = (size.function("log") * exponent).function("exp")
+    return result * (base < 0).where((exponent * math.pi).function("cos"), 1.0) if signed else result
+
+
 def power(base: Value, y: Operand) -> Value:
     exponent = number_in(y)
     if exponent is None:
-        if not base.is_constant or not base.is_real or (base.tensor <= 0).any():
-            raise NoCounterpartError("its exponent must be one number, or its base a positive real constant")
-        return (base.function("log") * y).function("exp")
+        if not base.is_real:
+            raise NoCounterpartError("a power of integers takes one number as its exponent; convert with .float()")
+        return _power_by_logarithm(base, base.lift(y, DType.FLOAT))
     if base.is_real:
         return base if exponent == 1 else base.function("pow", exponent)
     return math.prod([base] * int(exponent), start=base.lift(1, base.dtype)).expand(*base.shape)

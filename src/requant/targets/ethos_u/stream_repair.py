@@ -61,10 +61,10 @@ def _safer(candidate: Candidate, laid_out: Graph, index: int) -> Iterator[tuple[
     readers = list(laid_out.readers[node])
     for reader in readers:  # Vela sees through a reshape.
         readers += laid_out.readers[reader] if isinstance(reader.op, Reshape) else []
-    sources = list(node.inputs)
-    for source in sources:  # And it moves a slice into its reader.
-        sources += source.inputs if isinstance(source.op, Reshape | Slice) else []
-    wider = replace(schedule, isolated=(*schedule.isolated, *(x.name for x in (*sources, node, *readers) if x.inputs)))
+    # It moves the slices of a tensor into their readers, and a fault in one can overwrite another.
+    slices = [other for x in node.inputs if isinstance(x.op, Slice) for other in laid_out.readers[x.inputs[0]]]
+    near = dict.fromkeys(x.name for x in (*node.inputs, *slices, node, *readers) if x.inputs)
+    wider = replace(schedule, isolated=(*schedule.isolated, *near))
     yield wider, settings
     yield wider, replace(settings, disabled=_FEATURES)
 
