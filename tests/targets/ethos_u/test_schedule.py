@@ -170,3 +170,11 @@ def test_repeated_blocks_are_costed_once():
     assert kinds(short)["Linear"] <= 4
     assert sum(repeats.get(node.name, 1) for node in short.operations) == len(graph.operations)
     verify(lower_scheduled(short, U85.chip))
+
+
+def test_a_proxy_graph_is_valid_where_a_layer_reads_a_skipped_block():
+    layers = (part for _ in range(4) for part in (nn.Linear(8, 8), nn.Tanh()))
+    graph = laid_out(nn.Sequential(*layers, nn.Linear(8, 2)), (1, 4, 8))
+    short, _ = proxy_graph(graph)
+    assert kinds(short)["Linear"] < kinds(graph)["Linear"]
+    verify(short)

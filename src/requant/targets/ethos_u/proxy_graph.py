@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from requant.ir import Builder, Graph, Node
+from requant.ir import Builder, Graph, Node, Role
 
 
 def proxy_graph(graph: Graph) -> tuple[Graph, dict[str, int]]:
@@ -32,6 +32,8 @@ def proxy_graph(graph: Graph) -> tuple[Graph, dict[str, int]]:
         made.update(zip(node.inputs, operands, strict=True))
         if skipped.get(node) in made:
             return made[skipped[node]]
+        if node.op.role in (Role.WEIGHTED, Role.SELECTS):  # Its bias, or its result, is for the skipped encoding.
+            operands = [builder.convert(new, old.type.encoding) for old, new in zip(node.inputs, operands, strict=True)]
         return builder.copy(node, operands)
 
     return builder.transform(graph, visit), {node.name: len(group) for group in alike.values() for node in group[0]}
