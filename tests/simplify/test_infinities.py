@@ -40,3 +40,22 @@ def test_an_infinite_result_saturates():
     finite = ANCHORS.isfinite()
     torch.testing.assert_close(found[finite], model(samples[0])[finite], atol=1e-3, rtol=0)
     assert (found * ANCHORS.sign())[~finite].min() > max(model(x)[finite].abs().max() for x in samples)
+
+
+@pytest.mark.parametrize("fill", [math.inf, 1e9])
+def test_the_empty_cells_of_a_scatter_are_told_apart(fill):
+    def forward(_, x, cells):
+        highest, lowest = (
+            x.new_full((8, 3), sign * fill).scatter_reduce(0, cells[:, None].expand(-1, 3), x, kind)
+            for sign, kind in ((-1, "amax"), (1, "amin"))
+        )
+        return (
+            highest.masked_fill(highest == -fill, 0),
+            torch.where(lowest < 1e8, lowest, -1.0),
+            highest.nan_to_num(neginf=0) if fill == math.inf else highest.clamp(min=-5),
+        )
+
+    torch.manual_seed(0)
+    assert_close_when_compiled(
+        module(forward), lambda: (torch.randn(9, 3), torch.randint(8, (9,))), 50, "tosa", "a16w8", 16
+    )

@@ -158,6 +158,8 @@ class MaskFinder:
             return self._combine(node, inputs)
         if isinstance(op, ops.Pad):
             return self._pad(op, self.masks.get(node.inputs[0]), inputs[0])
+        if isinstance(op, ops.Scatter):
+            return self._scatter(op, node, inputs)
         if isinstance(op, ops.Mul):
             return self._lifted(node, inputs, 0) or self._lifted(node, inputs, 1)
         if (x := self._mask_of(node.inputs[0]) if isinstance(op, ops.Move) else self.masks.get(node.inputs[0])) is None:
@@ -217,6 +219,17 @@ class MaskFinder:
         finite = self.builder.add(replace(op, value=0 if masks else op.value), widened(self.builder, x.finite, operand))
         keep = self.builder.add(replace(op, value=not masks), widened(self.builder, x.keep, operand))
         return replace(x, finite=finite, keep=keep)
+
+    def _scatter(self, op: ops.Scatter, node: Node, inputs: list[Node]) -> Masked | None:
+        """Into a tensor that a mask fills, so that it loses to every update. It stays where nothing is written."""
+        add, (x, indices, updates), level = self.builder.add, inputs, scalar(inputs[0]) or 0
+        loses = op.reduction in ("replace", "amax" if level < 0 else "amin")
+        if not (loses and abs(level) >= MASK_THRESHOLD) or self._mask_of(node.inputs[2]):
+            return None
+        zeros, nowhere = (widened(self.builder, self.filled(value, x.rank), x) for value in (0.0, False))
+        finite = add(replace(op, include_self=op.reduction == "replace"), zeros, indices, updates)
+        keep = add(ops.Scatter(op.axis), nowhere, indices, self.filled(True, x.rank))
+        return Masked(finite, keep, level, True, Confidence.ANY)
 
     def _lifted(self, node: Node, inputs: list[Node], index: int) -> Masked | None:
         """A mask times zeros and ones, which lifts it at the zeros."""
