@@ -97,3 +97,12 @@ def test_short_distances_survive_the_integer_program():
     )
     exact = Nearest()(x := near(0.05))
     assert (compiled(x) - exact).norm() < 0.02 * exact.norm()
+
+
+def test_an_entry_with_few_samples_gets_its_product():
+    samples = [(near(0.05),) for _ in range(20)]
+    samples[1] = (torch.cat([near(0.05), near(0.05)]),)
+    entries = {"short": samples[0], "long": samples[1]}
+    compiled = requant.compile(Nearest().eval(), samples, "cpu", precision="a8w8", effort="fast", entries=entries)
+    for (x,) in entries.values():
+        torch.testing.assert_close(compiled(x), Nearest()(x), rtol=0.1, atol=0.01)

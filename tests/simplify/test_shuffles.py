@@ -3,7 +3,7 @@ import pytest
 
 from requant import ops
 from requant.simplify import simplify
-from tests.support.rewrites import Sketch, checked, kinds
+from tests.support.rewrites import Sketch, assert_same, checked, kinds
 
 RELU = ops.Clamp(0)
 
@@ -92,3 +92,35 @@ def test_a_shuffle_of_pixels_is_none():
     x = b(ops.Permute((0, 2, 1, 3, 4)), b(ops.Reshape((1, 4, 4, 2, 2)), b.conv(b.x(1, 3, 4, 4), 4)))
     graph = b.graph(b.conv(b(ops.Reshape((1, 4, 4, 4)), x), 4))
     assert checked(simplify, graph) is graph
+
+
+def random_step(b, x, earlier):
+    shuffle = b.random.choice([by_views, by_indices, by_stack, by_strides, in_nhwc])
+    steps = [
+        *[lambda: shuffle(b, x)] * 4,
+        lambda: b(ops.Gather(1), x, b.constant(b.random.choice(12, 12, replace=b.random.random() < 0.4))),
+        lambda: unit(b, x),
+        lambda: b.conv(x, 12, 3, 1, groups=int(b.random.choice([1, 2, 3, 12]))),
+        lambda: b(RELU, b.affine(x, 1)),
+        lambda: b(ops.Add(), x, earlier),
+        lambda: b(ops.Softmax(1), x),
+    ]
+    return b.random.choice(steps)()
+
+
+def test_random_shuffles_keep_the_meaning():
+    for seed in range(40):
+        b = Sketch()
+        b.random, values = np.random.default_rng(seed), [b.x(2, 12, 2, 3)]
+        for _ in range(10):
+            x, earlier = (values[-min(b.random.geometric(p), len(values))] for p in (0.7, 0.3))
+            values.append(random_step(b, x, earlier))
+        graph = b.graph(*values[::-5])
+        assert_same(graph, simplify(graph))
+
+
+def test_one_shuffle_written_twice():
+    b = Sketch()
+    x = b.conv(b.x(1, 3, 2, 2), 12)
+    found = kinds(checked(simplify, b.graph(x, by_views(b, x), by_stack(b, x), by_indices(b, x))))
+    assert found == ["Conv", "Gather"]

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -50,6 +51,8 @@ def distances_as_products(graph: Graph, samples: Dataset, arithmetic: Arithmetic
     centres = {}
     for pairs in found:
         left, right = seen[id(pairs.left)], seen[id(pairs.right)]
+        if not (left and right):
+            continue
         centre = np.mean([x.mean((0, 1)) for x in right], 0)
         if np.isfinite(centre).all() and (floats or not pairs.subtracts or _are_apart(pairs, left, right, centre)):
             centres[pairs.result] = pairs, centre
@@ -105,11 +108,14 @@ def _observe(graph: Graph, samples: Dataset, found: list[Pairs]) -> dict[int, li
 
     def observe(node: Node, value: Tensor) -> None:
         for points in sets:
-            if points.source is node:
+            if points.source is node and len(seen[id(points)]) < _SAMPLES:
                 seen[id(points)].append(points.arranged(value.numpy()))
 
-    for _ in Interpreter(graph).stream(samples.spread(_SAMPLES), observe):
-        pass
+    run = partial(Interpreter(graph).stream, observe=observe)
+    for count, _ in enumerate(chain(run(samples.spread(_SAMPLES)), run(samples)), 1):
+        # Of several entries, the first samples may have called only some.
+        if count >= _SAMPLES and all(seen[id(points)] for points in sets):
+            break
     return seen
 
 

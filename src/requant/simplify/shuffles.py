@@ -189,12 +189,12 @@ def _as_gathers(graph: Graph) -> Graph:
     if not shuffles:
         return graph
     builder, made = Builder(graph.stage), {}
-    selector = Selector(builder, lambda _: False)
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         made.update(zip(node.inputs, inputs, strict=True))
         if (picks := shuffles.get(node)) is None:
             return builder.copy(node, inputs)
+        selector = Selector(builder, lambda _: False)  # It remembers nodes, and a visit's result is renamed.
         needed: dict[Node, list[int]] = {}
         for x, index in picks.channels:
             needed.setdefault(made[x], []).append(index)
