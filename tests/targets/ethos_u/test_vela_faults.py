@@ -142,6 +142,15 @@ def test_without_its_remedy_the_check_finds_it_and_builds_again(name, tmp_path, 
     assert_stream_is_right(program, manifest, tmp_path)
 
 
+@pytest.mark.parametrize("target", [U55, U85])
+def test_joined_conditions_become_16_bit_numbers(target):
+    model = module(lambda _, x: [flag.float() for flag in ((x > 1) | (x < 0), (x > 0) & (x < 1), ~(x > 0.5))])
+    program = requant.compile(model, draws(4, 2, 8), target, precision="a16w8", effort="fast")
+    assert not program.runner.manifest.tools["stream_check"]["rebuilt"]
+    x = torch.linspace(-1.1, 1.9, 16).view(2, 8)
+    torch.testing.assert_close(program.run(x, engine="stream"), model(x), atol=1e-4, rtol=0)
+
+
 def test_layers_that_differ_only_in_their_biases_keep_them():
     model = module(lambda self, x: torch.cat((x + self.cells, x + self.cells.flip(0)), 1), cells=torch.arange(8.0))
     program = requant.compile(model, draws(8, 1, 5, 8), U55, precision="a8w8", effort="fast")

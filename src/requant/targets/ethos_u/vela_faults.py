@@ -15,7 +15,7 @@ from requant.ir.graph import owner
 from requant.targets.ethos_u.shared_weights import keep_biases_apart
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import MAX_DILATION, MAX_STRIDE, Chip
-from requant.targets.tosa.dialect import I32, I48
+from requant.targets.tosa.dialect import I8, I16, I32, I48
 from requant.targets.tosa.lower.emitter import Emitter, Rule, rewritten
 
 _RANK = 4
@@ -261,6 +261,18 @@ def _table_after_transpose(emit: Emitter, node: Node) -> Node | None:
     return _with_first(emit, node, emit.copied(node.inputs[0])) if transposed else None
 
 
+def _extreme_into_16_bits(emit: Emitter, node: Node) -> Node | None:
+    """Ethos-U85 fuses both RESCALEs into an int8 MAXIMUM or MINIMUM, and still saturates at 127. An ADD parts them."""
+    op, x = node.op, node.inputs[0]
+    if emit.chip.u55_backend or not (isinstance(op, tosa.Rescale) and x.dtype is I8 and node.dtype is I16):
+        return None
+    source = _fused_with(x).op
+    if op.input_unsigned or not (isinstance(source, tosa.Binary) and source.name in ("MAXIMUM", "MINIMUM")):
+        return None
+    total = emit.binary("ADD", emit.widen(x, op.input_zp), emit.widen(emit.scalar(0, x, I8)))
+    return emit.add(replace(op, input_zp=0), total)
+
+
 _REMEDIES: tuple[Rule, ...] = (
     _dilation_into_padding,
     _split_window_on_a_slice,
@@ -271,6 +283,7 @@ _REMEDIES: tuple[Rule, ...] = (
     _several_passes_into_concat,
     _two_tables_in_a_chain,
     _table_after_transpose,
+    _extreme_into_16_bits,
     _elementwise_past_four_axes,
     _widening_alone,
 )
