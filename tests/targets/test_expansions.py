@@ -178,3 +178,13 @@ def test_a_remainder_is_right_beside_a_tiny_divisor():
 def test_a_refusal_gives_the_reason_of_the_part_at_fault(forward, reason):
     with pytest.raises(UnsupportedError, match=reason):
         requant.compile(module(forward), [(torch.ones(3, 3),)], "tosa")
+
+
+@pytest.mark.parametrize(("target", "options"), [("tosa", {"fallback": "host"}), ("cpu", {})])
+def test_the_last_of_the_top_scores_is_not_below_itself(target, options):
+    def forward(_, x):
+        scores = x.tanh() * 3
+        return (scores >= scores.topk(3)[0][:, -1:]).sum(1), scores == scores.sort()[0][:, 1:2]
+
+    torch.manual_seed(0)
+    assert_close_when_compiled(module(forward), lambda: (apart(2, 6),), 0, target, "a8w8", 16, **options)

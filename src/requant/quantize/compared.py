@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from requant.ir import Graph, Node, Role
-from requant.ops import Compare
+from requant.ops import Compare, TopK
 
 
 def compared_with_itself(graph: Graph) -> dict[Node, list[Node]]:
@@ -24,7 +24,7 @@ def compared_with_itself(graph: Graph) -> dict[Node, list[Node]]:
 def _selected_from(node: Node) -> set[Node]:
     found, pending = {node}, [node]
     while pending:
-        if (last := pending.pop()).op.role is Role.SELECTS:
+        if (last := pending.pop()).op.role is Role.SELECTS or isinstance(last.op, TopK):
             pending += (new := {x for x in last.inputs if x.is_real and not x.is_constant} - found)
             found |= new
     return found

@@ -69,6 +69,8 @@ def assign_widths(
         # Selections that are compared with their source keep its width, and so does the comparison.
         widths = {of_result[operand] for operand in kept.get(node, ())}
         same = widths.pop() if len(widths) == 1 and own(node) != FLOAT_BITS not in widths else None
+        if any(operand in kept and of_result[operand] == FLOAT_BITS for operand in kept.get(node, ())):
+            same = FLOAT_BITS  # One of them works in float, as a top-k does. Rounding again would break the tie.
         if node.is_real and not node.is_constant and not isinstance(node.op, Join):
             wish = wished_bits(own(node), wanted[node], node in given_back)
             given = [of_result[operand] for _, operand in activations(node) if not operand.is_constant]
