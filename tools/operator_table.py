@@ -74,9 +74,19 @@ OPERATORS = {
     "embedding, index_select at run time": lambda x, y, i: F.embedding(i, torch.eye(8)),
     "gather at run time": lambda x, y, i: x.gather(3, i),
     "index_copy at run time": lambda x, y, i: x.index_copy(2, i[0, 0, 0, :1], y[:, :, :1]),
+    "scatter, scatter_reduce, index_add, index_put": lambda x, y, i: x.scatter_reduce(3, i, y, "amax"),
+    "masked_scatter": lambda x, y, i: x.masked_scatter(i > 0, y),
+    "embedding_bag": lambda x, y, i: F.embedding_bag(i[0, 0], torch.eye(8)),
+    "grid_sample": lambda x, y, i: F.grid_sample(x, y[..., :2], align_corners=True),
+    "max_pool's indices, max_unpool": lambda x, y, i: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+    "cumprod, cummax, cummin, logcumsumexp": lambda x, y, i: (x.cumprod(2), x.cummax(2), x.logcumsumexp(2)),
+    "median, kthvalue, quantile": lambda x, y, i: x.median(2),
+    "searchsorted, bucketize, isin, histc": lambda x, y, i: (torch.bucketize(x, torch.arange(3.0)), torch.isin(i, 2)),
+    "pow with a run-time exponent": lambda x, y, i: x**y,
     "topk, sort": lambda x, y, i: x.topk(2),
+    "inv, solve, det": lambda x, y, i: (x.inverse(), y.det()),
 }
-ARGUMENTS = {"pow": (1.5,), "remainder": (0.7,), "fmod": (0.7,)}
+ARGUMENTS = {"pow": (1.5,), "remainder": (0.7,), "fmod": (0.7,), "polygamma": (1,)}
 FUNCTION_ROWS = {
     name: lambda x, y, i, name=name: Pointwise(name, ARGUMENTS.get(name, ())).evaluate(x)
     for name in sorted(FUNCTIONS)
@@ -90,7 +100,7 @@ What each target takes. `python -m tools.operator_table` writes this page from t
 
 A cell lists the precisions at which the operator runs on the chip: ✓ is all of the target's, and a dash is none.
 The rest is refused with its reason, or runs on the host under `fallback="host"`.
-[Models and data](../guides/models-and-data.md) has the limits that hold on every target.
+[Refusals](refusals.md) lists what no target takes, and [Models and data](../guides/models-and-data.md) has the limits on size.
 """
 
 FILES = """\
