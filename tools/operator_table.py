@@ -100,7 +100,8 @@ What each target takes. `python -m tools.operator_table` writes this page from t
 
 A cell lists the precisions at which the operator runs on the chip: ✓ is all of the target's, and a dash is none.
 The rest is refused with its reason, or runs on the host under `fallback="host"`.
-[Refusals](refusals.md) lists what no target takes, and [Models and data](../guides/models-and-data.md) has the limits on size.
+[Refusals](refusals.md) lists what no target takes, and
+[Models and data](../guides/models-and-data.md#limits) has the limits on size.
 """
 
 FILES = """\

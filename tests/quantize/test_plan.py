@@ -111,3 +111,11 @@ def test_the_products_of_a_cell_state_are_not_clipped_by_a_rare_sample():
     rare = [torch.full((2,), x) for x in (0.6, 0.6, 0.5, 0.5)]  # The first product is 1.8 times any so far.
     torch.testing.assert_close(compiled(*rare), model(*rare), atol=0.01, rtol=0)
     assert {port.dtype for graph in compiled.runner.manifest.graphs for port in graph.outputs} == {"int8"}
+
+
+def test_equal_numbers_in_two_tensors_compare_equal():
+    def draw():
+        x = torch.randn(32)
+        return x, torch.cat([x, 4 * torch.randn(32)])
+
+    assert_close_when_compiled(module(lambda _, x, y: (x[:, None] == y).diagonal()), draw, 0, calibration=16)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from requant.ir import Graph, Node, Role
 from requant.numerics.encoding import Encoding
-from requant.ops import Concat, Pad, Pin
+from requant.ops import Compare, Concat, Pad, Pin
 from requant.quantize.statistics import Statistics, passes_through
 from requant.quantize.widths import FLOAT_BITS, Widths, activations
 
@@ -94,6 +94,17 @@ def form_groups(
             needed = passes_through(node) or operand in widths.kept.get(node, ())
             if compatible(groups[operand], groups[node]) and (needed or harmless(operand, node, reads)):
                 tie(operand, node, reads)
+
+    def read_only_by(group: Group, compare: Node) -> bool:
+        readers = {reader for node in group.exits for reader in graph.readers[node] if groups.get(reader) is not group}
+        return not group.pinned and graph.results.isdisjoint(group.exits) and readers == {compare}
+
+    # Equal numbers then have equal codes, and a comparison is no finer than its coarser side anyway.
+    for node in graph.operations:
+        if isinstance(node.op, Compare) and all(x in groups for x in node.inputs):
+            left, right = (groups[x] for x in node.inputs)
+            if compatible(left, right) and read_only_by(left, node) and read_only_by(right, node):
+                merge(left, right)
 
     for state in graph.state:
         before, after = graph.inputs[state.input], graph.outputs[state.output]
