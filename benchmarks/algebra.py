@@ -1,6 +1,6 @@
 """Distances, run-time kernels, channel shuffles and two-class softmaxes, each written in several ways.
 
-They compile with the default precision, and pictures with channels_last unless their kernel is made at run time.
+They compile at effort="fast" with no precision given. Shuffles and softmaxes have channels_last.
 """
 
 import warnings
