@@ -9,6 +9,7 @@ from requant.ir.trace import Trace
 from requant.targets.ethos_u.concats import copy_into_concats
 from requant.targets.ethos_u.edges import speed_up_edges
 from requant.targets.ethos_u.exchanges import transpose_by_exchanges
+from requant.targets.ethos_u.long_rows import transpose_in_runs
 from requant.targets.ethos_u.pixels import join_pixels
 from requant.targets.ethos_u.staging import stage_in_sram
 from requant.targets.ethos_u.tiling import tile_heads, tile_tokens
@@ -55,6 +56,8 @@ def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, tra
         integer = trace.run(stage_in_sram, integer, chip, schedule.staging_bytes)
     if schedule.run_bytes:
         integer = trace.run(speed_up_edges, integer, chip, schedule.run_bytes, schedule.staging_bytes)
+    if schedule.staging_bytes:
+        integer = trace.run(transpose_in_runs, integer, chip)
     if schedule.copies:
         integer = trace.run(copy_into_concats, integer, chip)
     return trace.run(avoid_faults, trace.run(isolate, integer, chip, schedule.isolated), chip)

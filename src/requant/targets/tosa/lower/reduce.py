@@ -24,6 +24,7 @@ _FEWEST_ROWS = 16  # Transposed, fewer rows do not fill a brick of channels.
 _LONGEST_SUM = 2**14  # Of int16 codes, this many stay within 2**29.
 _LONGEST_AXIS = 2**16
 _LONGEST_TRANSPOSED = 2**14  # Ethos-U55 refuses to transpose much longer axes.
+_FOLDED_ROW = 64
 _ARGMAX_DEPTH = 127  # Ethos-U55's.
 
 
@@ -78,26 +79,22 @@ def row_total(emit: Emitter, x: Node, peak: int) -> tuple[Node, int]:
     count, longest = x.shape[-1], LARGEST_TOTAL // peak
     if count <= longest:
         return row_sums(emit, x), 1
-    blocks = _in_blocks(emit, x, longest, 0)
+    blocks = _in_blocks(emit, x, longest)
     shift = (-(-blocks.shape[1] * blocks.shape[2] // longest) - 1).bit_length()
     sums = emit.reshape(row_sums(emit, blocks), (*x.shape[:-1], blocks.shape[1]))
     return row_sums(emit, emit.binary("ARITHMETIC_RIGHT_SHIFT", sums, shift)), 1 << shift
 
 
 def row_largest(emit: Emitter, x: Node) -> Node:
-    """Of int8 or int16. Ethos-U55 cannot transpose a very long row, so that is taken in blocks."""
-    if x.shape[-1] > _LONGEST_TRANSPOSED:
-        blocks = _in_blocks(emit, x, _LONGEST_TRANSPOSED, x.dtype.bounds[0])
-        x = emit.reshape(extremes(emit, blocks, (2,)), (*x.shape[:-1], blocks.shape[1]))
     return extremes(emit, x, (x.rank - 1,))
 
 
-def _in_blocks(emit: Emitter, x: Node, longest: int, fill: int) -> Node:
+def _in_blocks(emit: Emitter, x: Node, longest: int) -> Node:
     """As [rows, blocks, length]. Padding costs a copy, so the length divides the row if it can."""
     count = x.shape[-1]
     blocks = -(-count // longest)
     blocks = next((number for number in range(blocks, 8 * blocks) if count % number == 0), blocks)
-    padded = emit.pad(x, x.rank - 1, 0, -count % blocks, fill)
+    padded = emit.pad(x, x.rank - 1, 0, -count % blocks, 0)
     return emit.reshape(padded, (x.type.size // count, blocks, padded.shape[-1] // blocks))
 
 
@@ -163,6 +160,9 @@ def extremes(
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     if list(x.shape) == shape:
         return x
+    sizes = _adjacent(x, axes)
+    if sizes is not None and sizes[2] == 1 and _folds(emit.chip, *sizes[:2]):
+        return emit.reshape(extremes(emit, _folded(emit, emit.reshape(x, sizes[:2]), name), (1,), name), shape)
     axis = max(axes, key=lambda axis: x.shape[axis])
     if x.shape[axis] > _LONGEST_TRANSPOSED:
         starts = range(0, x.shape[axis], _LONGEST_TRANSPOSED)
@@ -177,12 +177,27 @@ def extremes(
             return emit.reshape(emit.add(tosa.Reduce(name, axis - 1), swapped), shape)
         if axis == x.rank - 2 or x.type.size == x.shape[axis]:
             return emit.add(tosa.Reduce(name, axis), x)
-    if (sizes := _adjacent(x, axes)) is not None and sizes[2] > 1:
+    if sizes is not None and sizes[2] > 1:
         columns = emit.reshape(x, sizes)
     else:
         rows = _rows(emit, x, axes)
         columns = emit.reshape(emit.transpose(rows, (1, 0)), (1, rows.shape[1], rows.shape[0]))
     return emit.reshape(emit.add(tosa.Reduce(name, 1), columns), shape)
+
+
+def _folds(chip: Chip, count: int, length: int) -> bool:
+    """Whether so many rows of this length are too few or too long to transpose. Ethos-U85's cost is quadratic."""
+    longest = 512 if count < _FEWEST_ROWS else _LONGEST_TRANSPOSED if chip.u55_backend else 1024
+    return length > longest and count < _LONGEST_AXIS
+
+
+def _folded(emit: Emitter, rows: Node, name: Literal["REDUCE_MAX", "REDUCE_MIN"]) -> Node:
+    """Short rows with the same extremes, made with no transpose."""
+    count, length = rows.shape
+    whole = length - length % _FOLDED_ROW
+    blocks = emit.reshape(emit.slice(rows, 1, 0, whole), (1, count, whole // _FOLDED_ROW, _FOLDED_ROW))
+    short = emit.reshape(extremes(emit, blocks, (2,), name), (count, _FOLDED_ROW))
+    return short if whole == length else emit.concat([short, emit.slice(rows, 1, whole, length)], 1)
 
 
 def _argmax_limit(node: Node, bits: int, chip: Chip) -> str | None:
