@@ -72,6 +72,11 @@ def padded_attention(x):
     return y[:, :-1] * y[:, -1:].clamp(min=1e-9).reciprocal()
 
 
+def exponential_mean(x):
+    weights = (x[1] + 8 * x[2, :, :1]).exp()
+    return (weights * x[0].sign()).sum(1) / weights.sum(1)
+
+
 def marginals(x):
     p = x.softmax(-1).view(2, 64, 64)
     return torch.stack([(p.sum(axis) * RAMP).sum(-1) for axis in (1, 2)])
@@ -104,6 +109,7 @@ FAMILIES = {
         lambda x: (spectrum(x).abs().mT @ BANDS.T).clamp(min=1e-5).log(),
         lambda x: (torch.view_as_real(spectrum(x)).pow(2).sum(-1)[:, None] * BANDS[..., None]).sum(2).log2(),
         by_convolution,
+        lambda x: (BANDS @ ((z := spectrum(x)) * z.conj()).real) ** 0.15,
     ),
     "power mean": (
         features,
@@ -111,15 +117,17 @@ FAMILIES = {
         lambda x: x.clamp(min=1e-6).pow(3.1).mean((2, 3)).pow(1 / 3.1).log(),
         lambda x: torch.linalg.vector_norm(x.flatten(2), 5, -1).log(),
         lambda x: functional.lp_pool2d(x.abs(), 3, 4).log(),
+        lambda x: ((y := x.relu()) * y * y).mean((2, 3)).pow(1 / 3).log(),
         learned_mean,
         given_mean,
         lambda x: x ** torch.arange(4.0).view(4, 1, 1),
     ),
-    "quotient": (tokens, 40, linear_attention, padded_attention),
+    "quotient": (tokens, 40, linear_attention, padded_attention, exponential_mean),
     "soft argmax": (
         heat,
         45,
         marginals,
+        lambda x: x.exp() @ GRID / x.exp().sum(-1, keepdim=True),
         lambda x: x.softmax(-1) @ GRID,
         lambda x: (x.T.softmax(0).view(64, 64, 2) * RAMP[:, None]).sum((0, 1)),
     ),
@@ -133,8 +141,7 @@ def module(*functions):
 def decibels(draw, functions, target, precision, engine=None, score=sqnr):
     SEEDED.manual_seed(1)
     model, samples = module(*functions), [(draw(),) for _ in range(36)]
-    options = {"min_sqnr": 33} if precision == "auto" else {"precision": precision}
-    compiled = requant.compile(model, samples[4:], target=target, effort="fast", **options)
+    compiled = requant.compile(model, samples[4:], target=target, precision=precision, effort="fast")
     exact, found = ([run(x) for (x,) in samples[:4]] for run in (model, lambda x: compiled.run(x, engine=engine)))
     return [score(*(torch.stack([ys[at] for ys in side]) for side in (exact, found))) for at in range(len(functions))]
 
@@ -168,6 +175,22 @@ def test_on_the_htp(family):
 def test_a_spectrum_is_wide_at_any_precision(target):
     draw, least, log_mel, *_ = FAMILIES["spectrum"]
     assert decibels(draw, [log_mel], target, "a8w8")[0] >= least
+
+
+def test_a_query_near_zero_keeps_its_side():
+    """Its first channel is -0.002, and 0.002 if the weights are rounded to 8 bits."""
+    weights = torch.tensor([[1, -0.498], [-1, -1]])
+
+    def attention(x):
+        q, k = functional.linear(x[0], weights).relu(), x[1].sigmoid()
+        return q @ (k.mT @ x[2]) / (q @ k.sum(0)[:, None] + 1e-15)
+
+    def draw():
+        x = normal(3, 4, 2)
+        x[0, 0] = torch.tensor([0.994, 2])
+        return x
+
+    assert decibels(draw, [attention], "tosa", "a16w8")[0] >= 40
 
 
 def test_a_magnitude_is_as_good_as_hypot():

@@ -77,6 +77,16 @@ def same_operands(builder: Builder, node: Node) -> Node | None:
     return builder.add(ops.Scale(2.0), node.inputs[0]) if isinstance(node.op, ops.Add) else None
 
 
+def conjugate_product(builder: Builder, node: Node) -> Node | None:
+    """x * -x is a square, and a - -b a sum. So z * conj(z) becomes a sum of squares."""
+    match node:
+        case Node(ops.Sub(), (x, Node(ops.Scale(-1, 0), (y,)))) if node.is_real:
+            return builder.add(ops.Add(), x, y)
+        case Node(ops.Mul(), (x, Node(ops.Scale(-1, 0), (y,))) | (Node(ops.Scale(-1, 0), (y,)), x)) if x is y:
+            return builder.add(ops.Scale(-1.0), builder.add(ops.Pointwise("pow", (2.0,)), x))
+    return None
+
+
 def named_power(builder: Builder, node: Node) -> Node | None:
     match node.op:
         case ops.Pointwise("pow", (2,)) if node.inputs[0].op == ops.Pointwise("abs"):
@@ -121,6 +131,7 @@ RULES: tuple[Rule, ...] = (
     scalar_bound,
     merge_clamps,
     same_operands,
+    conjugate_product,
     named_power,
     global_pool,
     scaled_sum,

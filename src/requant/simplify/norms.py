@@ -39,7 +39,7 @@ def hand_written_norm(builder: Builder, node: Node) -> Node | None:
         opposite = terms.pop(frozenset({(mean, 1), (factor, power)}), None) if mean else None
         if weight is None or terms or (mean and (opposite is None or (weight != -opposite).any())):
             continue
-        if (y := _along(builder, x, axes, partial(_normalize, mean is not None, epsilon / gain))) is not None:
+        if (y := along_axes(builder, x, axes, partial(_normalize, mean is not None, epsilon / gain))) is not None:
             y = builder.add(ops.Scale(gain**-0.5), y)
             if (weight != 1).any():
                 y = builder.add(ops.Mul(), y, builder.constant(weight))
@@ -121,7 +121,7 @@ def _applies(node: Node, op: Op, operand: Node) -> bool:
     return node.op == op and node.inputs[0] is operand
 
 
-def _along(builder: Builder, x: Node, axes: tuple[int, ...], op: Callable[[int], Op]) -> Node | None:
+def along_axes(builder: Builder, x: Node, axes: tuple[int, ...], op: Callable[[int], Op]) -> Node | None:
     """An operator on one axis, applied to neighbouring axes as if they were one."""
     axes = tuple(axis for axis in axes if x.shape[axis] != 1) or axes
     first, end = axes[0], axes[-1] + 1
@@ -158,7 +158,7 @@ def hand_written_softmax(builder: Builder, node: Node) -> Node | None:
             return _shares(builder, powers, total)
         case Node(op=ops.Sub(), inputs=(x, other)):
             if (found := _log_sum_exp(other)) is not None and found[0] is x:
-                return _along(builder, _unshifted(x, found[1]), found[1], ops.LogSoftmax)
+                return along_axes(builder, _unshifted(x, found[1]), found[1], ops.LogSoftmax)
         case Node(op=ops.Pointwise("exp"), inputs=(Node(op=ops.LogSoftmax(axis), inputs=(x,)),)):
             return builder.add(ops.Softmax(axis), x)
         case Node(op=ops.Pointwise("log"), inputs=(Node(op=ops.Softmax(axis), inputs=(x,)),)):
@@ -199,7 +199,7 @@ def _shares(builder: Builder, powers: Node, total: Node) -> Node | None:
     below_peak = (parts := _subtracted(x)) is not None and _applies(parts[1], ops.Amax(axes), parts[0])
     if guard and not (below_peak and 0 < guard <= _LARGEST_TERM):
         return None
-    return _along(builder, _unshifted(x, axes), axes, ops.Softmax)
+    return along_axes(builder, _unshifted(x, axes), axes, ops.Softmax)
 
 
 def _unshifted(x: Node, axes: tuple[int, ...]) -> Node:

@@ -46,3 +46,12 @@ def by_peak(builder: Builder, x: Node, axes: tuple[int, ...]) -> tuple[Node, Nod
     """x >= 0 as a fraction of its largest along `axes`, and that peak."""
     peak = builder.add(ops.Clamp(_SMALLEST_PEAK), builder.add(ops.Amax(axes), x))
     return builder.add(ops.Div(), x, peak), peak
+
+
+def past_views(node: Node) -> tuple[Node, list[Node]]:
+    """What `node` is a view of, and the views from there on."""
+    views: list[Node] = []
+    while is_view(node):
+        views.insert(0, node)
+        node = node.inputs[0]
+    return node, views

@@ -17,8 +17,11 @@ from requant.ir import Builder, Graph, Node, Role
 from requant.numerics.encoding import Array
 from requant.ops.signs import is_nonnegative
 from requant.simplify.axes import along, is_view
-from requant.simplify.chains.linear import applied, by_peak, carried, summed_axes
+from requant.simplify.chains.linear import applied, by_peak, carried, past_views, summed_axes
+from requant.simplify.chains.softmax import LONG_ROW
 from requant.simplify.chains.widths import split_weights
+from requant.simplify.edit import remake_chain
+from requant.simplify.norms import along_axes
 
 _REACH = 8
 _LARGEST_GUARD = 1.001e-5
@@ -39,10 +42,21 @@ class _Quotient:
 def quotient_of_sums(builder: Builder, node: Node) -> Node | None:
     if (found := _quotient(node)) is None:
         return None
-    unit, _ = by_peak(builder, found.weights, found.axes)
+    unit = _rescaled(builder, found.weights, found.axes)
     top, bottom = (_followed(builder, unit, path) for path in (found.upper, found.lower))
     builder.at(node.name, node.source)
     return builder.add(ops.Div(), top, bottom)
+
+
+def _rescaled(builder: Builder, weights: Node, axes: tuple[int, ...]) -> Node:
+    """Exponentials are rescaled in their exponents, before they are rounded. A long row of them is a softmax."""
+    powers, views = past_views(weights)
+    if powers.op != ops.Pointwise("exp"):
+        return by_peak(builder, weights, axes)[0]
+    x = remake_chain(builder, powers.inputs[0], views)
+    if math.prod(x.shape[axis] for axis in axes) >= LONG_ROW and (shares := along_axes(builder, x, axes, ops.Softmax)):
+        return shares
+    return builder.add(powers.op, builder.add(ops.Sub(), x, builder.add(ops.Amax(axes), x)))
 
 
 def split_gating_layers(graph: Graph) -> Graph:

@@ -16,11 +16,11 @@ import numpy as np
 from requant import ops
 from requant.ir import Builder, Node, Op, Role, Stage, Type
 from requant.ops.signs import is_nonnegative
-from requant.simplify.axes import along, is_view
-from requant.simplify.chains.linear import applied, by_peak, summed_axes
+from requant.simplify.axes import along
+from requant.simplify.chains.linear import applied, by_peak, past_views, summed_axes
 from requant.simplify.edit import is_plain, remake_chain, scalar
 
-LOGARITHMS = tuple(map(ops.Pointwise, ("log", "log10", "log1p", "log2")))
+_LOGARITHMS = tuple(map(ops.Pointwise, ("log", "log10", "log1p", "log2")))
 
 _REACH = 16  # It bounds the recursion.
 _SQRT, _EXP = ops.Pointwise("sqrt"), ops.Pointwise("exp")
@@ -43,8 +43,10 @@ class Power:
 
 def root_of_powers(builder: Builder, node: Node) -> Node | None:
     degree = _degree(node.op)
-    if degree is None and node.op not in LOGARITHMS:
+    if degree is None and node.op not in _LOGARITHMS:
         return None
+    if node.source.wide and compresses(node.op):  # The end of a spectrum, which shows as much as a logarithm would.
+        degree = None
     chain = _Chain(builder, node, _RANGES if degree is None else (0.0, 1.0))
     if degree is None:
         builder.keep_wide()
@@ -57,6 +59,11 @@ def root_of_powers(builder: Builder, node: Node) -> Node | None:
     power = chain.without_offset(power)
     root = _raised(builder, chain.magnitude(power), power.exponent * degree)
     return builder.add(ops.Scale(power.gain**degree), root)
+
+
+def compresses(op: Op) -> bool:
+    """Whether it is a logarithm, or a root that is steeper than the square root."""
+    return op in _LOGARITHMS or (_degree(op) or 1) < 0.5
 
 
 def _degree(op: Op) -> float | None:
@@ -90,6 +97,9 @@ class _Chain:
                 return self._added(node, reach)
             case ops.Mul() if reach and (same := _signed_size(node)):
                 return self.read(same, reach - 1)
+            case ops.Mul() if (product := _repeated(node, reach)) is not None:
+                x, exponent = product
+                return Power(x, exponent) if exponent % 2 == 0 or is_nonnegative(x) else None
         variable = [index for index, x in enumerate(node.inputs) if x.is_real and not x.is_constant]
         if not (reach and len(variable) == 1 and (power := self.read(node.inputs[variable[0]], reach - 1))):
             return None
@@ -204,6 +214,19 @@ def _stacked(builder: Builder, parts: list[Node]) -> Node:
     return builder.add(ops.Concat(parts[0].rank), *(builder.add(ops.Reshape((*x.shape, 1)), x) for x in parts))
 
 
+def _repeated(node: Node, reach: int) -> tuple[Node, float] | None:
+    """(x, n), if this is a product of whole powers of one x, such as x * x * x."""
+
+    def factor(x: Node) -> tuple[Node, float]:
+        match x.op:
+            case ops.Pointwise("pow", (int() | float() as exponent,)) if exponent > 1 and exponent % 1 == 0:
+                return x.inputs[0], exponent
+        return (isinstance(x.op, ops.Mul) and reach and _repeated(x, reach // 2)) or (x, 1)
+
+    (x, first), (y, second) = map(factor, node.inputs)
+    return (x, first + second) if x is y else None
+
+
 def _signed_size(product: Node) -> Node | None:
     """x, if this is sign(x) * relu(|x|), as in PyTorch's power pooling."""
     match product.inputs:
@@ -224,10 +247,10 @@ def logarithm_of_exponentials(builder: Builder, node: Node) -> Node | None:
     """log(mean(exp(x))) takes its row's largest out of the exponentials. A learned power mean has this form."""
     if node.op != ops.Pointwise("log"):
         return None
-    total, outer = _past_views(node.inputs[0])
+    total, outer = past_views(node.inputs[0])
     if not isinstance(total.op, ops.Sum | ops.Mean):
         return None
-    powers, inner = _past_views(total.inputs[0])
+    powers, inner = past_views(total.inputs[0])
     if powers.op != _EXP:
         return None
     match powers.inputs[0]:
@@ -239,12 +262,3 @@ def logarithm_of_exponentials(builder: Builder, node: Node) -> Node | None:
     peak = builder.add(ops.Amax(total.op.axes), x)
     shifted = builder.add(total.op, builder.add(_EXP, builder.add(ops.Sub(), x, peak)))
     return remake_chain(builder, builder.add(ops.Add(), builder.add(node.op, shifted), peak), outer)
-
-
-def _past_views(node: Node) -> tuple[Node, list[Node]]:
-    """What `node` is a view of, and the views from there on."""
-    views: list[Node] = []
-    while is_view(node):
-        views.insert(0, node)
-        node = node.inputs[0]
-    return node, views

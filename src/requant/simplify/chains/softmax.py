@@ -17,7 +17,7 @@ from requant.numerics.encoding import Array
 from requant.simplify.axes import along
 from requant.simplify.chains.linear import applied, carried, summed_axes
 
-_LONG_ROW = 1024
+LONG_ROW = 1024
 _SHORT_ROW = 256  # Once so few partial sums are left, head and tail are added.
 _MOST_QUERIES = 32  # With more it is attention, whose products are too dear to do twice.
 _NEGLIGIBLE = 2.0**-16  # The mass that a floor under the probabilities may add.
@@ -63,7 +63,7 @@ def split_long_softmax(graph: Graph) -> Graph:
 
 
 def _is_long(node: Node) -> bool:
-    return isinstance(node.op, ops.Softmax) and len(node.inputs) == 1 and node.shape[node.op.axis] >= _LONG_ROW
+    return isinstance(node.op, ops.Softmax) and len(node.inputs) == 1 and node.shape[node.op.axis] >= LONG_ROW
 
 
 def _is_attention(node: Node, index: int) -> bool:

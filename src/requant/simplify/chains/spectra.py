@@ -12,7 +12,7 @@ from requant import ops
 from requant.ir import Graph, Node, Role
 from requant.ops.signs import is_nonnegative
 from requant.simplify.chains.linear import summed_axes
-from requant.simplify.chains.roots import LOGARITHMS
+from requant.simplify.chains.roots import compresses
 from requant.simplify.chains.widths import split_weights, widen
 
 _SQUARE = ops.Pointwise("pow", (2.0,))
@@ -30,10 +30,10 @@ def _spectra(graph: Graph) -> set[Node]:
     """Each logarithm of a magnitude, the steps between them, and the transform with its window."""
     after: set[Node] = set()  # Magnitudes, and what keeps their range.
     for node in graph.operations:
-        if _is_magnitude(node) or (_keeps_range(node) and not after.isdisjoint(node.inputs)):
+        if _is_magnitude(node) or (not after.isdisjoint(node.inputs) and _keeps_range(node)):
             after.add(node)
     chains: set[Node] = set()
-    pending = [node for node in graph.operations if node.op in LOGARITHMS and node.inputs[0] in after]
+    pending = [node for node in graph.operations if compresses(node.op) and node.inputs[0] in after]
     while pending:
         node = pending.pop()
         if node not in chains:
@@ -58,11 +58,10 @@ def _is_transform(node: Node) -> bool:
 
 def _is_magnitude(node: Node) -> bool:
     """Of a complex number, or its square."""
-    x = node.inputs[0]
     if isinstance(node.op, ops.Add):
         return all(_is_square(operand) for operand in node.inputs)
-    if isinstance(node.op, ops.L2Norm) or (isinstance(node.op, ops.Sum | ops.Mean) and _is_square(x)):
-        return bool(math.prod(x.shape[axis] for axis in node.op.axes) == 2)
+    if isinstance(node.op, ops.L2Norm) or (isinstance(node.op, ops.Sum | ops.Mean) and _is_square(node.inputs[0])):
+        return bool(math.prod(node.inputs[0].shape[axis] for axis in node.op.axes) == 2)
     return False
 
 

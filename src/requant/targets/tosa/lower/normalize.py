@@ -14,6 +14,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Input, Node
 from requant.numerics.tables import CELL, HIGHEST, KNOTS
+from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.dialect import I8, I16, I32
 from requant.targets.tosa.lower import floating
 from requant.targets.tosa.lower.emitter import Emitter, lowers
@@ -62,6 +63,7 @@ def normalize(emit: Emitter, node: Node, op: ops.Normalize, x: Node) -> Node:
 @lowers(ops.L2Norm)
 def l2_norm(emit: Emitter, node: Node, op: ops.L2Norm, x: Node) -> Node:
     given, axes = node.inputs[0].encoding, op.axes
+    x = _without_zeros(x, axes, given.zero_point)
     count, shortfall = math.prod(x.shape[axis] for axis in axes), None
 
     def squares(codes: Node) -> Node:
@@ -88,6 +90,16 @@ def l2_norm(emit: Emitter, node: Node, op: ops.L2Norm, x: Node) -> Node:
         norm = replace(norm, shift=shift, most=norm.most + _LIFT)
     wide, unit = floating.fixed(emit, norm)
     return emit.reshape(emit.encode(wide, unit * math.sqrt(step) * given.scale, node.encoding, bound=2**29), node.shape)
+
+
+def _without_zeros(x: Node, axes: tuple[int, ...], zero: int) -> Node:
+    """An epsilon under a root arrives as padding. It usually rounds to 0, and a pair is far cheaper than three."""
+    match x.op:
+        case tosa.Pad(amounts, fill) if fill == zero and all(i in axes or not any(n) for i, n in enumerate(amounts)):
+            return x.inputs[0]
+        case tosa.Concat(axis) if axis in axes and all(y.is_constant and (y.data == zero).all() for y in x.inputs[1:]):
+            return x.inputs[0]
+    return x
 
 
 def _sum_of_squares(emit: Emitter, x: Node) -> tuple[Node, int]:
