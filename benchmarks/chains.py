@@ -61,7 +61,7 @@ def softmaxes(rows):
         u85, u55 = (subject.compile(target=target, precision="a8w8").report.cycles for target in (U85, U55))
         each.append(u85 / rows / length)
         yield Figure.against(f"cycles of {rows} rows of {length:,}, {U85}", u85, u55, U55, 2)
-    # The first two lengths still fit the SRAM's cache. Quadratic cycles would give 4.
+    # Shorter rows take one table less. Quadratic cycles would give 4.
     yield Figure(f"cycles for each element in {rows} rows, 65,536 over 16,384", each[-1] / each[-2], at_most=1.5)
 
 
