@@ -25,7 +25,16 @@ from requant.ir.limits import check_steps, check_tensors
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 # What a converter raises for operands or attributes that the standard does not allow.
-_MISFITS = ArithmeticError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError
+_MISFITS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
 
 
 @dataclass(frozen=True)
