@@ -11,8 +11,10 @@ Every table is checked at every code, in the integer arithmetic that will run it
 
 from __future__ import annotations
 
+import hashlib
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -32,27 +34,29 @@ _SHORTEST = 254  # This many codes fall on every other knot, so even a jump over
 Span = tuple[int, int]  # A first and a last code.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Staircase:
     """A hint: the function may depend only on `steps`, which rises by `slope` a code, or only on the way up a step."""
 
     slope: float
-    steps: Array = field(compare=False)
+    steps: Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Problem:
     """`wanted` is the result at each code, saturated to `bounds` and not rounded. `slack` widens each tolerance."""
 
-    wanted: Array = field(compare=False)
+    wanted: Array
     domain: Span
     bounds: tuple[int, int] = LOWEST, HIGHEST
     slack: float = 1.0
     staircases: tuple[Staircase, ...] = ()
-    _contents: bytes = field(init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_contents", self.wanted.tobytes())
+    @property
+    def key(self) -> Hashable:
+        """Equal for equal problems, and without their large arrays."""
+        slopes = tuple(staircase.slope for staircase in self.staircases)
+        return hashlib.sha256(self.wanted.tobytes()).digest(), self.domain, self.bounds, self.slack, slopes
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,19 @@ class Approximation:
     error: float
 
 
-@lru_cache(maxsize=32)
 def approximate(problem: Problem) -> Approximation:
+    """A graph is lowered several times, and an unrolled layer has hundreds of tables, so the results are kept."""
+    if not (kept := _kept(problem.key)):
+        kept.append(_approximated(problem))
+    return kept[0]
+
+
+@lru_cache(maxsize=2048)
+def _kept(key: Hashable) -> list[Approximation]:
+    return []
+
+
+def _approximated(problem: Problem) -> Approximation:
     jumps = _jumps(problem)
     span = (LOWEST, HIGHEST) if jumps else _reach(problem)
     if not jumps:

@@ -65,6 +65,7 @@ def fit(
     `quick` makes the first move alone.
     """
     cells, starts = np.unique((index - LOWEST) >> 7, return_index=True)
+    lengths, parts = np.diff(starts, append=len(index)), (index & (CELL - 1)).astype(np.int32)
 
     def beside(per_point: Array, join: np.ufunc) -> Array:
         """Joined over the cell before each knot, and over the cell after it."""
@@ -73,7 +74,11 @@ def fit(
         return np.stack([per_cell[:-1], per_cell[1:]])
 
     def error(candidate: Array) -> Array:
-        worst: Array = beside(np.abs(wanted - interpolate(candidate, index)), np.maximum).max(0)
+        # As `interpolate`, but faster where the points are in order. A slope of 17 bits times 7 bits fits int32.
+        lines = np.array([candidate[cells] * CELL + CELL // 2, np.diff(candidate)[cells]], np.int32)
+        firsts, slopes = np.repeat(lines, lengths, axis=1)
+        missed = wanted - ((firsts + slopes * parts) >> 7)
+        worst: Array = beside(np.abs(missed, out=missed), np.maximum).max(0)
         return worst
 
     # Centre the error of each cell. Where a knot's two cells disagree, the smaller correction is the safe one.
