@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -33,6 +33,7 @@ from requant.search.layers import Choice, Layers, widenable
 from requant.search.sensitivity import RETURNED, Sensitivity
 
 _MOST_RECOSTED = 16  # Beyond this many readers, a tensor's steps are costed again only when their turn comes.
+_MOST_APART = 8  # More layers than this with one weight are taken for the steps of one layer.
 
 State = dict[Node, Precision]
 Change = Callable[[State], State]  # Gives the precisions that it would change.
@@ -108,6 +109,7 @@ class GreedyOrder:
 
         queue = [(appraise(index)[0], index) for index in range(len(options))]
         heapq.heapify(queue)
+        unseen = [0] * len(options)
         while queue:
             queued, index = heapq.heappop(queue)
             rank, changes, costlier, larger = appraise(index)
@@ -122,7 +124,11 @@ class GreedyOrder:
             steps.append(Step({node.name: precision for node, precision in changes.items()}, total))
             quiet = (node for node in self._touched(changes) if len(self._reads[node]) <= _MOST_RECOSTED)
             for other in {index, *(other for node in quiet for other in near[node])}:
-                heapq.heappush(queue, (appraise(other)[0], other))
+                # A step of many layers is costed again once its neighbours have changed in proportion.
+                unseen[other] += len(changes)
+                if other == index or unseen[other] * _MOST_APART >= len(options[other][0]):
+                    unseen[other] = 0
+                    heapq.heappush(queue, (appraise(other)[0], other))
         return steps
 
     def cost(self, choice: Choice) -> float:
@@ -147,9 +153,15 @@ class GreedyOrder:
         families = defaultdict(list)
         for node in self._open:
             families[_weight(node)].append(node)
+        # One step of an unrolled layer gains little beside all the others, so like groups of its steps are one.
+        joined: dict[Hashable, list[Node]] = defaultdict(list)
+        for index, group in enumerate(groups):
+            kinds = tuple(_weight(x) if len(families.get(_weight(x), ())) > _MOST_APART else x.op.kind for x in group)
+            joined[kinds if any(isinstance(kind, Node) for kind in kinds) else index] += group
+        groups = list(joined.values())
         allowed = {node for node in self._wide if footprint(node) <= limits.elements}
         for group in groups:
-            group[:] = dict.fromkeys(x for node in group for x in families.get(_weight(node), ()) if x in allowed)
+            group[:] = dict.fromkeys(x for key in map(_weight, group) for x in families.get(key, ()) if x in allowed)
         for members in dict.fromkeys(map(tuple, groups)):
             yield members, partial(self._widen, members)
         for family in families.values():
