@@ -220,6 +220,9 @@ class Calibrated:
     device: torch.device = torch.device("cpu")  # noqa: RUF009  # Where it is calibrated again, and rounded.
     policy: RangePolicy = RangePolicy()  # noqa: RUF009
     applied: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # Of what those did that the user must know.
 
     def plan(self, precisions: Precisions, scheme: Scheme) -> Plan:
-        return make_plan(self.graph, precisions.of(self.graph), self.statistics, scheme, self.policy)
+        plan = make_plan(self.graph, precisions.of(self.graph), self.statistics, scheme, self.policy)
+        plan.notes += self.notes
+        return plan

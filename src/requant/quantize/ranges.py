@@ -36,7 +36,7 @@ class RangePolicy:
         `stream`: a running sum, which is rounded again at every layer. If steady outliers leave the rest of it few
         steps, it gets only the headroom that their spread calls for.
         """
-        if bits > 8 and stream and statistics.is_well_sampled and _has_outliers(statistics):
+        if bits > 8 and stream and statistics.is_well_sampled and has_outliers(statistics):
             low, high = widened(statistics, 6.0, self.headroom)
             return min(low, statistics.low * _LEAST_HEADROOM), max(high, statistics.high * _LEAST_HEADROOM)
         if bits > 8:
@@ -58,7 +58,7 @@ class RangePolicy:
         return on_grid(statistics, chosen, steps) or chosen
 
 
-def _has_outliers(statistics: Statistics) -> bool:
+def has_outliers(statistics: Statistics) -> bool:
     """Whether most elements lie within 8 of 16 bits."""
     values, counts = statistics.histogram
     small = (np.abs(values) < max(-statistics.low, statistics.high) / 256) & (values != 0)

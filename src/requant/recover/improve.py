@@ -28,6 +28,7 @@ from requant.recover.evaluator import Evaluator
 from requant.recover.quiet import quiet_samples
 from requant.recover.rounding import fit, with_rounded
 from requant.recover.smooth import smooth
+from requant.recover.state import clamp_state
 from requant.recover.tokens import scale_tokens
 from requant.recover.work import passes
 
@@ -37,7 +38,7 @@ RESCALINGS = {
     for name, rewrite in (("equalize", equalize), ("smooth", smooth))
     for strength in (None, 0.25, 0.5, 0.75)
 }
-TOKENS = "tokens"
+TOKENS, STATE = "tokens", "state:clamp"
 RANGE_METHODS: dict[str, Literal["minmax", "percentile"]] = {
     "ranges:minmax": "minmax",
     "ranges:percentile": "percentile",
@@ -48,13 +49,14 @@ _SMALL_GAIN, _CLEAR_GAIN = 0.5, 6.0
 _FITTING_GAIN = 3.0  # Fitted weights err as if they had this many times the steps.
 
 # The names that `Calibrated.applied` can hold. "gptq" includes what "bias" does.
-_OF_RANGES = (*RESCALINGS, TOKENS, *RANGE_METHODS)
+_OF_RANGES = (*RESCALINGS, TOKENS, STATE, *RANGE_METHODS)
 _ROUNDINGS = ("gptq", "gptq:quiet", "bias")
 TECHNIQUES = (*_OF_RANGES, *_ROUNDINGS)
 
 # Candidates are compared before their weights are fitted, which leaves about this much of the weights' error.
 _ERROR_AFTER_FITTING = 1 / 3
 _LEAST_GAIN, _LEAST_PAID_GAIN = 0.1, 1.5  # dB. The second is for a technique that costs time.
+_UNCLAMPED_DB, _LEAST_CLAMPED_GAIN = 30.0, 4.0  # State is left as it is above the first.
 _QUIET_ENOUGH_DB, _LEAST_QUIET_GAIN = 25.0, 1.0
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, {"normal": 256, "thorough": 2048}
 
@@ -82,16 +84,18 @@ def equalize_ranges(
             # The evaluator's samples made the ranges, so on them a range with no headroom would always look best.
             policy = replace(start.policy, method=RANGE_METHODS[name], cautious=True)
             return replace(start, policy=policy, applied=(*start.applied, name))
-        if name == TOKENS:
-            graph = scale_tokens(start.plan(precisions, scheme))
+        if name == STATE:
+            made = clamp_state(start)
+        elif name == TOKENS:
+            made = replace(start, graph=scale_tokens(start.plan(precisions, scheme)))
         else:
-            graph = _rescaled(start, name, precisions, scheme, eager=roomy or only is not None)
-        if graph is start.graph:
+            made = replace(start, graph=_rescaled(start, name, precisions, scheme, eager=roomy or only is not None))
+        if (graph := made.graph) is start.graph:
             return start
         statistics = calibrate(
             BySample(graph, calibration, start.device), channel_axes(graph), description="Equalizing"
         )
-        return replace(start, graph=graph, statistics=statistics, applied=(*start.applied, name))
+        return replace(made, statistics=statistics, applied=(*start.applied, name))
 
     if only is not None or evaluator is None:
         for name in known_techniques(only or ()):
@@ -119,6 +123,14 @@ def equalize_ranges(
                 doubt = 0 if best is start and name not in RANGE_METHODS else error
                 if gain > (_LEAST_PAID_GAIN if name == TOKENS else _LEAST_GAIN) + doubt:
                     best, score = tried, new
+
+    # State grows with time, so only the whole of the sequences can show what its clamp costs.
+    affordable = len(calibration) <= 4 * passes(candidate.graph, effort)
+    if affordable and not thrifty and (clamped := apply(best, STATE)) is not best:
+        whole = Evaluator(candidate.graph, calibration, scheme, most=len(calibration))
+        before, after = (whole.score(x, precisions, _ERROR_AFTER_FITTING) for x in (best, clamped))
+        if before.sqnr < _UNCLAMPED_DB and after.sqnr > before.sqnr + _LEAST_CLAMPED_GAIN:
+            return clamped
     return best
 
 

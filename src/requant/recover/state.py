@@ -1,0 +1,36 @@
+"""Clamp state whose range a few elements set.
+
+An LSTM cell that never forgets counts up for as long as the sequence lasts, although its tanh saturates early. The rest
+of the state is then rounded coarsely at every call, and those errors add up.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from requant.ir import Builder
+from requant.ops import Clamp
+from requant.quantize.plan import Calibrated
+from requant.quantize.ranges import has_outliers
+from requant.simplify.edit import remake
+
+_KEPT = 1 / 16  # Of the peak.
+
+
+def clamp_state(start: Calibrated) -> Calibrated:
+    """This changes the graph's meaning, so only a measurement can justify it. The statistics are left as they were."""
+    graph = start.graph
+    seen = {state.output: start.statistics.get(graph.outputs[state.output].name) for state in graph.state}
+    limits = {name: _KEPT * max(-x.low, x.high) for name, x in seen.items() if x and not x.whole and has_outliers(x)}
+    if not limits:
+        return start
+    builder = Builder(graph.stage)
+    outputs = dict((replayed := builder.transform(graph, builder.copy)).outputs)
+    for name, limit in limits.items():
+        outputs[name] = remake(builder, outputs[name], outputs[name], op=Clamp(-limit, limit))
+    notes = (
+        f"The state {name} is clamped to +/-{limit:.3g}, where a few of the model's values reach {limit / _KEPT:.3g}. "
+        'That makes the other outputs more exact. To keep those values, delete "state:clamp" from the recipe.'
+        for name, limit in limits.items()
+    )
+    return replace(start, graph=builder.finish(outputs, replayed.state), notes=(*start.notes, *notes))
