@@ -58,7 +58,8 @@ def distances_as_products(graph: Graph, samples: Dataset, arithmetic: Arithmetic
             centres[pairs.result] = pairs, centre
     if not centres:
         return graph
-    builder, made, wide = Builder(graph.stage), {}, _until_nearest(graph, centres.keys())
+    builder, wide = Builder(graph.stage), _until_nearest(graph, centres.keys())
+    made: dict[Node, Node] = {}
 
     def centred(points: Points, centre: Array) -> Node:
         if not isinstance(points.source, Node):
@@ -74,6 +75,7 @@ def distances_as_products(graph: Graph, samples: Dataset, arithmetic: Arithmetic
             return builder.copy(node, inputs)
         pairs, centre = centres[node]
         left, right = centred(pairs.left, centre), centred(pairs.right, centre)
+        squares: Node | None
         if right.is_constant and right.shape[0] == 1 and not floats:
             squares = _by_layer(builder, left, right.data[0].astype(np.float64), pairs.gain, arithmetic)
         elif (squares := _by_product(builder, left, right, pairs.gain, arithmetic)) is None:
@@ -171,7 +173,8 @@ def _by_product(builder: Builder, a: Node, b: Node, gain: float, arithmetic: Ari
 
 def root_after_extreme(builder: Builder, node: Node) -> Node | None:
     """Only the distance that is kept needs its root, and the squares are then encoded for that one's range."""
-    views, x = [], node.inputs[0]
+    x = node.inputs[0]
+    views: list[Node] = []
     while is_view(x):
         views.insert(0, x)
         x = x.inputs[0]

@@ -238,9 +238,8 @@ def length_of_kernel(builder: Builder, node: Node) -> Node | None:
     rows, columns, squares = np.broadcast_arrays(
         Factor.whole(node).indices, indices, np.broadcast_to(constant**2, x.shape)
     )
-    weight = np.bincount((rows * inputs + columns).ravel(), squares.ravel(), outputs * inputs).reshape(outputs, inputs)
-    if isinstance(node.op, ops.Mean):
-        weight *= outputs / x.type.size
+    sums = np.bincount((rows * inputs + columns).ravel(), squares.ravel(), outputs * inputs)
+    weight = sums.reshape(outputs, inputs) * (outputs / x.type.size if isinstance(node.op, ops.Mean) else 1.0)
     row = builder.add(ops.Reshape((1, inputs)), builder.add(_SQUARE, vector))
     y = builder.add(ops.Linear(), row, builder.constant(weight), builder.constant(np.zeros(outputs)))
     y = builder.add(ops.Reshape(node.shape), y)

@@ -179,7 +179,8 @@ def _shares(builder: Builder, powers: Node, total: Node) -> Node | None:
         guard, total = total.op.low, total.inputs[0]
     if not isinstance(total.op, ops.Sum | ops.Mean) or total.inputs[0] is not powers:
         return None
-    axes, keep = total.op.axes, None
+    axes = total.op.axes
+    keep: Node | None = None
     if gain != (math.prod(powers.shape[axis] for axis in axes) if isinstance(total.op, ops.Mean) else 1):
         return None
     match powers:

@@ -151,7 +151,8 @@ def _chosen_branch(node: Node, selection: Selection) -> Node | None:
 
 def _before_reshape(node: Node, selection: Selection) -> Selection | None:
     """The selection of the operand that holds the same elements in the same order, if there is one."""
-    old, new, before = node.inputs[0].shape, node.shape, {}
+    old, new = node.inputs[0].shape, node.shape
+    before: dict[int, Array] = {}
     for old_axes, new_axes in groups(old, new):
         axes = range(len(new))[new_axes]
         if selection.keys().isdisjoint(axes):

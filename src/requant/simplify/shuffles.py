@@ -98,7 +98,9 @@ def _picked(node: Node, axis: int) -> list[Channel]:
     # Number the elements, and see where the numbers go.
     shape = with_size(node.shape, axis, len(channels))
     numbers = torch.arange(math.prod(shape), dtype=torch.int32).reshape(shape)
-    found = _moved(node, dict(zip(sources, numbers.split([x.shape[axis] for x in sources], axis), strict=True)))
+    found = _moved(
+        node, dict(zip(sources, numbers.split_with_sizes([x.shape[axis] for x in sources], axis), strict=True))
+    )
     indices = found.movedim(axis, 0).flatten(1)[:, 0] // math.prod(shape[axis + 1 :]) % len(channels)
     return [channels[index] for index in indices.tolist()] if found.equal(numbers.index_select(axis, indices)) else []
 
@@ -148,7 +150,8 @@ def _order_operands(graph: Graph) -> Graph:
                 plans[layer] = steps, order
     if not plans:
         return graph
-    builder, made = Builder(graph.stage), {}
+    builder = Builder(graph.stage)
+    made: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         made.update(zip(node.inputs, inputs, strict=True))
@@ -188,7 +191,8 @@ def _as_gathers(graph: Graph) -> Graph:
     }
     if not shuffles:
         return graph
-    builder, made = Builder(graph.stage), {}
+    builder = Builder(graph.stage)
+    made: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         made.update(zip(node.inputs, inputs, strict=True))
@@ -210,7 +214,7 @@ def _as_gathers(graph: Graph) -> Graph:
 
 def _order_results(graph: Graph) -> Graph:
     """Where separate picks are all that read a layer, each becomes a run of its channels."""
-    plans = {}
+    plans: dict[Node, tuple[ops.Slice, Array, list[Node]]] = {}
     for node in graph.operations:
         reads = {x: moved for x in graph.readers[node] if (moved := moved_indices(x)) and x.type.static}
         if len(reads) != graph.uses(node) or len(axes := {axis for axis, _ in reads.values()}) != 1:
@@ -218,16 +222,19 @@ def _order_results(graph: Graph) -> Graph:
         order = np.concatenate([indices for _, indices in reads.values()])
         if all((np.diff(indices) == 1).all() for _, indices in reads.values()) or len(set(order)) < len(order):
             continue
-        steps, layer, axis = _chain(graph, node, *axes)
+        (picked,) = axes
+        steps, layer, axis = _chain(graph, node, picked)
         alone = not steps or graph.uses(layer) == 1
         if alone and _is_layer(layer) and axis == channel_axis(layer) and getattr(layer.op, "groups", 1) == 1:
             spans = pairwise(np.cumsum([0, *(len(indices) for _, indices in reads.values())]).tolist())
             plans |= {
-                x: (ops.Slice(*axes, *span), order, [*steps, layer]) for x, span in zip(reads, spans, strict=True)
+                x: (ops.Slice(picked, *span), order, [*steps, layer]) for x, span in zip(reads, spans, strict=True)
             }
     if not plans:
         return graph
-    builder, made, ordered = Builder(graph.stage), {}, {}
+    builder = Builder(graph.stage)
+    made: dict[Node, Node] = {}
+    ordered: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         made.update(zip(node.inputs, inputs, strict=True))
@@ -252,5 +259,5 @@ def _read_in_place(builder: Builder, layer: Node) -> Node | None:
     if (channels - len(indices)) * weight[:, 0].size > channels * len(indices):
         return None
     spread = np.zeros(with_size(weight.shape, 1, channels), np.float32)
-    np.add.at(spread, (slice(None), indices), weight)
+    np.add.at(spread.swapaxes(0, 1), indices, weight.swapaxes(0, 1))
     return builder.add(layer.op, x.inputs[0], builder.constant(spread), layer.inputs[2])
