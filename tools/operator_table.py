@@ -87,6 +87,7 @@ OPERATORS = {
     "inv, solve, det": lambda x, y, i: (x.inverse(), y.det()),
 }
 ARGUMENTS = {"pow": (1.5,), "remainder": (0.7,), "fmod": (0.7,), "polygamma": (1,)}
+ARGUMENTS |= {name: (3,) for name in FUNCTIONS if "_polynomial_" in name}
 FUNCTION_ROWS = {
     name: lambda x, y, i, name=name: Pointwise(name, ARGUMENTS.get(name, ())).evaluate(x)
     for name in sorted(FUNCTIONS)

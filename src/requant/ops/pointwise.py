@@ -25,6 +25,11 @@ _SPECIAL = (
     "modified_bessel_k0 modified_bessel_k1 ndtri scaled_modified_bessel_k0 scaled_modified_bessel_k1 "
     "spherical_bessel_j0"
 )
+# These take their degree.
+_POLYNOMIALS = (
+    "chebyshev_polynomial_t chebyshev_polynomial_u chebyshev_polynomial_v chebyshev_polynomial_w hermite_polynomial_h "
+    "hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p"
+)
 
 # Named as in ATen, with ATen's scalar arguments in ATen's order.
 FUNCTIONS: dict[str, Function] = {
@@ -80,7 +85,7 @@ FUNCTIONS: dict[str, Function] = {
     "tanh": Function(torch.tanh),
     "trunc": Function(torch.trunc, jumps=True),
     "polygamma": Function(lambda x, order: torch.polygamma(order, x)),
-    **{name: Function(getattr(torch.special, name)) for name in _SPECIAL.split()},
+    **{name: Function(getattr(torch.special, name)) for name in f"{_SPECIAL} {_POLYNOMIALS}".split()},
 }
 
 

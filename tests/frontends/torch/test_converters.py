@@ -127,6 +127,9 @@ GROUPS = {
         m.histc(4, -1, 1), j.mode(1)[0], F.pdist(m), torch.addbmm(m[:4, :4], s, s.mT, alpha=2), m.angle()
         u.polygamma(1), torch.special.ndtri(u), torch.special.bessel_j0(m), torch.special.erfcx(u)
         F.conv_transpose2d(x, y[..., :3, :2].transpose(0, 1), stride=2, padding=1, groups=2)
+        b.nonzero_static(size=20), p.nonzero_static(size=3, fill_value=7), torch.special.legendre_polynomial_p(u, 3)
+        [torch.segment_reduce(m, how, lengths=p, initial=0.5, unsafe=True) for how in "sum mean prod max min".split()]
+        torch.segment_reduce(m, "max", offsets=j[:, :2].cumsum(1) // 2, axis=1, initial=-9, unsafe=True)
         u // (m / 3), u.fmod(m), m.remainder(-u), i // u, i.float() % j.float(), i.float().fmod(-j.float())
     """,
     "in place": """

@@ -1,7 +1,8 @@
-"""Lookups in a table of vectors."""
+"""Lookups in a table of vectors, and reductions over runs of rows."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -10,12 +11,21 @@ from requant import ops
 from requant.frontends.arithmetic import clamp
 from requant.frontends.movement import take
 from requant.frontends.reductions import length
-from requant.frontends.scatter import AnyReduction, scatter_slices
+from requant.frontends.scatter import AnyReduction, scatter, scatter_slices
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import NoCounterpartError, Value, arange
 from requant.ir import DType
+from requant.ir.types import with_size
 
 _MODES: tuple[AnyReduction, ...] = "sum", "mean", "amax"
+# For each reduction of segments, the scatter's, and what an empty segment gives.
+_SEGMENTS: dict[str, tuple[AnyReduction, float]] = {
+    "sum": ("sum", 0),
+    "mean": ("sum", 0),
+    "prod": ("prod", 1),
+    "max": ("amax", -math.inf),
+    "min": ("amin", math.inf),
+}
 
 converts("embedding")(lambda call, table, ids: take(table, 0, ids.reshape(-1)))
 
@@ -58,3 +68,20 @@ def embedding_bag(call: Call, table: Value, ids: Value, starts: Value, _: bool, 
         raise NoCounterpartError("the statistics that it saves for training are read")
 
     return [pooled, for_training, for_training, for_training]
+
+
+@converts("segment_reduce")
+def segment_reduce(call: Call, x: Value, kind: str) -> Value:
+    """One more segment takes the rows that belong to none."""
+    lengths, offsets, initial = (call.arguments[name] for name in ("lengths", "offsets", "initial"))
+    axis, (reduction, empty) = x.axis(call.arguments["axis"]), _SEGMENTS[kind]
+    bounds = lengths.apply(ops.CumSum(axis)).pad({axis: (1, 0)}) if offsets is None else offsets
+    count, rows = call.shape[axis], arange(call.builder, x.shape[axis])
+    passed = (bounds.unsqueeze(-1) <= rows).cast(DType.INT64).reduce(ops.Sum, [axis])
+    owners = passed.equals(0).where(count, passed - 1).reshape(*x.shape[: axis + 1], *(1,) * (x.rank - axis - 1))
+    start = call.lift(float(empty if initial is None else initial)).expand(*with_size(x.shape, axis, count + 1))
+    result = scatter(start, axis, owners.expand(*x.shape), x, reduction).slice(axis, 0, count)
+    if kind != "mean":
+        return result
+    sizes = bounds.slice(axis, 1, count + 1) - bounds.slice(axis, 0, count)
+    return result / clamp(sizes, 1, None).reshape(*sizes.shape, *(1,) * (x.rank - axis - 1))

@@ -9,7 +9,7 @@ import torch
 from requant import ops
 from requant.frontends.movement import triangle
 from requant.frontends.products import matmul
-from requant.frontends.torch.call import Call, converts
+from requant.frontends.torch.call import COMPLEX_CONVERTERS, Call, converts
 from requant.frontends.value import NoCounterpartError, Value
 
 
@@ -28,9 +28,9 @@ def _factors() -> Value:
 converts(
     "cholesky linalg_cholesky_ex geqrf qr linalg_qr linalg_householder_product ormqr linalg_lstsq linalg_pinv "
     "linalg_lu linalg_lu_factor_ex _lu_with_info lu_unpack lu_solve linalg_lu_solve linalg_ldl_factor_ex "
-    "linalg_ldl_solve svd _linalg_svd linalg_svdvals linalg_eig linalg_eigvals _linalg_eigvals _linalg_eigh "
-    "linalg_eigvalsh"
+    "linalg_ldl_solve svd _linalg_svd linalg_svdvals _linalg_eigh linalg_eigvalsh"
 )(lambda call: _factors())
+converts("linalg_eig linalg_eigvals _linalg_eigvals", COMPLEX_CONVERTERS)(lambda call: _factors())
 
 
 def _with_status(call: Call, result: Value) -> Any:

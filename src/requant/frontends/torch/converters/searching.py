@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from requant import ops
+from requant.frontends.arithmetic import floor_divide
 from requant.frontends.torch.call import Call, converts
-from requant.frontends.value import NoCounterpartError, Operand, Value, arange
+from requant.frontends.value import NoCounterpartError, Operand, Value, arange, concat
 from requant.ir import DType
 
 
@@ -28,6 +29,19 @@ def search_sorted(call: Call, bounds: Value, x: Operand) -> Value:
     values, bounds = call.lift(x).reshape(*bounds.shape[:-1], 1, -1), bounds.unsqueeze(-1)
     right = call.arguments["right"] or call.arguments["side"] == "right"
     return _count(bounds <= values if right else bounds < values, -2)
+
+
+@converts("nonzero_static")
+def first_nonzeros(call: Call, x: Value) -> Value:
+    """As many places come before the k-th that is set as have k or fewer set up to them."""
+    so_far = x.cast(DType.BOOL).reshape(-1).cast(DType.INT64).apply(ops.CumSum(0))
+    places = _count(so_far <= arange(call.builder, call.shape[0]).unsqueeze(1), 1)
+    found, coordinates = places < x.node.type.size, []
+    for axis in reversed(range(1, x.rank)):
+        above = floor_divide(places, x.fixed(axis))
+        coordinates.insert(0, places - above * x.fixed(axis))
+        places = above
+    return found.where(concat([places, *coordinates], 1), call.arguments["fill_value"])
 
 
 @converts("histc")
