@@ -23,6 +23,7 @@ class Figures:
     sqnr: float | None = None
     drop: float | None = None
     cycles: int | None = None
+    milliseconds: float | None = None
     flash: int | None = None
     basis: str | None = None  # Where `sqnr` was measured, if not as the report's is.
     weakest: float = math.inf  # The lowest of the SQNRs that the pooled one hides.
@@ -38,14 +39,21 @@ class Budget:
     min_sqnr: float | None = None
     max_drop: float | None = None
     max_flash: int | None = None
+    max_cycles: int | None = None
+    max_milliseconds: float | None = None
+    pruned: bool = False  # Then wider integers cannot win back what the model has lost.
 
     @classmethod
     def of(cls, options: Options) -> Budget:
-        return cls(options.min_sqnr, options.max_drop, options.max_flash)
+        return cls(options.min_sqnr, options.max_drop, options.max_flash, options.max_cycles, options.max_milliseconds)
 
     @property
     def binds_accuracy(self) -> bool:
         return self.min_sqnr is not None or self.max_drop is not None
+
+    @property
+    def binds_time(self) -> bool:
+        return self.max_cycles is not None or self.max_milliseconds is not None
 
     @property
     def aim(self) -> float | None:
@@ -58,6 +66,8 @@ class Budget:
         return -math.inf if self.aim is None else floor(self.aim) + _FLOOR_ROOM_DB
 
     def accurate(self, figures: Figures) -> bool:
+        if self.pruned and not self.binds_accuracy:
+            return True
         close = self.aim is None or figures.sqnr is None or figures.sqnr >= self.aim
         # A metric is often a share, whose last bits must not decide.
         return close and (self.max_drop is None or figures.drop is None or figures.drop <= self.max_drop + 1e-9)
@@ -68,7 +78,17 @@ class Budget:
 
     def met(self, figures: Figures) -> bool:
         """As far as the user gave one."""
-        return not self.excess_flash(figures) and (not self.binds_accuracy or self.accurate(figures))
+        return self.fits(figures) and (not self.binds_accuracy or self.accurate(figures))
+
+    def fits(self, figures: Figures) -> bool:
+        return not self.excess_flash(figures) and (figures.cycles or 0) <= self.cycle_limit(figures)
+
+    def cycle_limit(self, figures: Figures) -> float:
+        """The stricter of the two, at the clock that `figures` show."""
+        limit = self.max_cycles or math.inf
+        if self.max_milliseconds is None or not (figures.cycles and figures.milliseconds):
+            return limit
+        return min(limit, figures.cycles * (self.max_milliseconds / figures.milliseconds))
 
     def excess_flash(self, figures: Figures) -> int:
         return max((figures.flash or 0) - self.max_flash, 0) if self.max_flash else 0
@@ -78,4 +98,4 @@ def least_sqnr(options: Options) -> float | None:
     """Under this, a compile warns or is refused."""
     if Budget.of(options).binds_accuracy:  # The user has said what is good enough.
         return options.min_sqnr
-    return AUTO_DB if options.precision == "auto" else POOR_DB
+    return AUTO_DB if options.precision == "auto" and not Budget.of(options).binds_time else POOR_DB

@@ -39,6 +39,7 @@ from requant.runtime.validator import Validator
 from requant.search.decision import Decision, decide
 from requant.search.fine_tune import fine_tuned
 from requant.search.layers import WIDE, Layers
+from requant.search.pruning import Pruning
 from requant.search.result import Result, enforce_budget
 from requant.search.search import cheapest
 from requant.sensor import Input
@@ -57,10 +58,10 @@ def compile_model(request: Request) -> Compiled:
     model, splits = request.capture()
     target, options, trace = request.target, request.options_for(model), request.trace
     check_model(model.graph, options)
-    if request.recipe and request.recipe.trained and splits.training is None:
-        raise Error('The recipe was made with training samples. Pass them again, or delete its "trained" line.')
+    if request.recipe and (request.recipe.trained or request.recipe.cuts) and splits.training is None:
+        raise Error('The recipe was made with training samples. Pass them again, or delete its "trained" and "cuts".')
 
-    # Rewrite the float graph into one that the target takes, and calibrate it.
+    # Rewrite the float graph into one that the target takes.
     graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
     graph = tie_constants(trace.run(target.legalize, graph))
     if splits.calibration is None:
@@ -69,7 +70,6 @@ def compile_model(request: Request) -> Compiled:
     validator = Validator(model, splits, options, request.metric)
     samples = {entry: feeds[0] for entry, feeds in validator.calls.items()}
     interfaces = {entry: Interface.of(feeder) for entry, feeder in model.feeders.items()}
-    start = calibrated(graph, splits.calibration, masks, target, request.device, trace)
 
     def realize(decision: Decision, final: bool = True) -> Result:
         """The one way from a recipe to measured files: plan, build, describe, run."""
@@ -81,15 +81,24 @@ def compile_model(request: Request) -> Compiled:
         manifest = describe(artifact, interfaces, plan)
         return Result(decision, plan, artifact, validator.measure(manifest, artifact.files, exact))
 
-    # Choose precisions and techniques: by a search, or as the options or the recipe give them.
     layers = Layers(target, options)
     recipe = request.recipe if request.recipe and request.recipe.decides_for(options) else None
-    if searched := options.searches and recipe is None and splits.calibration is not None:
-        result = cheapest(start, layers, splits, realize)
+    searched = options.searches and recipe is None and splits.calibration is not None
+
+    def program(graph: Graph, pruned: bool = False) -> Result:
+        """Calibrate, and choose precisions and techniques: by a search, or as the options or the recipe give them."""
+        start = calibrated(graph, splits.calibration, masks, target, request.device, trace)
+        if searched:
+            return cheapest(start, layers, splits, realize, pruned=pruned)
+        return realize(decide(start, layers, splits, recipe))
+
+    # With training samples, the model may be cut first, and is then trained through the program's rounding.
+    if splits.training is None:
+        result = program(graph)
     else:
-        result = realize(decide(start, layers, splits, recipe))
-    if splits.training is not None:
         distiller = Distiller(graph, splits.training, model.feeders[MAIN].signature, options.effort, request.device)
+        pruning, given = Pruning(layers, splits, distiller, program), request.recipe
+        result = pruning.replay(given) if given and (recipe or given.cuts) else pruning.search()
         result = fine_tuned(result, distiller, Budget.of(options), realize)
     enforce_budget(result, splits, options, searched=searched)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from requant.budget import Figures
 from requant.codegen.boundary import Boundary, build_in_order, detach_boundary, refuse_lost_taps
 from requant.codegen.checks import asked_precisions, refuse_uncalibrated, unsupported
 from requant.codegen.host import build_on_host, falls_back, host_notes
@@ -53,6 +54,12 @@ class Artifact:
         """The costs of the entry that takes the most cycles."""
         calls = ([x.cost for part, x in self.parts_of(entry)] for entry in self.boundaries)
         return max(calls, key=lambda costs: sum(cost.cycles or 0 for cost in costs))
+
+    @property
+    def figures(self) -> Figures:
+        call, flash = self.slowest_call, sum(x.flash_bytes or 0 for x in self.costs)
+        cycles, milliseconds = sum(x.cycles or 0 for x in call), sum(x.milliseconds or 0 for x in call)
+        return Figures(cycles=cycles or None, milliseconds=milliseconds or None, flash=flash)
 
     def parts_of(self, entry: str) -> list[tuple[Part, Built]]:
         return [(part, built) for part, built in zip(self.parts, self.built, strict=True) if part.entry == entry]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, field
 
@@ -24,6 +25,7 @@ class OutputAccuracy(BaseModel, frozen=True):
     part: int | None = None
     sqnr: float | None = None  # Of real numbers.
     agreement: float | None = None  # The share of rows of scores whose largest is at the same index.
+    constant_agreement: float | None = None  # What always giving the float model's commonest answer gets.
     exact: float | None = None  # The share of integers or booleans that are equal.
 
     # What the pooled SQNR hides: see recover/breakdown.py.
@@ -62,6 +64,7 @@ class Tally:
     masked: int = 0
     rows: int = 0
     agreed: int = 0
+    answers: Counter[int] = field(default_factory=Counter)
     like_an_input: bool = False  # In its size, as a waveform or a reconstruction is.
     evidence: ScoreEvidence = field(default_factory=ScoreEvidence)
 
@@ -77,6 +80,7 @@ class Tally:
             if decides and (rows := self.evidence.add(expected)) is not None:
                 self.like_an_input |= any(x.size == expected.size for x in inputs)
                 same = rows.argmax(1) == actual.reshape(rows.shape).argmax(1)
+                self.answers.update(rows.argmax(1).tolist())
                 self.rows, self.agreed = self.rows + same.size, self.agreed + int(same.sum())
         self.signal, self.noise = self.signal + signal, self.noise + noise
         return signal, noise
@@ -90,6 +94,7 @@ class Tally:
             part=part,
             sqnr=decibels(self.signal, self.noise) if self.reals else None,
             agreement=self.agreed / self.rows if scores else None,
+            constant_agreement=max(self.answers.values()) / self.rows if scores else None,
             exact=(self.signal - self.noise) / self.signal if self.signal and not self.reals else None,
             **{key: bounded(value) if isinstance(value, float) else value for key, value in weakest.items()},  # type: ignore[arg-type]
         )

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from requant.ir.graph import MAIN
 from requant.ir.program import FLOAT_MODEL
+from requant.prune.cuts import LayerCut
 from requant.recover.tally import OutputAccuracy
 from requant.runtime.emulator import EmulatorResult
 from requant.runtime.tables import TablePlot
@@ -43,10 +44,10 @@ class Layer(BaseModel, frozen=True):
 
     @property
     def title(self) -> str:
-        return f"argument {self.node}" if self.kind == "Input" else _short(self.module) or f"{self.node} in forward"
+        return f"argument {self.node}" if self.kind == "Input" else short_name(self.module) or f"{self.node} in forward"
 
 
-def _short(module: str) -> str:
+def short_name(module: str) -> str:
     """TFLite's converter joins the names of all that it fuses. The first, as a glob, stands for them."""
     first, fused, _ = module.partition(";")
     return first + ";*" * bool(fused)
@@ -95,3 +96,4 @@ class Facts(BaseModel, frozen=True):
     layers: tuple[Layer, ...] = ()  # In the order in which they run.
     tables: tuple[TablePlot, ...] = ()
     search: tuple[SearchPoint, ...] = ()
+    cuts: tuple[LayerCut, ...] = ()

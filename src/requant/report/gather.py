@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from requant.budget import QUANTIZED_FILE_DB, floor, least_sqnr
+from requant.budget import POOR_DB, QUANTIZED_FILE_DB, Budget, floor, least_sqnr
 from requant.data.samples import Model
 from requant.ir import Convert, Graph, Node, Role
 from requant.ir.graph import tagged
@@ -17,16 +17,19 @@ from requant.manifest import Manifest
 from requant.options import Options
 from requant.quantize.sqnr import EXACT_DB
 from requant.recover.splits import Splits
+from requant.recover.tally import OutputAccuracy
 from requant.report.data import Facts, Layer
 from requant.report.layers import layers_of, outliers, worst_of
 from requant.report.report import Report
 from requant.report.text import basis
 from requant.runtime.emulator import EmulatorCheck
 from requant.runtime.tables import TablePlot
+from requant.search.pruning import point_of
 from requant.search.result import Result
 from requant.targets.base import Cost, StreamCheck, Target, peak_sram
 
 POOR_EXACT = 0.8
+POOR_AGREEMENT, _MOST_OF_CONSTANT = 0.85, 0.7  # For a cut model. The second is a share of a constant answer's errors.
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Diagnosis:
 def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, options: Options) -> Report:
     artifact, target, emulator = result.artifact, result.artifact.target, diagnosis.emulator
     manifest, accuracy = result.measurement.runner.manifest, result.measurement.accuracy
-    huge = outliers(model.graph)
+    huge, cuts = outliers(model.graph), result.decision.cuts
     layers = layers_of(result, diagnosis.noises, diagnosis.sqnrs_so_far, huge)
     as_given = splits.calibration is None and model.reference_name != FLOAT_MODEL  # Every rounding is the file's own.
     notes = (
@@ -77,7 +80,8 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "emulator": emulator.result,
             "stream_check": StreamCheck.of(artifact.built),
             "techniques": result.decision.recipe.techniques,
-            "search": result.curve,
+            "search": (*result.curve, *point_of("The program", result)) if cuts else result.curve,
+            "cuts": cuts,
             "notes": list(dict.fromkeys(notes)),
             "worst_layers": () if as_given else worst_of(layers),
             "layers": layers,
@@ -91,9 +95,10 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
     )
     shortfall = _shortfall(report, options, as_given)
     remedies = list(_remedies(report, artifact.quantized, target)) if shortfall and not as_given else []
-    worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in report.worst_layers[:3])
+    blamed = () if cuts else report.worst_layers[:3]  # Their rounding is not where a cut model's error lies.
+    worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in blamed)
     warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
-    advice = (*remedies, *_other_advice(report, manifest, model, target))
+    advice = (*remedies, *_other_advice(report, Budget.of(options), manifest, model, target))
     doubt = None
     if splits.validation is not None and splits.confidence == "little":
         doubt = f"Accuracy on {basis(report)} says little about other inputs. Give a few dozen samples."
@@ -118,28 +123,48 @@ def _cost(costs: Sequence[Cost], call: Sequence[Cost]) -> dict[str, Any]:
 def _shortfall(facts: Facts, options: Options, as_given: bool) -> str | None:
     asked = least_sqnr(options)
     least, weakest = (-EXACT_DB, -EXACT_DB) if asked is None else (asked, floor(options.min_sqnr))
+    if facts.cuts and not Budget.of(options).binds_accuracy:
+        least = POOR_DB
     if as_given and asked is not None and options.min_sqnr is None:
         least, weakest = QUANTIZED_FILE_DB, -EXACT_DB
+    judged = [x for x in facts.outputs if facts.cuts and not Budget.of(options).binds_accuracy and _decides(x)]
+    outputs = [output for output in facts.outputs if output not in judged]
     faults = [
+        *filter(None, map(_disagreement, judged)),
         *(
             f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {least:g}"
-            for output in facts.outputs
+            for output in outputs
             if output.sqnr is not None and output.sqnr < least
         ),
         *(
             f"{output.title} has {sqnr:.1f} dB on {words}, under {weakest:g}"
-            for output in facts.outputs
+            for output in outputs
             for words, sqnr in output.weakest.items()
             if sqnr < weakest and (output.sqnr or 0.0) >= least
         ),
         *(
             f"only {output.exact:.0%} of {output.title} is as in float"
-            for output in facts.outputs
+            for output in outputs
             if output.exact is not None and output.exact < POOR_EXACT
         ),
     ]
     more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
     return f"The program is far from {facts.reference}: {'; '.join(faults[:3])}{more}." if faults else None
+
+
+def _decides(output: OutputAccuracy) -> bool:
+    """Whether its agreement says anything: not if the float model always gives one answer."""
+    return output.constant_agreement is not None and output.constant_agreement < 1
+
+
+def _disagreement(output: OutputAccuracy) -> str | None:
+    """A useful pruned classifier has 13 to 21 dB, so its decisions judge it."""
+    ours, constant = output.agreement or 0.0, output.constant_agreement or 0.0
+    if ours >= POOR_AGREEMENT and 1 - ours <= _MOST_OF_CONSTANT * (1 - constant):
+        return None
+    return (
+        f"{output.title} decides as it does on {ours:.0%} of the samples, where a constant answer gets {constant:.0%}"
+    )
 
 
 def _remedies(facts: Facts, graph: Graph, target: Target) -> Iterator[str]:
@@ -149,6 +174,9 @@ def _remedies(facts: Facts, graph: Graph, target: Target) -> Iterator[str]:
             return f"a{layer.activation_bits or 8}w8"
         return "a16w8" if layer.activation_bits == 8 else "a16w16" if layer.weight_bits == 8 else None
 
+    if facts.cuts:
+        yield 'Loosen the budget so that less is cut, pass more training samples, or train longer: effort="thorough".'
+        return
     modules = [layer for layer in facts.worst_layers if layer.module]
     if modules and (wider := widened(modules[0])) in target.precisions:
         # A precision is the width at which a layer reads, so a wider result needs wider readers.
@@ -172,8 +200,8 @@ def _readers(graph: Graph, name: str) -> list[str]:
     return modules
 
 
-def _other_advice(facts: Facts, manifest: Manifest, model: Model, target: Target) -> Iterator[str]:
-    if facts.search and facts.cycles and facts.min_sqnr is None and facts.metric is None:
+def _other_advice(facts: Facts, budget: Budget, manifest: Manifest, model: Model, target: Target) -> Iterator[str]:
+    if facts.search and facts.cycles and not (budget.binds_accuracy or budget.binds_time or facts.cuts):
         yield "Give min_sqnr, or metric and max_drop, to trade accuracy for cycles and flash."
     if facts.measured_on == "held-out":
         yield "The search chose by these few samples. Pass evaluation= for a surer figure."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from requant.quantize.sqnr import EXACT_DB
 from requant.recover.tally import OutputAccuracy
-from requant.report.data import Facts, Layer
+from requant.report.data import Facts, Layer, short_name
 
 _EDGES = ("Convert", "Edge", "Pin", "Sensor")  # These only change how a tensor is encoded.
 _NOTABLE_DB = 6.0
@@ -49,7 +49,7 @@ def weakest(output: OutputAccuracy) -> list[str]:
 def basis(facts: Facts) -> str:
     if facts.measured_on == "example":
         return "the example"
-    kind = "held-out calibration" if facts.measured_on == "held-out" else facts.measured_on
+    kind = "held-out calibration" if facts.measured_on == "held-out" and not facts.cuts else facts.measured_on
     return f"{facts.samples:,} {kind} sample{'s' * (facts.samples != 1)}"
 
 
@@ -61,6 +61,9 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
         rows.append(("Accuracy", db(facts.sqnr), f"{which}SQNR against {facts.reference}, on {basis(facts)}"))
     elif shares := [output.exact for output in facts.outputs if output.exact is not None]:
         rows.append(("Accuracy", percent(min(shares)), f"equal to {facts.reference}, on {basis(facts)}"))
+    for output in (x for x in facts.outputs if facts.cuts and x.agreement is not None):
+        how = f"with float in {output.title}, where a constant answer gets {percent(output.constant_agreement)}"
+        rows.append(("Agreement", percent(output.agreement), how))
     figures = [(sqnr, f"{x.title}, on {words}") for x in facts.outputs for words, sqnr in x.weakest.items()]
     if figures and facts.sqnr is not None and min(figures)[0] < facts.sqnr - _NOTABLE_DB:
         rows.append(("Weakest", db(min(figures)[0]), min(figures)[1]))
@@ -106,6 +109,24 @@ def program(facts: Facts) -> list[tuple[str, str]]:
     return rows + [(name, f"{figure:,}") for name, figure in facts.figures.items()]
 
 
+def cuts(facts: Facts) -> list[tuple[str, str]]:
+    rows = []
+    for cut in facts.cuts:
+        pairs = {"inputs": cut.inputs, "outputs": cut.outputs, "heads": cut.heads, "stride": cut.stride}
+        changes = [f"{name} {pair[0]} to {pair[1]}" for name, pair in pairs.items() if pair]
+        changes += [f"{cut.zeros} zeros"] * bool(cut.zeros) + [f"rank {cut.rank}"] * bool(cut.rank)
+        rows.append((short_name(cut.module) or f"{cut.node} in forward", ", ".join(changes)))
+    return rows
+
+
+def curve(facts: Facts) -> list[tuple[str, str, str, str]]:
+    """A cut model's accuracy against its cost, the dearest first."""
+    points = sorted(facts.search if facts.cuts else (), key=lambda point: -point.cost)
+    return [
+        (f"{x.cost:,.0f}", db(x.sqnr), (x.agreement and f"{percent(x.agreement)} agree") or "", x.label) for x in points
+    ]
+
+
 def text(facts: Facts) -> str:
     worst = [(layer.title, layer.kind, bits(layer), db(layer.own_sqnr), layer.line) for layer in facts.worst_layers]
     sections = {
@@ -116,6 +137,8 @@ def text(facts: Facts) -> str:
             row for x in facts.outputs for row in [(x.title, score(x)), *(("", y) for y in weakest(x))]
         ),
         "Worst layers, by an estimate of their own error": _columns(worst),
+        "Cuts": _columns(cuts(facts)),
+        f"Accuracy against {'cycles' if facts.cycles else 'estimated cost'}": _columns(curve(facts)),
         "Program": _columns(program(facts)),
         "Notes": facts.notes,
     }

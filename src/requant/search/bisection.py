@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import ge
 
+import numpy as np
+
 from requant.budget import Budget
 from requant.data.dataset import Dataset
 from requant.precision import Precision
@@ -117,6 +119,11 @@ class Emulation:
             steps = self.order.steps_from(choice_at(steps, low), replace(limits, total=ceiling))
             if not passes(top_of(steps)):
                 return found
+
+    def sample(self, steps: Sequence[Step], count: int) -> None:
+        """Emulate choices at even costs from the first step to the last, for the curve."""
+        for total in np.linspace(steps[0].total, steps[-1].total, count):
+            self.score(choice_at(steps, int(np.argmin([abs(step.total - total) for step in steps]))))
 
     def curve(self) -> list[SearchPoint]:
         if "order" not in vars(self):

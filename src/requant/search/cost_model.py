@@ -8,9 +8,11 @@ twice, and floats four times.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from requant.budget import Figures
+from requant.codegen.build import Artifact
 from requant.ir import Graph, Node
 from requant.ops import MatMul
 from requant.precision import Precision
@@ -18,7 +20,6 @@ from requant.quantize.scheme import Scheme
 from requant.quantize.widths import FLOAT_BITS, follows
 from requant.recover.work import elements, multiplications, weight_count
 from requant.search.layers import NARROW
-from requant.targets.base import Cost
 
 _MACS_PER_BYTE = 64
 
@@ -58,16 +59,18 @@ class Profile:
     """One build."""
 
     cycles: Mapping[str, int]
-    flash: int
+    figures: Figures
 
     @classmethod
-    def of(cls, costs: Iterable[Cost]) -> Profile:
+    def of(cls, artifact: Artifact) -> Profile:
         cycles: Counter[str] = Counter()
-        flash = 0
-        for cost in costs:
+        for cost in artifact.costs:
             cycles.update({layer.node: layer.cycles for layer in cost.layers})
-            flash += cost.flash_bytes or 0
-        return cls(cycles, flash)
+        return cls(cycles, artifact.figures)
+
+    @property
+    def flash(self) -> int:
+        return self.figures.flash or 0
 
 
 class CycleModel(CostModel):

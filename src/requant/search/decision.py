@@ -9,6 +9,7 @@ from requant.codegen.checks import refuse, unsupported
 from requant.data.dataset import Dataset
 from requant.ir import Builder, Graph, Node, Role, rewrite
 from requant.precision import Precision
+from requant.prune.cuts import LayerCut
 from requant.quantize.plan import Calibrated, Precisions
 from requant.recover.evaluator import Evaluator
 from requant.recover.improve import equalize_ranges, round_weights
@@ -28,6 +29,7 @@ class Decision:
     exact: Calibrated  # After the techniques that change ranges.
     rounded: Calibrated  # After those that choose the weights' codes too.
     notes: tuple[str, ...] = ()
+    cuts: tuple[LayerCut, ...] = ()  # What the recipe's cuts did to each layer.
 
     @classmethod
     def of(

@@ -18,7 +18,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from requant.errors import DataError, Error
 from requant.ir import Graph, Node, Role
@@ -26,6 +26,7 @@ from requant.ir.graph import lineage
 from requant.ops import Conv, Linear, MatMul, Normalize, Pointwise, Softmax
 from requant.options import Options
 from requant.precision import Precision
+from requant.prune.cuts import Cut
 from requant.recover.improve import known_techniques
 from requant.search.layers import Layers
 from requant.targets.base import Target
@@ -47,6 +48,8 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     balanced_wide: tuple[str, ...] | None = None  # See EqualizingPrecisions.
     free_axes: bool = False  # Whether there were dynamic_shapes, which JSON cannot hold.
     trained: bool = False  # Whether there were training samples. A recipe holds no weights.
+    cuts: dict[str, Cut] = {}
+    distilled: float = Field(default=1.0, ge=0, le=10)  # The share of a full distillation that follows the cuts.
     architecture: str | None = None
 
     def decides_for(self, options: Options) -> bool:

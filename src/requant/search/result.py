@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
@@ -18,6 +18,7 @@ from requant.options import Options
 from requant.quantize.plan import Plan
 from requant.recover.scores import logits
 from requant.recover.splits import Splits
+from requant.recover.tally import OutputAccuracy
 from requant.recover.work import weight_count
 from requant.runtime.validator import Measurement
 from requant.search.decision import Decision
@@ -28,6 +29,14 @@ class SearchPoint(BaseModel, frozen=True):
     cost: float
     sqnr: float
     label: str = ""
+    agreement: float | None = None
+
+    @classmethod
+    def of(cls, label: str, cost: float, outputs: Sequence[OutputAccuracy]) -> Iterator[SearchPoint]:
+        """By the worst output. There is no point where none holds real numbers."""
+        if sqnrs := [x.sqnr for x in outputs if x.sqnr is not None]:
+            agreement = min((x.agreement for x in outputs if x.agreement is not None), default=None)
+            yield cls(cost=cost, sqnr=min(sqnrs), label=label, agreement=agreement)
 
 
 @dataclass(frozen=True)
@@ -40,9 +49,10 @@ class Result:
 
     @property
     def figures(self) -> Figures:
-        cycles = sum(x.cycles or 0 for x in self.artifact.slowest_call) or None
-        flash = sum(x.flash_bytes or 0 for x in self.artifact.costs)
-        return replace(self.measurement.figures, cycles=cycles, flash=flash)
+        built = self.artifact.figures
+        return replace(
+            self.measurement.figures, cycles=built.cycles, milliseconds=built.milliseconds, flash=built.flash
+        )
 
     def noise_by_layer(self, samples: Dataset | Sequence[Feed]) -> dict[Node, float]:
         """The ratio of noise to signal that each layer's own rounding gives the outputs.
@@ -64,8 +74,10 @@ def enforce_budget(result: Result, splits: Splits, options: Options, *, searched
         raise TooLargeError(
             f"{program} needs {figures.flash:,} bytes of flash, and max_flash allows {budget.max_flash:,}. "
             f"The largest layers are in {'; '.join(dict.fromkeys(str(node.source) for node in largest))}. "
-            f"Allow more, or use a smaller model.{automatic}"
+            f"Allow more, or use a smaller model{'' if splits.training else ' or training='}.{automatic}"
         )
+    if not budget.fits(figures):
+        raise Error(_too_slow(result, options, program, trained=splits.training is not None) + automatic)
     if not budget.binds_accuracy or budget.accurate(figures):
         return
     scored = len(splits.validation or ())
@@ -81,9 +93,32 @@ def enforce_budget(result: Result, splits: Splits, options: Options, *, searched
         places[node.source.module or (f"{node.name} in forward" if node.inputs else f"argument {node.name}")] += noise
     worst = sorted(places, key=places.__getitem__, reverse=True)[:3]
     layers = ", ".join(f"{place} ({places[place] / sum(places.values()):.0%} of the noise)" for place in worst)
-    limits = [name for name in ("overrides", "max_sram", "max_flash") if getattr(options, name)]
+    limits = [
+        name
+        for name in ("overrides", "max_sram", "max_flash", "max_cycles", "max_milliseconds")
+        if getattr(options, name)
+    ]
     raise Error(
         f"The budget cannot be met. {program} {'; it '.join(misses)}. "
         + (f"The layers that limit it are {layers}. " if layers else "")
         + f"Loosen {' or '.join(['the budget', *limits])}, or calibrate on more samples.{automatic}"
+    )
+
+
+def _too_slow(result: Result, options: Options, program: str, *, trained: bool) -> str:
+    budget, figures = Budget.of(options), result.figures
+    limit = f"max_cycles allows {budget.max_cycles or 0:,}"
+    if budget.cycle_limit(figures) != budget.max_cycles:
+        limit = f"max_milliseconds allows {budget.max_milliseconds:g} ms"
+    modules, places = {node.name: node.source.module for node in result.artifact.quantized.nodes}, Counter[str]()
+    for layer in (layer for cost in result.artifact.slowest_call for layer in cost.layers):
+        places[modules.get(layer.node) or "forward"] += layer.cycles
+    slowest = ", ".join(f"{place} ({cycles / places.total():.0%})" for place, cycles in places.most_common(3))
+    cut = ", cut as far as it can be," * bool(result.decision.cuts and not budget.binds_accuracy)
+    return (
+        f"The budget cannot be met. {program}{cut} takes {figures.cycles:,} cycles ({figures.milliseconds:.4g} ms)"
+        + ("" if figures.sqnr is None else f" at {figures.sqnr:.1f} dB")
+        + f", and {limit}. The slowest layers are in {slowest}. Allow more, "
+        + "ask for less accuracy, " * budget.binds_accuracy
+        + ("or use a smaller model." if trained else "or pass training= so that the model may be pruned.")
     )

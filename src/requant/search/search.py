@@ -4,6 +4,8 @@
 2. Every step is ordered by noise removed for each cycle, and emulated runs bisect that order.
 3. The choice's recipe is built and measured. If it falls short, or does not fit, the aim or the limits move.
 
+Under a cycle budget, the last step that fits is taken, and the real program's cycles move that limit.
+
 A user's metric cannot be emulated, so there the real program does the bisection. Nothing depends on a timing.
 """
 
@@ -50,13 +52,17 @@ _FLASH_WORTH = 0.02  # All of the flash, as a share of the cycles, unless max_fl
 _MANY_WEIGHTS = 1 << 23  # Beyond this, rounding them once more takes long.
 _QUICK_MODEL = 1 << 28  # In multiplications.
 _CONFIRMATIONS = 3
+_NEARLY, _FULL = 1.05, 0.99  # Of a cycle budget: a miss that may be mended, and what leaves nothing to spend.
+_CURVE_POINTS = 5
 _ALIKE_DB, _UNSEEN_DB = 2.0, 10.0  # Between the emulation's weakest figure and the real program's.
 
 
-def cheapest(calibrated: Calibrated, layers: Layers, splits: Splits, realize: Realize) -> Result:
-    """The cheapest program that meets the budget, or else the nearest to it."""
+def cheapest(
+    calibrated: Calibrated, layers: Layers, splits: Splits, realize: Realize, *, pruned: bool = False
+) -> Result:
+    """The cheapest program that meets the budget, or the most accurate within its cycles. Else the nearest to it."""
     assert splits.calibration is not None and splits.validation is not None
-    budget, effort = Budget.of(layers.options), layers.options.effort
+    budget, effort = replace(Budget.of(layers.options), pruned=pruned), layers.options.effort
     quick = effort == "thorough" or samples_within(calibrated.graph, _QUICK_MODEL) > 0
     most = EVALUATED["thorough" if quick and splits.confidence == "full" else effort]
     evaluator = partial(Evaluator, calibrated.graph, scheme=layers.target.scheme, most=most)
@@ -65,9 +71,10 @@ def cheapest(calibrated: Calibrated, layers: Layers, splits: Splits, realize: Re
     job = Job(layers, splits.calibration, first, budget, second, splits)
     exact, wide = _equalized(job, calibrated)
     result = Search(job, exact, wide, realize).run()
-    if budget.met(result.figures) or exact is calibrated:
+    far = (result.figures.cycles or 0) > _NEARLY * budget.cycle_limit(result.figures)
+    if budget.met(result.figures) or exact is calibrated or far:
         return result
-    # Channels were equalized for a rough choice of widths, and that can cost the widest choice its last dB.
+    # Channels were equalized for a rough choice of widths, and that can cost the last dB or the last cycles.
     plain = Search(job, calibrated, None, realize).run()
     return max(result, plain, key=lambda x: (budget.met(x.figures), x.figures.sqnr or 0.0))
 
@@ -105,11 +112,11 @@ class Search:
             self._limits = Limits(flash=budget.max_flash - self._profile(NARROW).flash)
         while True:
             base = emulation.base
-            if not budget.binds_accuracy and self._widths[0] < 8:  # Weights are narrowed only as far as flash demands.
+            if not (budget.binds_accuracy or budget.binds_time) and self._widths[0] < 8:  # Only as flash demands.
                 base = top_of(emulation.order.steps_from(base, replace(self._limits, elements=0)))
             self._tried = base
             try:
-                result = self._by_sqnr(base) if budget.max_drop is None else self._by_metric(base)
+                result = self._by_cycles(base) if budget.binds_time else self._by_accuracy(base)
             except TooLargeError:
                 if self._narrow_the_largest():
                     continue
@@ -118,11 +125,51 @@ class Search:
                 self._save_flash(excess) or self._narrow_the_largest()
             ):
                 break
-        if budget.accurate(result.figures):
+        if budget.accurate(result.figures) and not (budget.binds_time and budget.fits(result.figures)):
             result = self._plainer(result.figures) or result
         cost, sqnr = result.figures.cycles or self._proxy(), result.figures.sqnr
         real = [] if sqnr is None else [point("The program", self._tried, cost, sqnr)]
         return replace(result, curve=(*emulation.curve(), *real))
+
+    def _by_cycles(self, base: Choice) -> Result:
+        budget, emulation, narrow = self._job.budget, self._emulation, self._profile(NARROW)
+        steps, limit = emulation.order.steps_from(base, self._limits), budget.cycle_limit(narrow.figures)
+        emulation.sample(steps, _CURVE_POINTS)
+        emulation.score(emulation.narrow)
+        calls = sum(narrow.cycles.values()) / (narrow.figures.cycles or 1)  # The order's costs count every entry.
+        total = steps[0].total + limit * calls - emulation.order.cost(base)
+        built: list[tuple[Choice, Result]] = []
+
+        def build(choice: Choice) -> int:
+            if all(choice != x for x, _ in built):
+                built.append((choice, self._confirm(choice, final=True)))
+            return next(result.figures.cycles or 0 for x, result in built if x == choice)
+
+        for attempt in range(_CONFIRMATIONS):
+            taken = emulation.order.steps_from(base, replace(self._limits, total=total))
+            spare = limit - build(top_of(taken))
+            if 0 <= spare <= (1 - _FULL) * limit:
+                break
+            total = taken[-1].total + calls * spare * (1 if spare > 0 else 1.25 * 2**attempt)
+        # Costs are estimates for a mix, but exact for one precision.
+        fitting = [x for x, result in built if budget.fits(result.figures)]
+        best = max((emulation.score(x)[0] for x in fitting), default=-math.inf)
+        if budget.fits(narrow.figures) and emulation.score(emulation.narrow)[0] > best:
+            build(emulation.narrow)
+        if not any(budget.fits(result.figures) for _, result in built):
+            build(base)
+
+        def merit(choice: Choice, figures: Figures) -> tuple[bool, bool, float]:
+            fits = (figures.cycles or 0) <= limit
+            return budget.met(figures), fits, emulation.score(choice)[0] if fits else -(figures.cycles or 0)
+
+        self._tried, result = max(built, key=lambda x: merit(x[0], x[1].figures))
+        if budget.fits(result.figures) and not budget.met(result.figures) and not budget.pruned:
+            return self._by_accuracy(base)  # A refusal then gives the cycles that this accuracy takes.
+        return result
+
+    def _by_accuracy(self, base: Choice) -> Result:
+        return self._by_sqnr(base) if self._job.budget.max_drop is None else self._by_metric(base)
 
     def _by_sqnr(self, base: Choice) -> Result:
         budget, emulation = self._job.budget, self._emulation
@@ -140,7 +187,7 @@ class Search:
             if best is not None and choice == best[0]:
                 break
             figures = (result := self._confirm(choice, final=True)).figures
-            if budget.accurate(figures) and figures.weakest >= budget.weakest_aim - _ALIKE_DB:
+            if budget.accurate(figures) and (budget.pruned or figures.weakest >= budget.weakest_aim - _ALIKE_DB):
                 return result
             assert figures.sqnr is not None
             if best is None or budget.merit(figures) > budget.merit(best[1].figures):
@@ -235,18 +282,24 @@ class Search:
             return 4, 8, *wider
         if self._options.effort == "thorough" or sum(map(weight_count, self._open)) <= _MANY_WEIGHTS:
             return 4, 5, 6, 7, 8
-        return (4, 6, 8) if self._short_of_flash() else (6, 8)
+        return (4, 6, 8) if self._short_of_flash() or self._short_of_time() else (6, 8)
 
     def _narrows(self) -> bool:
         binding = self._job.budget.binds_accuracy and self._job.splits.confidence != "little"
         if self._target.estimates_cycles:
-            return binding or self._short_of_flash()
+            return binding or self._short_of_flash() or self._short_of_time()
         # Beside floats, 4 bits are slower than 8.
         return binding and not self._layers.has_floats and self._target.scheme.weight_codes(4, 8).bits < 8
 
     def _short_of_flash(self) -> bool:
         limit = self._job.budget.max_flash
         return limit is not None and self._profile(NARROW).flash > 0.98 * limit
+
+    def _short_of_time(self) -> bool:
+        if not self._job.budget.binds_time:
+            return False
+        figures = self._profile(NARROW).figures
+        return (figures.cycles or 0) > _FULL * self._job.budget.cycle_limit(figures)
 
     def _cost_model(self) -> CostModel:
         if not self._target.estimates_cycles:
@@ -265,7 +318,7 @@ class Search:
             # A draft is built for its figures alone, and a wide one need not fit.
             changes = {"effort": "fast", "max_sram": self._options.max_sram if precision.activations == 8 else None}
             plan, options = candidate.plan(of, self._target.scheme), self._options.model_copy(update=changes)
-            self._profiles[precision] = Profile.of(build(plan, self._target, options, Trace(), None, draft=True).costs)
+            self._profiles[precision] = Profile.of(build(plan, self._target, options, Trace(), None, draft=True))
         return self._profiles[precision]
 
     def _uniform(self, precision: Precision) -> Choice:

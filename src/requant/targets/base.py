@@ -135,6 +135,8 @@ class Target(ABC):
 
     is_host = False  # It is what `fallback="host"` falls back to.
     estimates_cycles = False  # A build's `Cost` has cycles for each layer, and the SRAM.
+    compresses_weights = False  # Weights with more zeros take less flash, and less time to fetch.
+    skips_two_of_four = False  # It can be faster where two of each four consecutive input channels weigh nothing.
     checks_builds = False  # It runs what it builds, and wants each part's sample for that.
     lays_out_tensors = False  # It chooses every tensor's order of axes, so it makes the boundary's channels-last too.
     float_boundary = False  # Its files can take and give floats. Otherwise every encoded tensor crosses as integers.

@@ -30,10 +30,11 @@ class EthosU(Tosa):
     }
     engines: Mapping[str, str] = {**Tosa.engines, "stream": "requant's interpreter of Vela's command stream"}
     formats = ("pte", "tflite", "c")
-    estimates_cycles = checks_builds = True
+    estimates_cycles = compresses_weights = checks_builds = True
 
     def __init__(self, device: Device) -> None:
         self.device, self.name, self.chip = device, device.name, device.chip
+        self.skips_two_of_four = device.family == "u85"
         self.defaults = {"system_config": device.system_config, "memory_mode": device.memory_mode}
 
     def check(self, options: Options) -> None:
