@@ -57,7 +57,7 @@ def test_a_tensor_with_two_readers_is_copied_into_a_concat_by_a_maximum(device):
     assert_faster(graph_of((1, 12, 12, 24), block), Schedule(copies=True), device, 0.85)
 
 
-@pytest.mark.parametrize(("plane", "device"), [((2, 3), U55), ((6, 6), U85), ((60, 50), U55)])
+@pytest.mark.parametrize(("plane", "device"), [((2, 3), U55), ((6, 6), U85), ((60, 50), U85)])
 def test_a_mean_that_keeps_its_step_is_one_pool(plane, device):
     graph = graph_of((1, *plane, 40), lambda builder, x: builder.add(ops.Mean((1, 2)), x, encoding=CODES))
     integer = lower_scheduled(graph, device.chip)

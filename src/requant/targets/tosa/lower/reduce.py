@@ -128,10 +128,12 @@ def _pooled(emit: Emitter, x: Node, zero_point: int, step: float, result: Encodi
     Otherwise a depthwise layer sums a small int8 plane. Of a large one it averages the columns, with 7 more bits.
     """
     _, height, width, channels = x.shape
-    if x.dtype is I8 and math.isclose(step * height * width, result.scale):
+    small = height * width < _SMALLEST_POOLED_PLANE
+    # Ethos-U55 pools a large plane more slowly than it does both steps.
+    if x.dtype is I8 and math.isclose(step * height * width, result.scale) and (small or not emit.chip.u55_backend):
         mean = emit.add(tosa.AvgPool2d((height, width), input_zp=zero_point, output_zp=zero_point), x)
         return emit.encode(mean, result.scale, result, input_zp=zero_point)
-    if x.dtype is I8 and height * width < _SMALLEST_POOLED_PLANE:
+    if x.dtype is I8 and small:
         return convolve(emit, x, zero_point, Filter.summing(channels, Window((height, width)), step), result)
     if x.dtype is I8:
         finer = Encoding.per_tensor(Codes.full(16), 2**-7)
