@@ -146,8 +146,10 @@ def test_inverses_run_on_the_host():
     assert_close_when_compiled(module(forward), draw, 50, "tosa", "a16w8", 16, fallback="host")
 
 
-def test_one_index_for_each_row():
-    model = module(lambda _, x, at: x.gather(1, at))
+def test_each_row_has_its_own_indices():
+    model = module(
+        lambda _, x, at: (x.gather(1, at), x.gather(2, at.mT.reshape(2, 2, 2)), x.gather(0, at.flip(2) // 2))
+    )
 
     def draw():
         return torch.randn(2, 3, 4), torch.randint(3, (2, 1, 4))

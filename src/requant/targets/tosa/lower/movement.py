@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from requant import ops
@@ -111,19 +109,17 @@ def _picked(emit: Emitter, x: Node, axis: int, indices: list[int]) -> Node:
 
 @lowers(ops.GatherElements, limit=_needs_gather)
 def gather_elements(emit: Emitter, node: Node, op: ops.GatherElements, x: Node, indices: Node) -> Node:
-    if indices.shape[op.axis] == 1 < (rows := indices.type.size):
-        # Vela makes a batch of single indices a transfer that the stream check cannot follow, so they are one list.
-        # With the axis outermost, an index that is out of range stays so.
-        table = emit.reshape(emit.transpose(emit.around(x, op.axis), (1, 0, 2)), (1, x.type.size, 1))
-        starts = emit.mul(flat := emit.reshape(indices, (1, rows)), emit.scalar(rows, flat))
-        places = emit.binary("ADD", starts, emit.constant(np.arange(rows)[None], dtype=I32))
-        return emit.reshape(emit.add(tosa.Gather(), table, places), node.shape)
-    x, indices = (emit.transpose(emit.around(operand, op.axis), (0, 2, 1)) for operand in (x, indices))
-    rows = math.prod(x.shape[:2])
-    found = emit.add(
-        tosa.Gather(), emit.reshape(x, (rows, x.shape[2], 1)), emit.reshape(indices, (rows, indices.shape[2]))
-    )
-    return emit.reshape(emit.transpose(emit.reshape(found, indices.shape), (0, 2, 1)), node.shape)
+    """One list of places: Vela makes a batch of lists a transfer that the stream check cannot follow.
+
+    The axis goes first, so that an index that is out of range stays so.
+    """
+    table, places = emit.transpose(emit.around(x, op.axis), (1, 0, 2)), emit.around(indices, op.axis)
+    _, before, after = table.shape
+    if (rows := before * after) > 1:
+        starts = emit.constant(np.arange(rows).reshape(before, 1, after), dtype=I32)
+        places = emit.binary("ADD", emit.mul(places, emit.scalar(rows, places)), starts)
+    found = emit.add(tosa.Gather(), emit.reshape(table, (1, x.type.size, 1)), emit.reshape(places, (1, node.type.size)))
+    return emit.reshape(found, node.shape)
 
 
 @lowers(ops.Resize)
