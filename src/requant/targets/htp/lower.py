@@ -80,7 +80,7 @@ def _fill(w: Writer, node: Node, op: ops.Pad | ops.Concat) -> QTensor:
         fill, data = last.values.flat[0], {op.axis: node.shape[op.axis] - last.shape[op.axis]}
     else:
         return y
-    if not (data and node.is_real and node.encoding.quantize(np.float32(fill))):
+    if not (data and node.is_real and node.encoding.quantize(np.array(fill, np.float32))):
         return y
     keep = np.zeros([size if axis in data else 1 for axis, size in enumerate(node.shape)], bool)
     keep[tuple(slice(data.get(axis)) for axis in range(node.rank))] = True
