@@ -18,6 +18,7 @@ from requant.ir import Graph
 from requant.ir.graph import owner
 from requant.ir.trace import Trace
 from requant.targets.base import LayerCost
+from requant.targets.ethos_u.borders import fold_borders
 from requant.targets.ethos_u.pixels import join_pixels
 from requant.targets.ethos_u.planes import best_run
 from requant.targets.ethos_u.proxy_graph import proxy_graph
@@ -82,7 +83,10 @@ def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str, trace:
 
 
 def _rules(graph: Graph, settings: Settings) -> Schedule:
-    always = Schedule(columns=1, run_bytes=best_run(settings.device.chip, in_dram=settings.cached), exchanges=True)
+    run_bytes = best_run(settings.device.chip, in_dram=settings.cached)
+    # Vela neither cascades through the layers that replace a border, nor keeps their input in a cache.
+    unlimited = not (settings.cached or settings.sram_limit)
+    always = Schedule(columns=1, run_bytes=run_bytes, exchanges=True, borders=unlimited)
     if not (settings.cached and (sram := settings.arena_cache_size)):
         return replace(always, copies=not settings.cached)  # A MAXIMUM writes to DRAM in short bursts.
     # Each piece of tokens reads the weights again. Two pay at 16 bits, where the arithmetic takes twice as long.
@@ -114,6 +118,8 @@ def _changes(graph: Graph, settings: Settings, rules: Schedule) -> list[dict[str
         changes += [{"columns": 4}, {"columns": 0}]
     if not settings.device.chip.u55_backend and join_pixels(graph) is not graph:
         changes.append({"pixels": True})
+    if fold_borders(graph) is not graph:
+        changes.append({"borders": not rules.borders})
     return changes
 
 

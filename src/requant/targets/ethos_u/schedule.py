@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from requant.ir import Graph
 from requant.ir.trace import Trace
+from requant.targets.ethos_u.borders import fold_borders
 from requant.targets.ethos_u.concats import copy_into_concats
 from requant.targets.ethos_u.edges import speed_up_edges
 from requant.targets.ethos_u.exchanges import transpose_by_exchanges
@@ -33,6 +34,7 @@ class Schedule:
     run_bytes: int | None = None
     exchanges: bool = False  # Transposes of many axes are planned here, and not by Vela.
     copies: bool = False  # So are the copies into a concatenation of channels.
+    borders: bool = False  # Constant columns beside a picture go into its layer's biases.
     # Operators that Vela miscompiled, and that are now kept from fusing with anything.
     isolated: tuple[str, ...] = ()
 
@@ -49,6 +51,8 @@ def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, tra
         laid_out = trace.run(tile_heads, laid_out, schedule.head_bytes)
     if schedule.pixels:
         laid_out = trace.run(join_pixels, laid_out)
+    if schedule.borders:
+        laid_out = trace.run(fold_borders, laid_out)
     integer = to_tosa(laid_out, chip, trace, schedule.columns)
     if schedule.exchanges:
         integer = trace.run(transpose_by_exchanges, integer, chip)
