@@ -48,6 +48,9 @@ def cycles_nchw(subject):
         value = program(subject, chip, channels_last=False).estimate(chip).cycles
         peer, ratio = measures.executorch_cycles(subject, chip), 1.0 if subject.name in TINY_CNNS else None
         yield Figure.against(f"cycles, NCHW input, {chip.name}", value, peer, "ExecuTorch", ratio)
+        if chip.name == "U85" and subject.name in ("resnet18", "mobilenet_v1"):
+            nhwc = program(subject, chip).estimate(chip).cycles
+            yield Figure.against("cycles, NCHW against NHWC input, U85", value, nhwc, "NHWC", 1.15)
 
 
 def memory(subject):

@@ -5,6 +5,7 @@ workloads.py has `load(name)`. With none, the cases are the common layers of ben
 """
 
 import runpy
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -76,7 +77,7 @@ def rates(chip: Chip) -> Rates:
     )
 
 
-def against_floors(subject: Subject, chip: Chip):
+def against_floors(subject: Subject, chip: Chip, every_layer: bool = False):
     """The layers are the simplified model's, so all that a target makes of one counts toward it."""
     try:
         report = subject.compile(**chip.options, **SETTINGS).report
@@ -91,15 +92,18 @@ def against_floors(subject: Subject, chip: Chip):
     yield Figure.against(f"cycles, {chip.name}", report.cycles, sum(floors.values()), "floors", None)
     for name, spent in cycles.most_common():
         floor = floors.get(name, rates(chip).start)
-        if spent > MOST_TIMES * floor and spent > LEAST_SHARE * report.cycles:
+        bound = MOST_TIMES if spent > LEAST_SHARE * report.cycles else None
+        if every_layer or (bound and spent > bound * floor):
             kind = layers[name].op.kind if name in layers else "added"
-            yield Figure.against(f"cycles of {name} ({kind}), {chip.name}", spent, floor, "floor", MOST_TIMES)
+            yield Figure.against(f"cycles of {name} ({kind}), {chip.name}", spent, floor, "floor", bound)
 
 
 def subjects(source: Path | None, names):
     if source and source.is_dir():
         yield from from_workloads(source, [name for name in WORKLOADS if name in (names or WORKLOADS)], 1, None)
         return
+    if source:
+        sys.path.insert(0, str(source.parent))
     for name, build in (runpy.run_path(str(source))["CASES"] if source else common_layers.CASES).items():
         if not names or name in names:
             torch.manual_seed(0)
@@ -107,8 +111,8 @@ def subjects(source: Path | None, names):
             yield Subject(name, model, [make_inputs() for _ in range(SAMPLES)], [])
 
 
-def rows(sources, names, chips):
-    measures = {name: partial(against_floors, chip=CHIPS[name]) for name in chips}
+def rows(sources, names, chips, every_layer):
+    measures = {name: partial(against_floors, chip=CHIPS[name], every_layer=every_layer) for name in chips}
     measured = set()
     for source in sources or [None]:
         for row in harness.measure_all(subjects(source, names), measures, chips):
@@ -121,9 +125,10 @@ def rows(sources, names, chips):
 @click.argument("sources", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--model", "names", multiple=True, help="Only these cases and workloads. Repeatable.")
 @harness.choices("chip", CHIPS)
+@click.option("--every-layer", is_flag=True, help="Also list the layers that are within their bound.")
 @harness.outputs
-def main(sources, names, chips, json_file, markdown_file):
-    harness.publish(rows(sources, names, chips), json_file, markdown_file)
+def main(sources, names, chips, every_layer, json_file, markdown_file):
+    harness.publish(rows(sources, names, chips, every_layer), json_file, markdown_file)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def raw_pixels(subject):
     yield measures.identity(raw, U55.name, samples=1)
 
 
-main = benchmark(__doc__, ["resnet18"], {"raw_pixels": raw_pixels})
+main = benchmark(__doc__, ["mobilenet_v1", "resnet8", "resnet18"], {"raw_pixels": raw_pixels})
 
 if __name__ == "__main__":
     main()

@@ -86,7 +86,7 @@ def _rules(graph: Graph, settings: Settings) -> Schedule:
     run_bytes = best_run(settings.device.chip, in_dram=settings.cached)
     # Vela neither cascades through the layers that replace a border, nor keeps their input in a cache.
     unlimited = not (settings.cached or settings.sram_limit)
-    always = Schedule(columns=1, run_bytes=run_bytes, exchanges=True, borders=unlimited)
+    always = Schedule(columns=1, run_bytes=run_bytes, exchanges=True, borders=unlimited, elementwise=True)
     if not (settings.cached and (sram := settings.arena_cache_size)):
         return replace(always, copies=not settings.cached)  # A MAXIMUM writes to DRAM in short bursts.
     # Each piece of tokens reads the weights again. Two pay at 16 bits, where the arithmetic takes twice as long.

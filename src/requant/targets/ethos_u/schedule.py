@@ -9,6 +9,7 @@ from requant.ir.trace import Trace
 from requant.targets.ethos_u.borders import fold_borders
 from requant.targets.ethos_u.concats import copy_into_concats
 from requant.targets.ethos_u.edges import speed_up_edges
+from requant.targets.ethos_u.elementwise import prefer_elementwise
 from requant.targets.ethos_u.exchanges import transpose_by_exchanges
 from requant.targets.ethos_u.long_rows import transpose_in_runs
 from requant.targets.ethos_u.pixels import join_pixels
@@ -35,6 +36,7 @@ class Schedule:
     exchanges: bool = False  # Transposes of many axes are planned here, and not by Vela.
     copies: bool = False  # So are the copies into a concatenation of channels.
     borders: bool = False  # Constant columns beside a picture go into its layer's biases.
+    elementwise: bool = False  # Changes of width and repetitions are products and maxima.
     # Operators that Vela miscompiled, and that are now kept from fusing with anything.
     isolated: tuple[str, ...] = ()
 
@@ -64,4 +66,6 @@ def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, tra
         integer = trace.run(transpose_in_runs, integer, chip)
     if schedule.copies:
         integer = trace.run(copy_into_concats, integer, chip)
+    if schedule.elementwise:
+        integer = trace.run(prefer_elementwise, integer, chip)
     return trace.run(avoid_faults, trace.run(isolate, integer, chip, schedule.isolated), chip)

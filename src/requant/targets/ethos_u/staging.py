@@ -95,7 +95,8 @@ def _is_read_in_scraps(graph: Graph, x: Node, chip: Chip, cuts: Container[Node])
     if isinstance(reader.op, tosa.Transpose):
         return reader.op.order[-1] != x.rank - 1 and not Planes.of(reader, chip)
     shallow = x.shape[-1] != _BRICK and x.shape[-1] < _BURST // 2
-    return isinstance(reader.op, tosa.Convolution | tosa.Pool) and shallow and reader not in cuts
+    widens = isinstance(reader.op, tosa.Rescale) and reader.dtype is not I8
+    return (widens or isinstance(reader.op, tosa.Convolution | tosa.Pool)) and shallow and reader not in cuts
 
 
 def _choose(graph: Graph, node: Node, cache: int, macs: int) -> _Cut | None:

@@ -28,8 +28,7 @@ def avoid_faults(graph: Graph, chip: Chip) -> Graph:
     """Each remedy sees what the ones before it made."""
     for remedy in _REMEDIES:
         graph = rewritten(graph, chip, remedy)
-    graph = keep_biases_apart(graph)
-    return _unshare_widenings(graph) if chip.u55_backend else graph
+    return _unshare_widenings(keep_biases_apart(graph), chip)
 
 
 def isolate(graph: Graph, chip: Chip, names: Container[str]) -> Graph:
@@ -177,12 +176,17 @@ def _widening_alone(emit: Emitter, node: Node) -> Node | None:
     return emit.add(node.op, *(widened(x) if _widens(x) else x for x in node.inputs))
 
 
-def _unshare_widenings(graph: Graph) -> Graph:
+def _unshare_widenings(graph: Graph, chip: Chip) -> Graph:
     """Vela copies a widening for each of its readers too late to fuse them all, and the rest lose their shapes.
 
+    On Ethos-U85 that only costs cycles, and only where the readers could take narrow codes.
     A builder would share the copies again, so this makes its own nodes, and comes last.
     """
     shared = {node for node in graph.operations if _widens(node) and len(graph.readers[node]) > 1} - graph.results
+    if not chip.u55_backend:
+        shared = {
+            x for x in shared if all(isinstance(reader.op, tosa.Binary | tosa.Mul) for reader in graph.readers[x])
+        }
     nodes: list[Node] = []
     made: dict[Node, Node] = {}
     for node in graph.nodes:

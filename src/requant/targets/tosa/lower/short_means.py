@@ -15,6 +15,7 @@ from requant.targets.tosa.lower.emitter import Emitter
 
 _LONGEST = 32
 _MOST_CHANNELS = 1024  # Of a depthwise layer, each of whose channels takes its weights and 10 bytes of flash.
+_FEWEST_ROWS = 16  # Fewer do not pay for those weights.
 _LONGEST_AXIS = 2**16 - 1
 
 
@@ -35,7 +36,8 @@ def short_mean(
         images.append((1, before, length, size // before))
     if not images or any(image[2] > _LONGEST or max(image) > _LONGEST_AXIS for image in images):
         return None
-    if images[0][3] == 1 or (x.dtype is I8 and images[0][3] > _MOST_CHANNELS):
+    channels = images[0][3]
+    if channels == 1 or (x.dtype is I8 and channels > min(_MOST_CHANNELS, x.type.size // _FEWEST_ROWS)):
         return None
 
     for image in images:
