@@ -1,6 +1,6 @@
-"""What taking a camera's raw pixels costs on Ethos-U55, for models that take ImageNet's normalization.
+"""What taking a camera's raw pixels costs on Ethos-U55, with ImageNet's mean and std for each channel.
 
-Cycles are Vela's estimates.
+Cycles are Vela's estimates. The MLPerf Tiny models take other units, so they are not scored.
 """
 
 import inspect
@@ -8,6 +8,7 @@ import inspect
 import requant
 from benchmarks import measures
 from benchmarks.chips import U55
+from benchmarks.cnns import TINY_CNNS
 from benchmarks.harness import Figure
 from benchmarks.subjects import benchmark
 
@@ -18,8 +19,9 @@ def raw_pixels(subject):
     name = next(iter(inspect.signature(subject.model.forward).parameters))
     settings = {**U55.options, "precision": "a8w8", "channels_last": True}
     plain, raw = subject.program(**settings), subject.program(**settings, inputs={name: CAMERA})
-    usual, title = measures.worst_sqnr(plain), f"SQNR from raw pixels on {len(subject.evaluation)} samples, dB"
-    yield Figure(title, measures.worst_sqnr(raw), at_least=usual - 1, baseline=usual, baseline_name="normalized")
+    if subject.name not in TINY_CNNS:
+        usual, title = measures.worst_sqnr(plain), f"SQNR from raw pixels on {len(subject.evaluation)} samples, dB"
+        yield Figure(title, measures.worst_sqnr(raw), at_least=usual - 1, baseline=usual, baseline_name="normalized")
     yield Figure.against(
         "cycles from raw pixels", raw.estimate(U55).cycles, plain.estimate(U55).cycles, "normalized", None
     )
