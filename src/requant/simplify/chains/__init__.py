@@ -5,6 +5,7 @@ is carried as its root, and what is still too wide is cut into ranges that pass 
 """
 
 from requant.ir import Graph, rewrite, rewrite_to_fixed_point
+from requant.simplify.chains.anchors import widen_decoding
 from requant.simplify.chains.quotients import quotient_of_sums, split_gating_layers
 from requant.simplify.chains.roots import logarithm_of_exponentials, root_of_powers
 from requant.simplify.chains.softmax import split_long_softmax
@@ -14,7 +15,7 @@ from requant.simplify.concats import flatten_concat
 
 def rescale_chains(graph: Graph, has_floats: bool) -> Graph:
     """A target that `has_floats` keeps the chains in those, and needs no rewrite."""
-    graph = widen_spectra(graph)
+    graph = widen_decoding(widen_spectra(graph))
     if has_floats:
         return graph
     graph = split_gating_layers(split_transforms(graph))
