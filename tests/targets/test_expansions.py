@@ -190,3 +190,10 @@ def test_the_last_of_the_top_scores_is_not_below_itself(target, options):
 
     torch.manual_seed(0)
     assert_close_when_compiled(module(forward), lambda: (apart(2, 6),), 0, target, "a8w8", 16, **options)
+
+
+def test_more_indices_than_one_transfer_counts():
+    model = module(lambda _, x, at: (x.gather(1, at), x.T[at.flatten()]))
+    sample = torch.randn(2, 50), torch.randint(50, (2, 33_000))
+    compiled = requant.compile(model, [sample], "ethos-u85-256", precision="a8w8", effort="fast")
+    torch.testing.assert_close(compiled.run(*sample, engine="stream"), model(*sample), atol=0.03, rtol=0)

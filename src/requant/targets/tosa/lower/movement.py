@@ -14,6 +14,8 @@ from requant.targets.tosa.lower.emitter import Emitter, lowers
 
 # Up to this many runs of constant indices, slices are cheaper than GATHER.
 _FEW_RUNS = 8
+# Ethos-U85 counts a transfer's rows in 16 bits, and Vela lets the count wrap.
+_MOST_INDICES = 2**16 - 16
 
 
 @lowers(ops.Reshape)
@@ -96,10 +98,15 @@ def gather(emit: Emitter, node: Node, op: ops.Gather, x: Node, indices: Node) ->
     # GATHER copies whole rows, so the axis goes first: the fewest and longest copies.
     rows = emit.transpose(emit.around(x, axis), (1, 0, 2))
     count, before, after = rows.shape
-    found = emit.add(
-        tosa.Gather(), emit.reshape(rows, (1, count, before * after)), emit.reshape(indices, (1, *indices.shape))
-    )
+    found = _looked_up(emit, emit.reshape(rows, (1, count, before * after)), indices)
     return emit.reshape(emit.transpose(emit.reshape(found, (*indices.shape, before, after)), (1, 0, 2)), node.shape)
+
+
+def _looked_up(emit: Emitter, table: Node, indices: Node) -> Node:
+    count = indices.type.size
+    indices = emit.reshape(indices, (1, count))
+    runs = (emit.slice(indices, 1, at, min(at + _MOST_INDICES, count)) for at in range(0, count, _MOST_INDICES))
+    return emit.concat([emit.add(tosa.Gather(), table, run) for run in runs], 1)
 
 
 def _picked(emit: Emitter, x: Node, axis: int, indices: list[int]) -> Node:
@@ -118,8 +125,7 @@ def gather_elements(emit: Emitter, node: Node, op: ops.GatherElements, x: Node, 
     if (rows := before * after) > 1:
         starts = emit.constant(np.arange(rows).reshape(before, 1, after), dtype=I32)
         places = emit.binary("ADD", emit.mul(places, emit.scalar(rows, places)), starts)
-    found = emit.add(tosa.Gather(), emit.reshape(table, (1, x.type.size, 1)), emit.reshape(places, (1, node.type.size)))
-    return emit.reshape(found, node.shape)
+    return emit.reshape(_looked_up(emit, emit.reshape(table, (1, x.type.size, 1)), places), node.shape)
 
 
 @lowers(ops.Resize)
