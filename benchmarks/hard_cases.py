@@ -20,9 +20,9 @@ LEAST_SQNR = {"layer_norm_uneven_rows": 27, "size_used_as_number": 27}
 U55_MAY_REFUSE = 6
 
 
-def subject_of(name, build):
+def subject_of(name, build, seed=0):
     model, make_inputs = build()
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     return Subject(name, model, [make_inputs() for _ in range(128)], [make_inputs() for _ in range(32)])
 
 
@@ -43,11 +43,11 @@ def check(subject, target, refused):
     yield measures.identity(program, target, samples=4)
 
 
-def rows(cases, targets):
+def rows(cases, targets, seed):
     for target in targets:
         passed, refused = 0, []
         for name, build in cases.items():
-            figures = list(harness.attempt(target, partial(check, subject_of(name, build), target, refused)))
+            figures = list(harness.attempt(target, partial(check, subject_of(name, build, seed), target, refused)))
             passed += bool(figures) and all(figure.met for figure in figures)
             yield from ((name, figure) for figure in figures)
         least = len(cases) - (U55_MAY_REFUSE if "u55" in target else 0)
@@ -59,12 +59,13 @@ def rows(cases, targets):
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 @click.option("--model", "names", multiple=True, help="Only these cases. Repeatable.")
 @harness.choices("target", TARGETS)
+@click.option("--seed", default=0, show_default=True, help="Of the samples.")
 @harness.outputs
-def main(file, names, targets, json_file, markdown_file):
+def main(file, names, targets, seed, json_file, markdown_file):
     cases = runpy.run_path(file)["CASES"]
     if unknown := set(names) - set(cases):
         raise click.UsageError(f"{file} has no case {', '.join(sorted(unknown))}.")
-    harness.publish(rows({name: cases[name] for name in names or cases}, targets), json_file, markdown_file)
+    harness.publish(rows({name: cases[name] for name in names or cases}, targets, seed), json_file, markdown_file)
 
 
 if __name__ == "__main__":

@@ -129,7 +129,8 @@ def _reduced(reduction: str, hits: Value, updates: Value) -> Value:
     kind, opposite = (ops.Amax, ops.Amin) if reduction == "amax" else (ops.Amin, ops.Amax)
     if reduction not in _NEUTRAL:
         # One bound lets an update pass, and the other makes it lose. They are no infinities, which no encoding holds.
-        hits = hits.where(*(updates.reduce(end, [1]).reduce(end, [0, 2]) for end in (kind, opposite)))
+        passes, loses = (updates.reduce(end, [1]).reduce(end, [0, 2]) for end in (kind, opposite))
+        hits = hits.where(passes, loses)
     if wide := updates.shape[2] > 1:
         hits, updates = hits.unsqueeze(2), updates.unsqueeze(3)
     if reduction in _NEUTRAL:

@@ -109,7 +109,7 @@ _REDUCTIONS: dict[str | None, Any] = {None: "replace", "add": "sum", "multiply":
 
 @converts("scatter scatter_add scatter_reduce")
 def scatter_elements(call: Call, x: Value, axis: int, indices: Value, source: Operand) -> Value:
-    named = call.arguments.get("reduce", "sum" if call.name == "scatter_add" else None)
+    named: Any = call.arguments.get("reduce", "sum" if call.name == "scatter_add" else None)
     return scatter(x, axis, indices, source, _REDUCTIONS.get(named, named), call.arguments.get("include_self", True))
 
 

@@ -36,7 +36,8 @@ def first_nonzeros(call: Call, x: Value) -> Value:
     """As many places come before the k-th that is set as have k or fewer set up to them."""
     so_far = x.cast(DType.BOOL).reshape(-1).cast(DType.INT64).apply(ops.CumSum(0))
     places = _count(so_far <= arange(call.builder, call.shape[0]).unsqueeze(1), 1)
-    found, coordinates = places < x.node.type.size, []
+    found = places < x.node.type.size
+    coordinates: list[Value] = []
     for axis in reversed(range(1, x.rank)):
         above = floor_divide(places, x.fixed(axis))
         coordinates.insert(0, places - above * x.fixed(axis))
