@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from requant.errors import DataError, UnsupportedError
 from requant.frontends.tflite import model
 from tests.frontends.tflite.test_integer_files import lstm, network
 from tests.frontends.tflite.test_operators import control, indexing, movement, stored_weights, written
-from tests.support.tflite_files import File, captured
+from tests.support.tflite_files import File, captured, outputs_of
 
 
 def detector():
@@ -43,6 +44,35 @@ def test_a_refusal_lists_every_operator_and_the_cut_that_leaves_them_out(tmp_pat
         requant.compile(path, samples, "tosa", cut_at="head/box")
 
 
+def test_builtin_suppression_is_refused_with_its_cut(tmp_path):
+    f = File()
+    boxes, scores = f.op("EXP", f.input((6, 4))), f.op("LOGISTIC", f.input((6,)))
+    f.graph.tensors[boxes].name, f.graph.tensors[scores].name = "boxes", "scores"
+    f.out("NON_MAX_SUPPRESSION_V4", boxes, scores, np.int32(3), np.float32(0.5), np.float32(0.1), count=2)
+    with pytest.raises(UnsupportedError, match=r'(?s)V4: it is post-processing.*cut_at=\["boxes", "scores"\]'):
+        requant.compile(f.save(tmp_path), f.samples(2), "tosa")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_float_segmenter_compiles_with_calibration_data(dtype, tmp_path):
+    f = File()
+
+    def stored(*shape):
+        values = f.normal(*shape, deviation=0.2)
+        return values if dtype == "float32" else f.op("DEQUANTIZE", values.astype(dtype), shape=shape)
+
+    x = f.input((1, 8, 8, 3))
+    y = f.op("CONV_2D", x, stored(8, 3, 3, 3), stored(8), options="Conv2D", strideH=2, strideW=2, shape=(1, 4, 4, 8))
+    y, options = f.op("HARD_SWISH", y, shape=(1, 4, 4, 8)), list(struct.pack("<3i", 1, 2, 2))
+    y = f.op("Convolution2DTransposeBias", y, stored(1, 2, 2, 8), stored(1), custom=options, shape=(1, 8, 8, 1))
+    f.out("LOGISTIC", y, shape=(1, 8, 8, 1))
+    path, unseen = f.save(tmp_path), f.samples(4)
+    compiled = requant.compile(path, f.samples(24), "tosa", effort="fast")
+    assert "against the file on LiteRT" in str(compiled.report)
+    expected = outputs_of(captured(path).reference(), unseen)
+    torch.testing.assert_close(outputs_of(compiled, unseen), expected, atol=0.03, rtol=0)
+
+
 def test_a_cut_keeps_only_the_state_that_it_needs(tmp_path):
     f = written(control)
     path, (sample,) = f.save(tmp_path), f.samples(1)
@@ -66,7 +96,7 @@ def test_a_free_axis_follows_the_sample(tmp_path):
 def test_without_litert_the_report_names_the_float_interpreter(tmp_path, monkeypatch):
     monkeypatch.setattr(model, "find_spec", lambda name: None)
     compiled = requant.compile(lstm(False, False).save(tmp_path), None, "tosa", effort="fast")
-    assert "float interpreter" in str(compiled.report)
+    assert "float interpreter (requant's extra `tflite` installs LiteRT)" in " ".join(str(compiled.report).split())
 
 
 def test_other_files_get_one_line(tmp_path):
@@ -75,6 +105,7 @@ def test_other_files_get_one_line(tmp_path):
     for data, cause in (
         (b"", "not a TFLite file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "not a TFLite file"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(64), "not a TFLite file"),
         (content[: len(content) // 2], "truncated"),
         (content[:-40], "truncated"),
         (compiled.content(), "Vela has already compiled"),

@@ -9,7 +9,8 @@ from requant import ops
 from requant.errors import DataError
 from requant.ir.evaluate import Interpreter
 from requant.simplify import fuse_tables, prune_channels, simplify
-from tests.support.tflite_files import File, assert_as_litert, captured, outputs_of
+from requant.targets.tosa.deserialize import deserialize
+from tests.support.tflite_files import File, assert_as_litert, captured, outputs_of, schema
 
 WINDOW = {"strideH": 1, "strideW": 1}
 
@@ -52,7 +53,8 @@ def network(dtype):
     y = q.conv(
         f.op("PAD", x, [[0, 0], [1, 1], [1, 1], [0, 0]], to=q.to(-1, 1.5)), (8, 3, 3, 3), wide, padding=1, strideW=2
     )
-    y = f.op("MUL", y, f.op("LOGISTIC", y, to=q.to(0, 1)), to=q.to(-0.5, 3), options="Mul")
+    # At half the step of `wide`, the ADD would be full of ties, which each runtime rounds in its own way.
+    y = f.op("MUL", y, f.op("LOGISTIC", y, to=q.to(0, 1)), to=q.to(-0.5, 3.1), options="Mul")
     parameters = q.parameters(y, (1, 3, 3, 8), axis=3)
     z = f.op(
         "DEPTHWISE_CONV_2D",
@@ -91,14 +93,58 @@ def assert_compiles_as_litert(f, folder, target, least=30, count=6):
     ("dtype", "target"),
     [
         ("uint8", "ethos-u55-128"),
-        ("uint8", "ethos-u85-256"),
-        ("int16", "tosa"),
+        ("int8", "ethos-u85-256"),
+        ("int16", "ethos-u55-128"),
         ("uint8", "cpu"),
         ("int8", "htp-sm8650"),
     ],
 )
-def test_each_scheme_compiles_with_no_data(dtype, target, tmp_path):
-    assert_compiles_as_litert(network(dtype), tmp_path, target)
+def test_each_scheme_compiles_with_no_data_and_loads_again(dtype, target, tmp_path):
+    f, formats = network(dtype), ["c", "tflite"] if "ethos" in target else []
+    compiled = assert_compiles_as_litert(f, tmp_path, target, count=3)
+    compiled.save(tmp_path / "out", formats=formats)
+    (sample,) = f.samples(1)
+    torch.testing.assert_close(requant.load(tmp_path / "out")(*sample), compiled(*sample), rtol=0, atol=0)
+    if formats:
+        saved = tmp_path / "out" / "model_vela.tflite"
+        assert edges(schema.ModelT.InitFromPackedBuf(saved.read_bytes())) == edges(f.model)
+        zero_point = edges(f.model)[0][2]
+        assert f"MODEL_INPUT_0_ZERO_POINT ({zero_point})" in (tmp_path / "out" / "model.h").read_text()
+        with pytest.raises(DataError, match="Vela has already compiled"):
+            requant.compile(saved, None, target)
+
+
+def edges(model):
+    """What firmware reads of each input and output."""
+    graph = model.subgraphs[0]
+    tensors = (graph.tensors[index] for index in (*graph.inputs, *graph.outputs))
+    return [(x.type, np.float32(x.quantization.scale[0]), x.quantization.zeroPoint[0]) for x in tensors]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint8"])
+def test_the_program_has_the_files_weights_and_scales(dtype, tmp_path):
+    f = File()
+    q = Scheme(f, dtype)
+    y = q.conv(f.input((1, 4, 4, 16), *q.to(-1, 2)), (16, 3, 3, 16), q.to(-9, 7))
+    f.graph.outputs.append(q.conv(y, (4, 1, 1, 16), q.to(-6, 8)))
+    requant.compile(f.save(tmp_path), None, "tosa", effort="fast").save(tmp_path / "out")
+    program = deserialize((tmp_path / "out" / "model.tosa").read_bytes())
+    layers = [node for node in program.operations if node.op.kind == "CONV2D"]
+    for layer, operator in zip(layers, f.graph.operators, strict=True):
+        x, weight, bias, result = (f.graph.tensors[index] for index in (*operator.inputs, *operator.outputs))
+        codes = f.model.buffers[weight.buffer].data.view("uint8" if dtype == "uint8" else "int8").astype(int)
+        kept = layer.inputs[1].data.ravel().astype(int) - layer.op.weight_zp
+        np.testing.assert_array_equal(kept, codes - weight.quantization.zeroPoint[0])
+        biases = f.model.buffers[bias.buffer].data.view("int64" if dtype == "int16" else "int32")
+        np.testing.assert_array_equal(layer.inputs[2].data, biases)
+        (rescale,) = program.readers[layer]
+        ratios = np.array(weight.quantization.scale) * x.quantization.scale / result.quantization.scale
+        # Beside a 48-bit accumulator, a multiplier has 15 bits.
+        np.testing.assert_allclose(
+            rescale.op.multipliers / 2.0 ** np.array(rescale.op.shifts),
+            np.resize(ratios, len(rescale.op.shifts)),
+            rtol=2**-14 if dtype == "int16" else 1e-6,
+        )
 
 
 def test_rewrites_pass_the_pins_and_change_no_code(tmp_path):
@@ -220,7 +266,14 @@ def test_the_integer_lstm(coupled, extras, tmp_path):
     # LiteRT's integer layer norm lies 31 dB from the float one.
     assert_as_litert(f, tmp_path, count=3, steps=6 if extras else 2)
     if coupled == extras:
-        assert_compiles_as_litert(f, tmp_path, "tosa")
+        assert_resets(assert_compiles_as_litert(f, tmp_path, "tosa"), *f.samples(1))
+
+
+def assert_resets(program, sample):
+    program.reset()
+    first, second = outputs_of(program, [sample, sample])[0]
+    program.reset()
+    assert torch.equal(outputs_of(program, [sample])[0][0], first) and not torch.equal(first, second)
 
 
 def test_state_in_variables_stays_on_the_npu(tmp_path):
@@ -246,8 +299,6 @@ def test_state_in_variables_stays_on_the_npu(tmp_path):
 
     compiled = assert_compiles_as_litert(f, tmp_path, "ethos-u55-128")
     assert [graph.device for graph in compiled.runner.manifest.graphs] == ["npu"]
-    (sample,) = f.samples(1)
-    compiled.reset()
-    first, second = compiled(*sample)[0], compiled(*sample)[0]
-    compiled.reset()
-    assert torch.equal(compiled(*sample)[0], first) and not torch.equal(first, second)
+    compiled.save(tmp_path / "out", formats=["c", "tflite"])
+    for program in (compiled, requant.load(tmp_path / "out")):
+        assert_resets(program, *f.samples(1))
