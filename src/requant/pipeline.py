@@ -28,6 +28,7 @@ from requant.quantize.sensors import attach_sensors, fold_into_padded
 from requant.quantize.sqnr import sqnrs_so_far
 from requant.quantize.statistics import calibrate, mask_ranges
 from requant.recover.equalize import channel_axes, equalize
+from requant.recover.faint import floor_faint_bands
 from requant.recover.parts import split_outputs, split_uneven, watched_axes
 from requant.recover.splits import Splits, calibration_warnings
 from requant.report.gather import Diagnosis, gather
@@ -147,6 +148,8 @@ def calibrated(
     axes = watched_axes(graph) | channel_axes(graph)
     statistics = calibrate(BySample(graph, samples, device), axes, partial(refuse_overflow, target))
     split = trace.run(split_uneven, trace.run(split_outputs, graph, statistics), statistics)
+    if not target.takes(DYNAMIC):
+        split = trace.run(floor_faint_bands, split, statistics)
     if (even := trace.run(equalize, split, statistics)) is not graph:
         statistics = calibrate(BySample(even, samples, device), channel_axes(even), description="Calibrating again")
     return Calibrated(even, statistics, device)
