@@ -45,6 +45,7 @@ Program = Callable[[Graph, bool], Result]
 _LEFT_BY_TRAINING = 0.6  # Of the error after a refit.
 _NARROWED_FLASH = 0.8  # What weights of about 6 bits take.
 _LEAST_SAVING = 1.03  # Less is worth neither narrower weights nor a cut.
+_SAFETY = 0.995
 _ATTEMPTS, _BISECTIONS = 3, {"fast": 2, "normal": 4, "thorough": 6}
 _TRIAL_SHARE, _DEEPEST = 0.1, 0.2  # Of a full distillation, and of the uncut cost.
 _MARGIN_DB = 1.0  # A bisection ends where a few samples just pass.
@@ -107,9 +108,9 @@ class Pruning:
                 self._trace_curve(limits, pruned)
             if self._budget.fits(results[-1].figures) or exhausted:
                 break
-            reached = Limits(pruned.draft.cycles or math.inf, pruned.draft.flash or math.inf)
-            reached = replace(reached, **{x: math.inf for x in ("cycles", "flash") if getattr(limits, x) == math.inf})
-            limits = replace(reached, sram=limits.sram).times(0.995 / self._excess(results[-1]))
+            if limits.cycles == math.inf:  # Only a program that fits the SRAM tells the clock.
+                limits = replace(limits, cycles=self._budget.cycle_limit(results[-1].figures))
+            limits = limits.times(limits.excess(pruned.draft) / self._excess(results[-1]) * _SAFETY)
         best = min(
             results,
             key=lambda x: (max(self._excess(x), 1), not self._budget.met(x.figures), _noise(x.figures.sqnr)),
@@ -209,10 +210,6 @@ class Pruning:
 
     @cached_property
     def _teacher(self) -> Teacher:
-        if self._options.tap:
-            raise Error(
-                "tap compares layers with the float model's, and pruning changes them. Leave out tap or training."
-            )
         graph = self._layers.target.legalize(unpinned(self._graph))
         return Teacher(graph, self._distiller.training, self._options.effort, self._distiller.device)
 
