@@ -37,11 +37,12 @@ MOST_SECONDS = 60  # Of CPU time, for one sample.
 SAMPLES_READ = 48
 # Their results are whatever the memory held.
 UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_.*")
+DROPS = "dropout is off"  # The warning for a sample that is random in PyTorch.
 REFUSALS = Path(__file__).parents[1] / "docs" / "reference" / "refusals.md"
 VERDICTS = {
     "right": "right",
     "refused": "refused for a listed reason",
-    "warned": "wrong, with an AccuracyWarning",
+    "warned": "wrong, with a warning",
     "unlisted": "refused for another reason",
     "wrong": "wrong without a warning",
     "crashed": "crashed",
@@ -151,7 +152,7 @@ def outcome(model, target):
         except Exception:
             return "crashed", traceback.format_exc(-3)
     worst = min(sqnr(*pair) for pair in zip(exact, found, strict=True))
-    warned = [str(x.message) for x in caught if x.category is requant.AccuracyWarning]
+    warned = [str(x.message) for x in caught if x.category is requant.AccuracyWarning or DROPS in str(x.message)]
     return "right" if worst >= LEAST_SQNR else "warned" if warned else "wrong", " ".join([f"{worst:.1f} dB", *warned])
 
 
