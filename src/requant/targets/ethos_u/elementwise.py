@@ -7,17 +7,24 @@ from dataclasses import replace
 import numpy as np
 
 from requant.ir import Graph, Node
+from requant.targets.ethos_u.planes import unshaped
 from requant.targets.tosa import dialect as tosa
 from requant.targets.tosa.chip import Chip
 from requant.targets.tosa.dialect import I8, I16
 from requant.targets.tosa.lower.emitter import Emitter, rewritten
 
 _FEWEST_CODES = 1024  # Fewer do not pay for the constant.
+_KEPT = 0.25  # The part of the cache up to which a result stays there.
 
 
-def prefer_elementwise(graph: Graph, chip: Chip) -> Graph:
+def prefer_elementwise(graph: Graph, chip: Chip, cache: int | None = None) -> Graph:
+    """`cache` is the SRAM's bytes, where working memory is DRAM. These operators write to DRAM in short bursts."""
+    results = {unshaped(node).name for node in graph.results}
+
     def rule(emit: Emitter, node: Node) -> Node | None:
         if node.type.size < _FEWEST_CODES or not {node.dtype, node.inputs[0].dtype} <= {I8, I16}:
+            return None
+        if cache and (node.type.bytes > _KEPT * cache or node.name in results):
             return None
         return _as_product(emit, node) or _as_broadcast(emit, node)
 

@@ -67,5 +67,5 @@ def lower_scheduled(laid_out: Graph, chip: Chip, schedule: Schedule = PLAIN, tra
     if schedule.copies:
         integer = trace.run(copy_into_concats, integer, chip)
     if schedule.elementwise:
-        integer = trace.run(prefer_elementwise, integer, chip)
+        integer = trace.run(prefer_elementwise, integer, chip, schedule.staging_bytes)
     return trace.run(avoid_faults, trace.run(isolate, integer, chip, schedule.isolated), chip)
