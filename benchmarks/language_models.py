@@ -155,7 +155,7 @@ def reference(subject):
     conversation = llm._conversation(None)
     conversation.read(tokens[:16])
     feed = llm._layout.feed(tokens[16:17], 16) | {x.input: held for x, held in conversation._cache.items()}
-    found = llm._runner({name: x[None] for name, x in feed.items()}, entry=DECODE)
+    found = llm._runner.views[DECODE]({name: x[None] for name, x in feed.items()})
     expected = oracles.Reference(folder, "decode.tosa").run(feed)
     differing = sum(int(np.count_nonzero(x.ravel() != found[name].ravel())) for name, x in expected.items())
     yield Figure("a decode step: integers unlike the reference model's", differing, at_most=0)

@@ -26,14 +26,15 @@ if TYPE_CHECKING:
     from requant.compiled import Compiled
     from requant.frontends.torch import register_pointwise
     from requant.llm.compile import compile_llm
-    from requant.llm.model import LanguageModel, load
+    from requant.llm.load import load
+    from requant.llm.model import LanguageModel
     from requant.sensor import Input
 else:
     # These import torch or NumPy, which is slow, so each waits for its first use.
     _HOMES = {
         "compile": "api",
         "compile_llm": "llm.compile",
-        "load": "llm.model",
+        "load": "llm.load",
         "LanguageModel": "llm.model",
         "Compiled": "compiled",
         "register_pointwise": "frontends.torch",

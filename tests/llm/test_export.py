@@ -99,7 +99,7 @@ def test_a_model_that_is_no_decoder_is_refused(tmp_path):
     bert = transformers.BertConfig(**sizes, intermediate_size=32)
     t5 = transformers.T5Config(d_model=16, d_ff=16, num_layers=1, num_heads=1, d_kv=16, vocab_size=260)
     transformers.BertForMaskedLM(bert).save_pretrained(tmp_path)
-    models = [torch.nn.Linear(2, 2), decoder().model, transformers.T5ForConditionalGeneration(t5), tmp_path]
+    models = [torch.nn.Linear(2, 2), decoder().model, transformers.T5Model(t5), tmp_path]
     for model in (*models, transformers.BertLMHeadModel(bert)):
         with pytest.raises(requant.Error, match="is not a decoder-only language model"):
             compiled("cpu", model)

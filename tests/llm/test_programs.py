@@ -124,7 +124,7 @@ def test_a_decode_step_on_u85_equals_the_reference_model(tmp_path):
     conversation = llm._conversation(None)
     conversation.read(tokens(12))
     feed = llm._layout.feed([7], 12) | {x.input: held for x, held in conversation._cache.items()}
-    found = llm._runner({name: x[None] for name, x in feed.items()}, entry=DECODE)
+    found = llm._runner.views[DECODE]({name: x[None] for name, x in feed.items()})
     expected = Reference(tmp_path, "decode.tosa").run(feed)
 
     assert len(expected) == 5

@@ -70,7 +70,7 @@ def describe(artifact: Artifact, interfaces: Mapping[str, Interface], plan: Plan
         target=artifact.target.name,
         graphs=tuple(graphs),
         **next(iter(entries.values())).keys,
-        entries=entries if artifact.quantized.entries else {},
+        entries=entries if artifact.quantized.entries or len(entries) > 1 else {},
         synthetic_example=all(interface.example is not None for interface in interfaces.values()),
         tools=tools | {"stream_check": asdict(check)} if (check := StreamCheck.of(artifact.built)) else tools,
     )

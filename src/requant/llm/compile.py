@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,38 +22,38 @@ from requant.ir import Graph
 from requant.ir.program import Leaf
 from requant.ir.trace import Trace
 from requant.llm import source
+from requant.llm.encoder_decoder.compile import compile_encoder_decoder
 from requant.llm.export import eager_logits
 from requant.llm.layout import DECODE, LAYOUT, PREFILL, Layout
 from requant.llm.model import LanguageModel
 from requant.llm.quantize import quantize
-from requant.llm.report import Accuracy, Cycles, Report
+from requant.llm.report import Accuracy, Report
 from requant.llm.resize import decode_graph
 from requant.llm.settings import Settings
 from requant.llm.texts import Passage, as_chat, filled, passages, read_tokens
 from requant.manifest import Manifest
-from requant.ops import Linear
 from requant.options import Options
 from requant.progress import bar, step
 from requant.runtime.folder import RECIPE, json_bytes
 from requant.runtime.runner import Runner
-from requant.targets.base import StreamCheck, Target
+from requant.targets.base import Target
 
 _HELD_OUT, _EVALUATED = 2, 16  # Passages.
-_WORST_KL = 0.25
 
 
 def compile_llm(
     model: nn.Module | str | os.PathLike[str],
-    texts: Iterable[str],
+    texts: Iterable[Any],
     target: str | None = None,
     *,
     precision: str | None = None,
     overrides: Mapping[str, str] | None = None,
     recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     context: int | None = None,
+    source_length: int | None = None,
     shards: int | None = None,
     tokenizer: Any = None,
-    evaluation: Iterable[str] | None = None,
+    evaluation: Iterable[Any] | None = None,
     cache_bits: int | None = None,
     calibration_tokens: int | None = None,
     device: str | torch.device = "cpu",
@@ -65,21 +64,25 @@ def compile_llm(
     vtcm_mb: int | None = None,
     debug: str | os.PathLike[str] | None = None,
 ) -> LanguageModel:
-    """Compile a Hugging Face decoder to prefill and decode graphs, and measure them against the float model.
+    """Compile a Hugging Face decoder or encoder-decoder model, and measure it against the float model.
 
     Args:
-        model: A decoder, or its Hugging Face id or folder. It is never modified.
-        texts: Strings like those that the model will see.
+        model: The model, or its Hugging Face id or folder. It is never modified.
+        texts: Strings like those that the model will see. For Whisper, clips: one axis of floats at the model's sample
+            rate, or paths of sound files.
         target: The chip or runtime, such as "htp-sm8650". `requant targets` lists them.
         precision: "a16w8" by default, or "a16w4". On cpu, "a8w8" by default, or "a8w4".
         overrides: Globs of modules, such as "*.down_proj", to precisions or "float". The last match wins.
         recipe: A language model's recipe.json, or its folder, to replay. An argument that is passed wins over it.
         context: The most tokens that a prompt and its answer have together. The default is 256.
-        shards: Cut prefill and decode into this many graphs each.
-        tokenizer: A tokenizer, or its id or folder. It is needed only for a model that was not loaded by name.
+            With an encoder, it is the most tokens of an answer, with those that start it.
+        source_length: The most tokens that an encoder of text reads. The default is `context`.
+        shards: Cut each entry into this many graphs.
+        tokenizer: A tokenizer or Whisper's processor, or its id or folder, for a model that was not loaded by name.
         evaluation: Text on which accuracy is measured, up to 16 contexts. By default some of `texts` is held out.
-        cache_bits: On an NPU, 8 by default, or 16. On cpu the cache is float.
+        cache_bits: On an NPU, 8 or 16. The default is 8, or 16 with an encoder. On cpu the cache is float.
         calibration_tokens: How much of `texts` is used. The default is 2,048 tokens, or 8,192 for 4-bit weights.
+            With an encoder, it counts the float model's answers, and is a quarter of that.
         device: Where to calibrate and round, such as "cuda". One block at a time is there.
         trust_remote_code: Run the code in the model's repository.
         system_config: Ethos-U. Vela's system configuration.
@@ -94,15 +97,25 @@ def compile_llm(
     Warns:
         requant.AccuracyWarning: If the program is far from the float model.
     """
-    settings = Settings.checked(dict(locals()))
-    context, trace = settings.context, Trace(None if debug is None else Path(debug))
-    decoder = source.open_decoder(model, trust_remote_code)
-    name = Path(decoder.name_or_path).name or type(decoder).__name__
-    if context > (longest := getattr(decoder.config, "max_position_embeddings", None) or context):
-        raise Error(
-            f"context={context} is more than the {longest} positions that {name} has. Ask for {longest} or less."
-        )
-    tokenizer = source.open_tokenizer(tokenizer, decoder, trust_remote_code)
+    Settings.checked(arguments := dict(locals()))  # Before the model is fetched.
+    opened = source.open_decoder(model, trust_remote_code)
+    settings = Settings.checked(arguments, has_encoder=(has_encoder := opened.config.is_encoder_decoder))
+    for key in "max_position_embeddings", "max_target_positions":
+        source.check_positions(opened, "context", settings.context, key)
+    compile_kind = compile_encoder_decoder if has_encoder else _compile_decoder
+    llm = compile_kind(opened, texts, evaluation, tokenizer, settings, Trace(None if debug is None else Path(debug)))
+    if llm.report.warning:
+        warnings.warn(llm.report.warning, AccuracyWarning, stacklevel=2)
+    return llm
+
+
+def _compile_decoder(
+    decoder: Any, texts: Any, evaluation: Any, tokenizer: Any, settings: Settings, trace: Trace
+) -> LanguageModel:
+    if settings.source_length is not None:
+        raise Error(f"source_length is for an encoder, and {source.name_of(decoder)} has none. Leave it out.")
+    context = settings.context
+    tokenizer = source.open_tokenizer(tokenizer, decoder, settings.trusts)
     vocabulary = len(decoder.get_input_embeddings().weight)
 
     def read(given: Iterable[str], most: int, role: str) -> list[Passage]:
@@ -132,35 +145,16 @@ def compile_llm(
         (torch.tensor(passage), torch.from_numpy(eager_logits(decoder, passage)), llm.logits([passage])[0])
         for passage in bar(scored, "Measuring accuracy")
     )
-    notes = [*quantized.notes, *artifact.notes]
-    if check := StreamCheck.of(artifact.built):
-        notes.append(f"Each command stream {check}.")
+    notes = list(quantized.notes)
     if measured_on == "calibration":
         notes.append(f"No text could be held out, so other text will do worse. Give {4 * context:,} tokens or more.")
     if measured_on == "held-out" and accuracy.tokens < context:
         notes.append(f"Only {accuracy.tokens} tokens were held out, so the figures are rough. Give more text.")
     if tokenizer.chat_template and not chat:
         notes.append("The chat template refuses a lone user's message, so no chat was calibrated. Put some in texts.")
-    facts = {
-        "model": name,
-        "target": settings.target.name,
-        "precision": str(settings.precision),
-        "context": context,
-        "chunk": layout.chunk,
-        "cache_bits": settings.cache_bits,
-        "engine": next(iter(settings.target.engines.values())),
-        "measured_on": measured_on,
-        "calibration_tokens": sum(map(len, calibration)),
-        "rewrites": quantized.rewrites,
-        "layers_at_8_bits": quantized.kept,
-        "cycles_per_token": _cycles(artifact, layout.chunk),
-        "files": {file: len(data) for file, data in sorted(artifact.files.items())},
-        "notes": tuple(dict.fromkeys(notes)),
-        "warning": _warning(accuracy),
-    }
-    llm.report = Report.model_validate(accuracy.model_dump() | facts)
-    if llm.report.warning:
-        warnings.warn(llm.report.warning, AccuracyWarning, stacklevel=2)
+    facts = {"measured_on": measured_on, "calibration_tokens": sum(map(len, calibration))}
+    facts |= {"rewrites": quantized.rewrites, "layers_at_8_bits": quantized.kept}
+    llm.report = Report.gathered(decoder, settings, layout, artifact, accuracy, notes, **facts)
     return llm
 
 
@@ -177,7 +171,7 @@ def _build(prefill: Graph, layout: Layout, target: Target, options: Options, tex
 
 
 def _manifest_of(artifact: Artifact) -> Manifest:
-    """Its inputs and outputs are prefill's. Decode's differ only in their sizes."""
+    """Both entries have the same inputs and outputs, but for their sizes."""
     read = {name for built in artifact.built for name in built.inputs if name not in built.unread}
     inputs = [Leaf(name, node.dtype.value) for name, node in artifact.quantized.inputs.items() if name in read]
     outputs = [Leaf(name, node.dtype.value) for name, node in artifact.quantized.outputs.items()]
@@ -186,27 +180,4 @@ def _manifest_of(artifact: Artifact) -> Manifest:
         positions=tuple(str(x.name) for x in inputs),
         result=Container(kind="dict", items=tuple(range(len(outputs))), keys=tuple(artifact.quantized.outputs)),
     )
-    return describe(artifact, {PREFILL: Interface(inputs, outputs, nesting)})
-
-
-def _warning(accuracy: Accuracy) -> str | None:
-    if accuracy.kl <= _WORST_KL:
-        return None
-    return (
-        f"The program is far from the float model: its KL is {accuracy.kl:.2f}. "
-        "Use wider activations, weights or cache, or calibrate on more text."
-    )
-
-
-def _cycles(artifact: Artifact, chunk: int) -> Cycles | None:
-    cost = artifact.costs[0]
-    if not (cost.cycles and cost.milliseconds):
-        return None
-    cycles: Counter[str] = Counter()
-    for part, own in zip(artifact.parts, artifact.costs, strict=True):
-        cycles[part.entry] += own.cycles or 0
-    weights = [node.inputs[1] for node in artifact.quantized.operations if isinstance(node.op, Linear)]
-    bits = sum(x.data.size * (x.encoding.codes.high - x.encoding.codes.low).bit_length() for x in weights)
-    seconds = bits / 8 / cost.figures["weight_bytes_per_second"]
-    floor = round(seconds * 1000 * cost.cycles / cost.milliseconds)
-    return Cycles(prefill=cycles[PREFILL] // chunk, decode=cycles[DECODE], floor=floor)
+    return describe(artifact, dict.fromkeys((PREFILL, DECODE), Interface(inputs, outputs, nesting)))

@@ -13,8 +13,9 @@ from requant.ir.evaluate import Feed
 from requant.numerics.encoding import Array
 
 LAYOUT = "language_model.json"
-PREFILL, DECODE = "prefill", "decode"
+PREFILL, DECODE, ENCODE = "prefill", "decode", "encode"
 TOKENS, POSITIONS, LOGITS = "tokens", "positions", "logits"
+SOURCE, SOURCE_KEEP = "source", "source_keep"  # What an encoder reads, and where that is no padding.
 
 # Runs an entry on its tensors, by name.
 Step = Callable[[str, Mapping[str, Array]], Mapping[str, Array]]
@@ -40,7 +41,7 @@ class Layout(BaseModel, frozen=True):
     """A graph of n tokens reads `context` - n slots, so each token always faces `context` keys."""
 
     context: PositiveInt
-    chunk: PositiveInt  # The tokens that prefill takes.
+    chunk: PositiveInt  # The tokens that prefill takes. With an encoder there is no prefill, and it is 1.
     vocabulary: PositiveInt
     masks: dict[str, PositiveInt]  # For each mask input: how many tokens, its own included, a token sees.
     cache: tuple[Cached, ...]
@@ -73,9 +74,21 @@ class Conversation:
     def __init__(self, layout: Layout, step: Step, zeros: Mapping[str, Array]) -> None:
         self.tokens: list[int] = []
         self._layout, self._step = layout, step
+        self._constant: Mapping[str, Array] = {}  # The inputs that are the same in every step.
         # Nothing reads the last token's entry. Without its slot, decode takes these arrays with no copy.
         slots = layout.context - 1
         self._cache = {x: np.full(x.shape(slots), zeros.get(x.input, np.float32(0))) for x in layout.cache}
+
+    @property
+    def cache(self) -> dict[str, Array]:
+        """As decode takes it."""
+        return {x.input: held for x, held in self._cache.items()}
+
+    def after(self, source: Mapping[str, Array]) -> Self:
+        """Run the encoder, which leaves its keys and values in the program's buffers."""
+        self._step(ENCODE, source)
+        self._constant = {name: x for name, x in source.items() if name != SOURCE}
+        return self
 
     def prefill(self, tokens: Sequence[int]) -> Array:
         """The logits of at most one chunk of tokens."""
@@ -98,7 +111,7 @@ class Conversation:
     def _run(self, entry: str, tokens: Sequence[int], start: int) -> Array:
         context = self._layout.context
         past = {x.input: held[x.slots(0, context - len(tokens))] for x, held in self._cache.items()}
-        outputs = self._step(entry, self._layout.feed(tokens, start) | past)
+        outputs = self._step(entry, {**self._layout.feed(tokens, start), **past, **self._constant})
         stop = min(len(self.tokens), context - 1)
         for x, held in self._cache.items():
             held[x.slots(start, stop)] = outputs[x.output][x.slots(0, stop - start)]

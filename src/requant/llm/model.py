@@ -1,4 +1,4 @@
-"""A compiled language model, and `load`, which tells its folder from any other program's."""
+"""A compiled language model."""
 
 from __future__ import annotations
 
@@ -12,17 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from requant import api
-from requant.compiled import Compiled
 from requant.errors import DataError
-from requant.llm.layout import LAYOUT, LOGITS, Conversation, Layout
+from requant.llm.layout import DECODE, ENCODE, LOGITS, Conversation, Layout
 from requant.llm.report import Report
 from requant.llm.sampling import Sampler, check_count
 from requant.llm.source import saved_tokenizer
 from requant.llm.texts import encode, encode_chat
 from requant.numerics.encoding import Array
-from requant.runtime.convert import from_file
-from requant.runtime.folder import PAGE, REPORT, json_bytes, parse, read_folder, read_manifest, write_folder
+from requant.runtime.convert import from_file, to_file
+from requant.runtime.folder import PAGE, REPORT, json_bytes, write_folder
 from requant.runtime.formats import with_formats
 from requant.runtime.runner import Runner
 
@@ -49,14 +47,8 @@ class LanguageModel:
             prefill: Only so many tokens go through prefill. The rest are decoded one by one.
             engine: What runs the files, such as "htp". The default is the one that the report names.
         """
-        try:
-            ids = np.asarray(input_ids.cpu() if isinstance(input_ids, Tensor) else input_ids)
-        except ValueError:
-            raise DataError("input_ids has rows of several lengths. Pass integers of the shape [1, n].") from None
-        if ids.ndim != 2 or len(ids) != 1 or not ids.size or ids.dtype.kind not in "iu":
-            raise DataError(f"input_ids is {ids.dtype}{list(ids.shape)}. Pass integers of the shape [1, n].")
         check_count("prefill", prefill, 1)
-        tokens, conversation = self._checked(ids[0].tolist(), 0), self._conversation(engine)
+        tokens, conversation = self._checked(token_ids(input_ids), 0), self._conversation(engine)
         rows = [conversation.read(tokens[:prefill]), *map(conversation.decode, tokens[prefill or len(tokens) :])]
         return torch.from_numpy(np.concatenate(rows)[None])
 
@@ -138,11 +130,16 @@ class LanguageModel:
         return tokens
 
     def _conversation(self, engine: str | None) -> Conversation:
-        manifest = self._runner.manifest
+        views = self._runner.from_reset().views
+        manifest = views[DECODE].manifest
         logits = next(port for port in manifest.results if port.name == LOGITS)
 
         def step(entry: str, feed: Mapping[str, Array]) -> dict[str, Array]:
-            values = self._runner({name: x[None] for name, x in feed.items()}, 1, engine, entry)
+            given = {name: x[None] for name, x in feed.items()}
+            if entry == ENCODE:
+                views[entry]({x.label: to_file(x, given[x.label]) for x in views[entry].manifest.tensors}, 1, engine)
+                return {}
+            values = views[entry](given, 1, engine)
             outputs = {x.output: values[x.output][0] for x in self._layout.cache}
             return outputs | {LOGITS: from_file(logits, values[LOGITS])[0]}
 
@@ -178,15 +175,11 @@ class LanguageModel:
             yield text[given:]
 
 
-def load(folder: str | os.PathLike[str]) -> Compiled | LanguageModel:
-    """Open a folder that `save` wrote. This runs no code from it, and reads nothing outside it."""
-    path = Path(folder)
-    if LAYOUT not in read_manifest(path).files:
-        return api.load(path)
-    manifest, files = read_folder(path)
-    layout = parse(Layout, path / LAYOUT, files[LAYOUT])
-    if missing := [name for name in layout.tokenizer if name not in files]:
-        raise DataError(f"{path} is damaged: its manifest lacks {missing[0]}. Copy it again, or compile again.")
-    loaded = LanguageModel(Runner(manifest, files), layout)
-    loaded.report = parse(Report, path / REPORT, files[REPORT])
-    return loaded
+def token_ids(input_ids: Any) -> list[int]:
+    try:
+        ids = np.asarray(input_ids.cpu() if isinstance(input_ids, Tensor) else input_ids)
+    except ValueError:
+        raise DataError("input_ids has rows of several lengths. Pass integers of the shape [1, n].") from None
+    if ids.ndim != 2 or len(ids) != 1 or not ids.size or ids.dtype.kind not in "iu":
+        raise DataError(f"input_ids is {ids.dtype}{list(ids.shape)}. Pass integers of the shape [1, n].")
+    return list(ids[0].tolist())

@@ -37,7 +37,7 @@ from requant.simplify import simplify
 _KEY_PASSAGES = 2
 _SENSITIVITY_PASSAGES = 4
 # One pass serves every layer, since a block's Hessians are dropped before the next block's are gathered.
-_LIMITS = Limits(moment_bytes=math.inf, weights=1 << 22, every_row=True)
+LIMITS = Limits(moment_bytes=math.inf, weights=1 << 22, every_row=True)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
         settings.check(graph)
         digest, graph = architecture(graph), simplified(graph, layout, trace)
         legal = trace.run(target.legalize, graph)
-        _refuse_operators(decoder, legal, settings)
+        refuse_operators(decoder, legal, settings)
         check(legal, layout, decoder, passages[0])
     graph, rewrites, left_out = rewrite_for_accuracy(graph, layout, passages, settings, trace)
     # Both names, to free the earlier weights.
@@ -85,15 +85,15 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
         thinned = {node.name for node in graph.nodes} - {graph.outputs[x.output].name for x in layout.cache}
         statistics = calibrate(on(passages), thinned=() if any(x.activations == 8 for x in used) else thinned)
     if bits is not None:
-        graph, statistics = pin_cache(graph, layout, statistics, scheme, bits)
+        graph, statistics = pin_cache(graph, [(x.input, x.output) for x in layout.cache], statistics, scheme, bits)
         trace("pin_cache", graph)
     exact = plan(graph)
     # At 8 bits half of the passages will do. The last is the chat.
     rounding = passages if any(x.weights == 4 for x in used) else passages[::-2]
-    final = plan(trace.run(with_rounded, exact, fit(exact, on(rounding), limits=_LIMITS)))
+    final = plan(trace.run(with_rounded, exact, fit(exact, on(rounding), limits=LIMITS)))
     refuse_uncalibrated(final.uncalibrated)
     names = tuple(name for node, name in layer_names(graph).items() if node in kept)
-    notes = (*left_out, *final.notes, *_notes(final, settings))
+    notes = (*left_out, *final.notes, *plan_notes(final, settings))
     return Quantized(trace.run(materialize, final), layout, digest, rewrites, names, notes)
 
 
@@ -125,7 +125,7 @@ def rewrite_for_accuracy(
     return graph, tuple(applied), tuple(notes)
 
 
-def _notes(plan: Plan, settings: Settings) -> Iterator[str]:
+def plan_notes(plan: Plan, settings: Settings) -> Iterator[str]:
     yield from (note.replace(f"'{WRAPPER}.", "'", 1) for note in idle_overrides(plan, settings.overrides))
     layers = (node for node in plan.graph.operations if isinstance(node.op, Linear))
     if floats := [x for x in layers if plan.precisions[x] == FLOAT and overridden(x, settings.overrides) != FLOAT]:
@@ -135,7 +135,7 @@ def _notes(plan: Plan, settings: Settings) -> Iterator[str]:
         )
 
 
-def _refuse_operators(decoder: Any, graph: Graph, settings: Settings) -> None:
+def refuse_operators(decoder: Any, graph: Graph, settings: Settings) -> None:
     target = settings.target
     found = unsupported(graph, precisions_for(graph, settings), target)
     if firsts := {node.op.kind: node for node in reversed(list(found))}:

@@ -11,6 +11,15 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from requant.codegen.build import Artifact
+from requant.llm.layout import DECODE, PREFILL, Layout
+from requant.llm.settings import Settings
+from requant.llm.source import name_of
+from requant.ops import Linear
+from requant.targets.base import StreamCheck
+
+_WORST_KL = 0.25
+
 
 class Accuracy(BaseModel, frozen=True):
     perplexity: float
@@ -21,18 +30,18 @@ class Accuracy(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, passages: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Accuracy:
-        """Each passage is its tokens, the float model's logits and the program's."""
-        sums, count, passed = torch.zeros(4, dtype=torch.float64), 0, 0
+        """Each passage is its tokens, the float model's logits and the program's. Its last token may have none."""
+        sums, count, predicted = torch.zeros(4, dtype=torch.float64), 0, 0
         for tokens, *logits in passages:
             exact, found = (x.log_softmax(1) for x in logits)
-            losses = [-x[:-1].gather(1, tokens[1:, None]).sum() for x in (found, exact)]
+            losses = [-x.gather(1, tokens[1:, None]).sum() for x in (found, exact)]
             agreed = (exact.argmax(1) == found.argmax(1)).sum()
             sums += torch.stack([*losses, (exact.exp() * (exact - found)).sum(), agreed])
-            count, passed = count + len(tokens), passed + 1
+            count, predicted = count + len(exact), predicted + len(tokens) - 1
         own, reference, kl, agreement = sums.tolist()
         return cls(
-            perplexity=math.exp(min(own / (count - passed), 700)),
-            float_perplexity=math.exp(min(reference / (count - passed), 700)),
+            perplexity=math.exp(min(own / predicted, 700)),
+            float_perplexity=math.exp(min(reference / predicted, 700)),
             kl=max(kl / count, 0.0),
             top_token_agreement=agreement / count,
             tokens=count,
@@ -42,9 +51,23 @@ class Accuracy(BaseModel, frozen=True):
 class Cycles(BaseModel, frozen=True):
     """Vela's estimates for one token."""
 
-    prefill: int
+    prefill: int | None = None
+    encode: int | None = None  # For a whole source.
     decode: int
     floor: int  # Reading the linear layers' weights once, at the full rate of their memory.
+
+    @classmethod
+    def of(cls, artifact: Artifact, chunk: int) -> Cycles | None:
+        cost = artifact.costs[0]
+        if not (cost.cycles and cost.milliseconds):
+            return None
+        cycles = {x: sum(built.cost.cycles or 0 for _, built in artifact.parts_of(x)) for x in artifact.boundaries}
+        layers = artifact.quantized.views.get(DECODE, artifact.quantized).operations
+        weights = [node.inputs[1] for node in layers if isinstance(node.op, Linear)]
+        bits = sum(x.data.size * (x.encoding.codes.high - x.encoding.codes.low).bit_length() for x in weights)
+        seconds = bits / 8 / cost.figures["weight_bytes_per_second"]
+        floor = round(seconds * 1000 * cost.cycles / cost.milliseconds)
+        return cls(**{entry: x // (chunk if entry == PREFILL else 1) for entry, x in cycles.items()}, floor=floor)
 
 
 class Report(Accuracy, frozen=True):
@@ -55,6 +78,7 @@ class Report(Accuracy, frozen=True):
     precision: str
     context: int
     chunk: int
+    source_shape: tuple[int, ...] | None = None  # Of what the encoder reads.
     cache_bits: int | None
     engine: str
     measured_on: Literal["evaluation", "held-out", "calibration"]
@@ -66,6 +90,39 @@ class Report(Accuracy, frozen=True):
     notes: tuple[str, ...]
     warning: str | None
 
+    @classmethod
+    def gathered(
+        cls,
+        model: Any,
+        settings: Settings,
+        layout: Layout,
+        artifact: Artifact,
+        accuracy: Accuracy,
+        notes: Iterable[str],
+        **facts: Any,
+    ) -> Report:
+        """`facts` are the fields that the rest does not give."""
+        checks = [f"Each command stream {check}."] if (check := StreamCheck.of(artifact.built)) else []
+        warning = (
+            f"The program is far from the float model: its KL is {accuracy.kl:.2f}. "
+            "Use wider activations, weights or cache, or calibrate on more text."
+        )
+        return cls(
+            **dict(accuracy),
+            **facts,
+            model=name_of(model),
+            target=settings.target.name,
+            precision=str(settings.precision),
+            context=layout.context,
+            chunk=layout.chunk,
+            cache_bits=settings.cache_bits,
+            engine=next(iter(settings.target.engines.values())),
+            cycles_per_token=Cycles.of(artifact, layout.chunk),
+            files={file: len(data) for file, data in sorted(artifact.files.items())},
+            notes=tuple(dict.fromkeys((*notes, *artifact.notes, *checks))),
+            warning=None if accuracy.kl <= _WORST_KL else warning,
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """Every fact, as plain JSON data."""
         return self.model_dump(mode="json")
@@ -73,9 +130,14 @@ class Report(Accuracy, frozen=True):
     def __str__(self) -> str:
         cache = f"{self.cache_bits}-bit" if self.cache_bits else "float"
         change = self.perplexity / self.float_perplexity - 1
+        first = (
+            f"encoder input {list(self.source_shape)}"
+            if self.source_shape
+            else f"prefill {self.chunk} tokens at a time"
+        )
         lines = [
             f"{self.model} for {self.target} at {self.precision}",
-            f"Context {self.context}, prefill {self.chunk} tokens at a time, {cache} cache",
+            f"Context {self.context}, {first}, {cache} cache",
             f"Calibrated on {self.calibration_tokens:,} tokens",
             "",
             f"On {self.tokens:,} {self.measured_on} tokens, run by {self.engine}:",
@@ -85,8 +147,9 @@ class Report(Accuracy, frozen=True):
             "",
         ]
         if cycles := self.cycles_per_token:
+            other = f"{cycles.prefill:,} in prefill" if cycles.encode is None else f"after {cycles.encode:,} to encode"
             lines += [
-                f"Cycles a token, by Vela's estimate: {cycles.decode:,} in decode, {cycles.prefill:,} in prefill",
+                f"Cycles a token, by Vela's estimate: {cycles.decode:,} in decode, {other}",
                 f"The bandwidth bound, for reading the weights once: {cycles.floor:,} cycles",
             ]
         lines += [f"Rewrites: {', '.join(self.rewrites) or 'none'}"]

@@ -13,6 +13,7 @@ from requant.codegen.checks import check_options
 from requant.errors import Error
 from requant.ir import Graph
 from requant.llm.export import WRAPPER, module_of
+from requant.llm.sampling import check_count
 from requant.options import Options
 from requant.precision import Precision
 from requant.quantize.executors import checked_device
@@ -23,10 +24,12 @@ from requant.targets.registry import find_target
 
 _CONTEXT, _SHORTEST_CONTEXT = 256, 8
 _TOKENS, _NARROW_TOKENS = 2048, 8192  # GPTQ has more to make up for at 4 bits, and needs better Hessians.
+_ENCODER_SHARE = 4  # With an encoder, tokens are calibrated one by one, so by default this many times fewer.
 
 
 class Choices(BaseModel, frozen=True, extra="forbid"):
     context: int = _CONTEXT
+    source_length: int | None = None
     cache_bits: int | None = None
     calibration_tokens: int | None = None
     layers_at_8_bits: tuple[str, ...] | None = None  # Where the others have 4. If None, sensitivity is measured.
@@ -49,6 +52,8 @@ class Settings:
     device: torch.device
     layers_at_8_bits: tuple[str, ...] | None
     architecture: str | None
+    source_length: int | None = None  # Of an encoder that reads text. None stands for the context.
+    trusts: bool = False  # The code in the model's repository.
 
     @property
     def chunk(self) -> int:
@@ -65,7 +70,7 @@ class Settings:
         return {f"{WRAPPER}.{x}" if x.strip("*") else f"{x}*": name for x, name in self.options.overrides.items()}
 
     @classmethod
-    def checked(cls, arguments: Mapping[str, Any]) -> Settings:
+    def checked(cls, arguments: Mapping[str, Any], *, has_encoder: bool = False) -> Settings:
         """An argument that is None leaves the recipe's value, or the default."""
         recipe = DecoderRecipe(options={}, llm=Choices())
         if arguments.get("recipe") is not None:
@@ -86,7 +91,8 @@ class Settings:
         if not isinstance(context, int) or context < _SHORTEST_CONTEXT:
             raise Error(f"context={context!r}: it must be a whole number of tokens, {_SHORTEST_CONTEXT} or more.")
         narrow = any(Precision.parse(x).weights == 4 for x in (options.precision, *options.overrides.values()))
-        usual = max(recipe.llm.calibration_tokens or (_NARROW_TOKENS if narrow else _TOKENS), context)
+        usual = (_NARROW_TOKENS if narrow else _TOKENS) // (_ENCODER_SHARE if has_encoder else 1)
+        usual = max(recipe.llm.calibration_tokens or usual, context)
         tokens = passed.get("calibration_tokens", usual)
         if not isinstance(tokens, int) or tokens < context:
             raise Error(
@@ -94,8 +100,10 @@ class Settings:
             )
         # Another target keeps another share of its layers at 8 bits.
         kept = recipe.llm.layers_at_8_bits if recipe.options.get("target") == options.target else None
-        bits, device = bits or min(allowed, default=None), checked_device(arguments["device"])
-        return cls(target, options, context, bits, tokens, device, kept, recipe.architecture)
+        check_count("source_length", length := passed.get("source_length", recipe.llm.source_length), 2)
+        bits = bits or (max if has_encoder else min)(allowed, default=None)
+        device, trusts = checked_device(arguments["device"]), bool(arguments.get("trust_remote_code"))
+        return cls(target, options, context, bits, tokens, device, kept, recipe.architecture, length, trusts)
 
     def check(self, exported: Graph) -> None:
         Recipe(options={}, architecture=self.architecture).check_architecture(exported)
@@ -106,11 +114,13 @@ class Settings:
         """What recipe.json holds."""
         llm = Choices(
             context=self.context,
+            source_length=self.source_length,
             cache_bits=self.cache_bits,
             calibration_tokens=self.calibration_tokens,
             layers_at_8_bits=kept if self.precision.weights == 4 else None,
         )
-        return DecoderRecipe(options=self.options.saved(), llm=llm, architecture=architecture).model_dump()
+        recipe = DecoderRecipe(options=self.options.saved(), llm=llm, architecture=architecture)
+        return recipe.model_dump(exclude=None if self.source_length else {"llm": {"source_length"}})
 
 
 def _options(given: dict[str, Any]) -> tuple[Target, Options]:

@@ -19,8 +19,8 @@ from requant.frontends.torch.stand_in import stand_in
 
 def not_a_decoder(name: str, why: str) -> Error:
     return UnsupportedError(
-        f"{name} is not a decoder-only language model: {why}. "
-        "Give one that AutoModelForCausalLM loads, or compile this one with requant.compile."
+        f"{name} is not a decoder-only language model, nor an encoder-decoder one: {why}. "
+        "Give one that generates text, or compile this one with requant.compile."
     )
 
 
@@ -32,8 +32,6 @@ def open_decoder(model: object, trust_remote_code: bool) -> Any:
     if not isinstance(model, nn.Module) or not hasattr(model, "can_generate"):
         raise not_a_decoder(name, "it is neither a Hugging Face model nor the id or folder of one")
     given: Any = model
-    if given.config.is_encoder_decoder:
-        raise not_a_decoder(name, "it has an encoder")
     if not given.can_generate():
         raise not_a_decoder(name, "it has no head that predicts the next token")
 
@@ -50,8 +48,23 @@ def with_attention(model: nn.Module, attention: str, replacements: Mapping[int, 
     """A stand-in with its own configs. It would share them if the model holds something that cannot be copied."""
     configs: dict[int, Any] = {id(x.config): x.config for x in model.modules() if hasattr(x, "can_generate")}
     result: Any = stand_in(model, {**replacements, **copy.deepcopy(configs)})
-    result.config._attn_implementation = attention
+    for module in result.modules():
+        if hasattr(module, "can_generate"):  # T5's encoder and decoder each have a copy of the config.
+            module.config._attn_implementation = attention
     return result
+
+
+def name_of(model: Any) -> str:
+    return Path(model.name_or_path).name or type(model).__name__
+
+
+def check_positions(model: Any, option: str, length: int, key: str) -> None:
+    """`key` is where the model's config states its limit."""
+    if length > (longest := getattr(model.config, key, None) or length):
+        raise Error(
+            f"{option}={length} is more than the {longest} positions that {name_of(model)} has. "
+            f"Ask for {longest} or less."
+        )
 
 
 def open_tokenizer(tokenizer: Any, decoder: Any, trust_remote_code: bool) -> Any:
@@ -92,6 +105,10 @@ def _load(source: str, trust_remote_code: bool) -> Any:
     with hub.loading("model", source, may_trust=True) as library:
         config = library.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
         kind = getattr(library, (config.architectures or [""])[0], None)
-        if config.is_encoder_decoder or (kind is not None and not kind.can_generate()):
-            raise not_a_decoder(source, f"it is a {kind.__name__ if kind else config.model_type}")
+        if kind is not None and not kind.can_generate():
+            raise not_a_decoder(source, f"it is a {kind.__name__}")
+        if config.is_encoder_decoder:
+            return hub.whole_model(
+                kind or library.AutoModelForSeq2SeqLM, source, config, trust_remote_code=trust_remote_code
+            )
         return hub.whole_model(library.AutoModelForCausalLM, source, config, trust_remote_code=trust_remote_code)

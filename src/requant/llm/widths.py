@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from requant.errors import Error
 from requant.ir import Builder, Graph, Node, Role
 from requant.llm.export import module_of
-from requant.llm.layout import LOGITS, TOKENS, Layout
+from requant.llm.layout import LOGITS, TOKENS
 from requant.llm.settings import Settings
 from requant.ops import Linear, Pin
 from requant.precision import FLOAT, Precision
@@ -108,12 +108,12 @@ def kept_at_8_bits(graph: Graph, sensitivities: Mapping[str, float], settings: S
 
 
 def pin_cache(
-    graph: Graph, layout: Layout, statistics: Mapping[str, Statistics], scheme: Scheme, bits: int
+    graph: Graph, pairs: Iterable[tuple[str, str]], statistics: Mapping[str, Statistics], scheme: Scheme, bits: int
 ) -> tuple[Graph, dict[str, Statistics]]:
     """Give what goes in, what comes out and the two joined one encoding. It is symmetric, as the HTP wants."""
     pinned: dict[Node, tuple[Pin, Statistics]] = {}
-    for cached in layout.cache:
-        past, new = graph.inputs[cached.input], graph.outputs[cached.output]
+    for input, output in pairs:
+        past, new = graph.inputs[input], graph.outputs[output]
         seen = statistics[new.name]
         peak = max(map(abs, RangePolicy().choose(seen, bits)))
         joined = (reader for reader in graph.readers[past] if reader.op.role is Role.SELECTS)
@@ -126,4 +126,5 @@ def pin_cache(
 
     made = builder.replay(graph, visit)
     named = {x.name: seen for node, (_, seen) in pinned.items() for x in (made[node], *made[node].inputs)}
-    return builder.finish({name: made[node] for name, node in graph.outputs.items()}), {**statistics, **named}
+    outputs = {name: made[node] for name, node in graph.outputs.items()}
+    return builder.finish(outputs, graph.state), {**statistics, **named}

@@ -46,7 +46,7 @@ class Runner:
         return other
 
     def __call__(
-        self, inputs: Mapping[str, Array], samples: int = 1, engine: str | None = None, entry: str = MAIN
+        self, inputs: Mapping[str, Array], samples: int = 1, engine: str | None = None
     ) -> dict[str | None, Array]:
         """Every graph's outputs, by name. Arrays have a leading axis of `samples`: 1, if there are buffers."""
         manifest = self.manifest
@@ -56,7 +56,7 @@ class Runner:
             ports[state.input], values[state.input] = self._buffers.get(state.input) or (state, state.start()[None])
         values.update(inputs.items())
         for graph in manifest.graphs:
-            if graph.entry == entry:
+            if graph.entry == MAIN:
                 feed = {str(port.name): between(ports[port.name], port, values[port.name]) for port in graph.inputs}
                 outputs = self._open(graph, engine)(feed)
                 for port in graph.outputs:
