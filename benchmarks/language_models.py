@@ -24,7 +24,8 @@ from benchmarks.chips import U85
 from benchmarks.harness import Figure
 from benchmarks.resources import memory_with_children, own_peak_mib, timed
 from requant.ir.trace import Trace
-from requant.llm import build, source
+from requant.llm import source
+from requant.llm.compile import _build, _manifest_of
 from requant.llm.export import export
 from requant.llm.layout import DECODE
 from requant.llm.model import LanguageModel
@@ -109,8 +110,8 @@ def float_onnx(subject):
     cpu = find_target("cpu")
     graph = cpu.legalize(as_rows(simplified(graph, layout, Trace())))
     graph = materialize(make_plan(graph, dict.fromkeys(graph.nodes, FLOAT), {}, cpu.scheme, RangePolicy()))
-    artifact = build.build(graph, layout, cpu, Options(target="cpu"), [0], Trace())
-    return LanguageModel(Runner(build.manifest_of(artifact), artifact.files), layout)
+    artifact = _build(graph, layout, cpu, Options(target="cpu"), [0], Trace())
+    return LanguageModel(Runner(_manifest_of(artifact), artifact.files), layout)
 
 
 def cpu(subject, precision, kl, speed, exports=None):
@@ -154,7 +155,7 @@ def reference(subject):
     llm, tokens = requant.load(folder), subject.passages[0].tolist()
     conversation = llm._conversation(None)
     conversation.read(tokens[:16])
-    feed = llm._layout.feed(tokens[16:17], 16) | {x.input: held for x, held in conversation._cache.items()}
+    feed = llm._layout.feed(tokens[16:17], 16) | conversation.cache
     found = llm._runner.views[DECODE]({name: x[None] for name, x in feed.items()})
     expected = oracles.Reference(folder, "decode.tosa").run(feed)
     differing = sum(int(np.count_nonzero(x.ravel() != found[name].ravel())) for name, x in expected.items())

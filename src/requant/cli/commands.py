@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ main.command_class = Command
 @flag("--name", str, "NAME", "Of the C files, and the prefix of their names. Default: the one in OUT, or model.")
 @options.together(*options.COMPILE.values())
 @options.negations
-@click.option("--llm", is_flag=True, help="MODEL is a Hugging Face decoder, and DATA is text. See `requant generate`.")
+@click.option("--llm", is_flag=True, help="MODEL generates text, and DATA is text or sound. See `requant generate`.")
 @options.together(*options.LANGUAGE.values())
 @options.model_and_data
 @options.training
@@ -133,6 +134,8 @@ def compare(**arguments: Any) -> Result:
 @click.argument("prompt")
 @flag("--max-new-tokens", int, "N", "Stop after so many. Default: when the context is full.")
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
+@flag("--language", str, "NAME", "Whisper: what is spoken, such as en. Default: the model detects it.")
+@flag("--task", str, "NAME", "Whisper: transcribe, or translate into English.")
 @flag("--temperature", float, "T", "Above 0, sample. Default: take the likeliest token.")
 @flag("--top-k", int, "N", "Sample among so many of the likeliest tokens.")
 @flag("--top-p", float, "P", "Sample among the likeliest tokens that together have this probability.")
@@ -140,11 +143,14 @@ def compare(**arguments: Any) -> Result:
 @engine_option
 @prints
 def generate(folder: Path, prompt: str, **arguments: Any) -> Iterator[str]:
-    """Run a language model, and print its text as it comes."""
+    """Run a language model, and print its text as it comes. For a speech model, PROMPT is a sound file."""
     llm = requant.load(folder)
     if not isinstance(llm, requant.LanguageModel):
         raise Error(f"{folder} is not a language model. Compile one with --llm, or use `requant run`.")
-    return llm.stream(prompt, **{name: value for name, value in arguments.items() if value is not None})
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if unused := sorted(given.keys() - signature(llm.stream).parameters.keys()):
+        raise Error(f"--{unused[0]} is for speech models, and {folder} is a decoder of text. Leave it out.")
+    return llm.stream(prompt, **given)
 
 
 @main.command()

@@ -105,19 +105,22 @@ def _compile_llm(model: str, flags: Mapping[str, Any]) -> LanguageModel:
     if unused := sorted(given.keys() - {*_LLM_FLAGS, *_READING, "calibration", "evaluation", "preprocessor"}):
         raise Error(f"--{unused[0].replace('_', '-')} does not apply with --llm. Leave it out.")
     if "calibration" not in given:
-        raise DataError("--llm needs --calibration: a file or folder of text like what the model will see.")
+        raise DataError("--llm needs --calibration: a file or folder of text or sound like what the model will see.")
     reading = Reading(**{name: given[name] for name in _READING if name in given})
     calibration, evaluation = (
-        given.get(name) and _texts(given[name], reading) for name in ("calibration", "evaluation")
+        given.get(name) and _prompts(given[name], reading) for name in ("calibration", "evaluation")
     )
     settings = {name: given[name] for name in _LLM_FLAGS if name in given}
     return compile_llm(model, calibration or (), evaluation=evaluation, tokenizer=flags["preprocessor"], **settings)
 
 
-def _texts(path: Path, reading: Reading) -> Iterator[str]:
+def _prompts(path: Path, reading: Reading) -> Iterator[str | Path]:
+    """Texts, or the paths of sound files."""
     kind, files = data_files(path, None)
+    if kind == "sounds":
+        return iter(files)
     if kind != "texts":
-        raise DataError(f"{path} holds {kind}, and a language model needs text: {', '.join(texts.SUFFIXES)}.")
+        raise DataError(f"{path} holds {kind}, and a language model needs sound, or text: {', '.join(texts.SUFFIXES)}.")
 
     def read(file: Path) -> list[str]:
         if file.suffix.lower() == ".txt":  # Its line ends are part of the text.

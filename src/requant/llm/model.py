@@ -129,8 +129,9 @@ class LanguageModel:
             )
         return tokens
 
-    def _conversation(self, engine: str | None) -> Conversation:
-        views = self._runner.from_reset().views
+    def _conversation(self, engine: str | None, runner: Runner | None = None) -> Conversation:
+        """Unless `runner` is given, it has buffers of its own."""
+        views = (runner or self._runner.from_reset()).views
         manifest = views[DECODE].manifest
         logits = next(port for port in manifest.results if port.name == LOGITS)
 

@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from requant.data.files import arrays, pictures, texts
+from requant.data.files import arrays, pictures, sound, texts
 from requant.errors import DataError
 
-Kind = Literal["arrays", "pictures", "texts"]
+Kind = Literal["arrays", "pictures", "sounds", "texts"]
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "arrays": arrays.SUFFIXES,
     "pictures": pictures.SUFFIXES,
+    "sounds": sound.SUFFIXES,
     "texts": texts.SUFFIXES,
 }
 KINDS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes}

@@ -35,6 +35,8 @@ class Source:
         self.path, self.reading, self._preprocessors = path, reading, preprocessors
         self.labels_file = Path(reading.labels) if reading.labels and Path(reading.labels).is_file() else None
         self.kind, self.files = data_files(path, self.labels_file)
+        if self.kind == "sounds":
+            raise DataError(f"{path} holds sound, which only --llm reads. Save the model's inputs as arrays.")
 
     def given(self, kind: Kind) -> dict[str, Any]:
         """The flags for that kind of data that are set."""
