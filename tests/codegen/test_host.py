@@ -27,8 +27,6 @@ def test_embeddings_on_a_chip_without_gather_make_one_host_part(tmp_path):
     assert sqnr(results(model, samples), results(compiled, samples)) > 28
     theirs = run_files(tmp_path, {"ids": samples[0][0], "mask": samples[0][1]})
     assert np.array_equal(theirs["output"], compiled.run(*samples[0], raw=True))
-    with pytest.raises(requant.Error, match=r"model_0.onnx \(host\) gives 'cut_0' from module .*Cut the model"):
-        compiled.save(tmp_path / "firmware", formats=["c"])
 
 
 def test_branches_share_their_host_parts(tmp_path):

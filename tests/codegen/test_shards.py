@@ -30,8 +30,6 @@ def test_a_residual_network_is_cut_between_its_blocks(target, tmp_path):
         report = cut.report
         assert report.cycles == sum(graph.cycles for graph in report.graphs) > 0
         assert report.flash_bytes == sum(graph.flash_bytes for graph in report.graphs) > 0
-        with pytest.raises(requant.Error, match="Cut the model at"):
-            cut.save(tmp_path / "firmware", formats=["tflite"])
 
 
 @pytest.mark.parametrize(("target", "precision"), [("ethos-u85-256", "a8w8"), (HTP, "a16w8")])

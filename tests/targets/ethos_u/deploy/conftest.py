@@ -75,14 +75,14 @@ class Saved:
             "state": [self.state | kept],
         }
 
-    def export(self, format, name="model", files=(), earlier_graphs=(), **changes):
+    def export(self, format, name="model", files=(), **changes):
         """`changes` replace the manifest's inputs, outputs or state."""
         inputs, outputs, state = (self.described | changes).values()
         labels = {"label": "", "model_dtype": "float32"}
         graph = {"file": "model.tosa", "device": "npu", "outputs": self.ports("output")}
         manifest = Manifest(
             target=self.target,
-            graphs=[*earlier_graphs, graph | {"inputs": [x for x in (*inputs, *state) if x["name"]]}],
+            graphs=[graph | {"inputs": [x for x in (*inputs, *state) if x["name"]]}],
             inputs=[x | labels for x in inputs],
             outputs=[x | labels for x in outputs],
             state=state,

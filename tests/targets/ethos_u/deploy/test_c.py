@@ -2,10 +2,9 @@
 
 import ctypes
 import re
-import shutil
 import subprocess
 import traceback
-from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int32, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -14,30 +13,22 @@ import safetensors.numpy
 
 from requant.targets.ethos_u.deploy.c import driver_settings
 from requant.targets.ethos_u.devices import DEVICES
-from requant.targets.ethos_u.stream import Interpreter, StreamProgram
 from requant.targets.ethos_u.vela_settings import Settings
+from tests.support.firmware import (
+    BAD_MEMORY,
+    DRIVER_FAILED,
+    OK,
+    STRICT,
+    WRONG_RESULT,
+    Run,
+    Tensor,
+    aligned,
+    run_stream,
+    tool,
+)
 from tests.support.reference_model import run_reference
 
 HERE = Path(__file__).parent
-STRICT = ["-O2", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror", f"-I{HERE}"]
-OK, BAD_MEMORY, DRIVER_FAILED, WRONG_RESULT = range(4)
-Run = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_uint64), POINTER(c_size_t), c_int)
-
-
-class Tensor(ctypes.Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("type", c_int),
-        *((name, c_size_t) for name in ("offset", "size", "elements")),
-        ("scale", c_float),
-        ("zero_point", c_int32),
-        ("rank", c_size_t),
-        ("shape", c_size_t * 6),
-    )
-
-
-def tool(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +44,6 @@ def library(folder):
     sources = [folder / "model.c", HERE / "driver_double.c"]
     subprocess.run([tool("gcc"), *STRICT, "-shared", "-fPIC", *sources, "-lm", "-o", folder / "model.so"], check=True)
     return ctypes.CDLL(str(folder / "model.so"))
-
-
-def aligned(size):
-    block = np.zeros(size + 32, np.uint8)
-    return block[-block.ctypes.data % 32 :][:size]
 
 
 class Board:
@@ -77,15 +63,7 @@ class Board:
         return np.ndarray(node.shape, node.dtype.numpy, self.arena, self.saved.offset(name))
 
     def npu(self):
-        """It knows only what the driver was given."""
-        commands, size, addresses, sizes = self.calls[-1]
-        weights, *arenas = (
-            np.frombuffer((ctypes.c_int8 * n).from_address(address), np.int8)
-            for address, n in zip(addresses, sizes, strict=True)
-        )
-        program = StreamProgram(ctypes.string_at(commands, size), weights.tobytes(), *sizes[1:])
-        Interpreter(program).execute(*arenas)
-        return 0
+        return run_stream(*self.calls[-1])
 
     def call(self, function, npu=None):
         def run(commands, size, addresses, sizes, count):

@@ -145,9 +145,6 @@ def test_pte_without_executorch_names_the_extra(saved, monkeypatch):
         saved.export("pte")
 
 
-def test_refusals(saved):
-    host = {"file": "lookup.onnx", "device": "host", "inputs": [], "outputs": [saved.state | {"name": "embedded"}]}
-    with pytest.raises(Error, match=r"lookup.onnx \(host\) gives 'embedded'.*Cut the model"):
-        saved.export("c", earlier_graphs=[host])
+def test_a_manifest_that_does_not_match_the_stream_is_refused(saved):
     with pytest.raises(DataError, match="lacks the input level"):
         saved.export("c", inputs=saved.inputs[:1])

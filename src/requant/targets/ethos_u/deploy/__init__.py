@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 
 from requant.errors import Error, ToolError
-from requant.manifest import GraphFile, Manifest
+from requant.manifest import Manifest
 from requant.targets.ethos_u.deploy import c, pte, tflite
-from requant.targets.ethos_u.deploy.image import Image
+from requant.targets.ethos_u.deploy.expected import simulate
+from requant.targets.ethos_u.deploy.image import Image, as_callback
 from requant.targets.ethos_u.stream import StreamError
 from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
 from requant.targets.tosa.deserialize import deserialize
@@ -23,35 +24,23 @@ def check(formats: Iterable[str], name: str | None) -> None:
 
 def export(format: str, manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
     """The format's files by name, from a saved folder."""
-    if manifest.entries:
-        raise Error(f"The format {format!r} holds a program of one entry. Compile each entry by itself.")
-    if len(manifest.graphs) > 1 or manifest.graphs[0].device != "npu":
-        parts = "; ".join(f"{graph.file} ({graph.device}) gives {_results(graph)}" for graph in manifest.graphs)
-        raise Error(
-            f"The format {format!r} holds one graph that runs wholly on the NPU, but here {parts}. "
-            "Cut the model at those tensors, and compile each NPU part by itself."
-        )
-    image = Image.of(manifest, files)
     if "stream_check" not in manifest.tools:
-        _check_stream(image)
+        _check_streams(manifest, files)
     if format == "c":
-        return c.write(image, name)
-    return pte.write(image) if format == "pte" else tflite.write(image)
+        return c.write(manifest, files, name)
+    return pte.write(manifest, files) if format == "pte" else tflite.write(manifest, files)
 
 
-def _check_stream(image: Image) -> None:
+def _check_streams(manifest: Manifest, files: Mapping[str, bytes]) -> None:
     """For a folder from a release that did not check what Vela wrote."""
-    graph = deserialize(image.tosa)
-    plain = {x.name for x in image.inputs if x.scale is None}
-    try:
-        check_stream(graph, image.stream, probe_inputs(graph, plain, image.first_call))
-    except StreamError as error:
-        raise ToolError(
-            f"This folder's command stream would give wrong results on a board. {error} "
-            "Compile the model again: a compile checks Vela's output, and avoids its faults."
-        ) from error
-
-
-def _results(graph: GraphFile) -> str:
-    sources, names = graph.sources, (str(port.name) for port in graph.outputs)
-    return ", ".join(f"{name!r} from {sources[name]}" if name in sources else repr(name) for name in names)
+    image = Image.of(manifest, files, as_callback)
+    samples = {file: x for entry in image.entries.values() for file, (x, _) in simulate(entry, files).graphs.items()}
+    for file in (x for x in manifest.graphs if x.device == "npu" and x.file in samples):
+        graph, plain = deserialize(files[file.file]), {x.name for x in file.inputs if x.scale is None}
+        try:
+            check_stream(graph, image.streams[file.file], probe_inputs(graph, plain, samples[file.file]))
+        except StreamError as error:
+            raise ToolError(
+                f"This folder's command stream would give wrong results on a board. {error} "
+                "Compile the model again: a compile checks Vela's output, and avoids its faults."
+            ) from error

@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import re
 import string
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from requant.errors import Error
-from requant.targets.ethos_u.deploy.image import Image
-from requant.targets.ethos_u.vela import whole_lines
+from requant.manifest import GraphFile, Manifest
+from requant.numerics.encoding import Array
+from requant.targets.ethos_u.deploy.arena import Layout, lay_out
+from requant.targets.ethos_u.deploy.c_statements import TYPES, float_literal, statements
+from requant.targets.ethos_u.deploy.expected import Expected, simulate
+from requant.targets.ethos_u.deploy.host import read_host
+from requant.targets.ethos_u.deploy.image import Entry, Image, as_callback
+from requant.targets.ethos_u.deploy.steps import NoKernelError, Operation, Steps, Tensor
+from requant.targets.ethos_u.vela import CACHE_LINE, whole_lines
 from requant.targets.ethos_u.vela_settings import Ini, Settings
-from requant.targets.tosa.deserialize import deserialize
-from requant.targets.tosa.simulate import Simulator
 
 # Headers that the C files include, which one of the same name would hide, and the driver's own prefix.
 _TAKEN = ("math", "stddef", "stdint", "stdbool", "string", "ethosu", "ethosu_driver", "ethosu_types")
 _PLAIN = frozenset((string.ascii_letters + string.digits + "_.-[] ").encode())
 _BYTES_PER_LINE = 24
+_MOST_AXES = 6  # Of a tensor that the header describes.
 
 # The driver's values 0 and 1 choose the SRAM port, and 2 and 3 the external one.
 _VALUES = {"Axi0": 0, "Axi1": 3}
@@ -40,27 +50,128 @@ def check_name(name: str) -> None:
         raise Error(f"name={name!r} would clash with the C library or the Ethos-U driver. Choose another.")
 
 
-def write(image: Image, name: str) -> dict[str, bytes]:
+class _Pool:
+    """Constants end to end, each once."""
+
+    def __init__(self, alignment: int) -> None:
+        self.data, self._alignment = bytearray(), alignment
+        self._offsets: dict[bytes, int] = {}
+
+    def offset(self, data: bytes) -> int:
+        if data not in self._offsets:
+            self.data += bytes(-len(self.data) % self._alignment)
+            self._offsets[data] = len(self.data)
+            self.data += data
+        return self._offsets[data]
+
+
+@dataclass(frozen=True)
+class _Function:
+    """What the templates need of one entry."""
+
+    prefix: str
+    entry: Entry
+    layout: Layout
+    sides: Mapping[str, list[Tensor]]  # What the caller fills and reads.
+    feedback: Mapping[str, tuple[int, list[int]]]  # For an input: the output that feeds it, and its starting values.
+    callbacks: Mapping[str, Operation]
+    body: list[str]
+    # In the order in which the self-test takes them: the inputs, each callback's inputs and outputs, the outputs.
+    stored: bytes
+    stored_state: bytes
+
+
+class _Source:
+    """The constants and state that all entries share."""
+
+    def __init__(self, image: Image, name: str) -> None:
+        self.name = name
+        self.commands, self.weights, self.tables = _Pool(CACHE_LINE), _Pool(CACHE_LINE), _Pool(8)
+        self.initial = {x.name: x.initial for entry in image.entries.values() for x in entry.buffers}
+        sizes = [array.nbytes for array in self.initial.values()]
+        self.state_offsets = dict(zip(self.initial, accumulate(sizes, initial=0), strict=False))
+
+    def function(self, prefix: str, entry: Entry, expected: Expected) -> _Function:
+        layout, hidden = lay_out(entry), {x for buffer in entry.buffers for x in (buffer.input, buffer.output)}
+        inputs, outputs = ([x for x in side if x not in hidden] for side in (entry.inputs, entry.outputs))
+        callbacks = {
+            f"{prefix}_host_{index}": x for index, x in enumerate(x for x in layout.operations if x.kind == "Callback")
+        }
+        for x in (*inputs, *outputs, *(x for call in callbacks.values() for x in (*call.inputs, *call.outputs))):
+            if x.dtype.name not in TYPES or len(x.shape) > _MOST_AXES:
+                raise Error(
+                    f"The format 'c' cannot hold {x.name}, which is {x.dtype}{list(x.shape)}. "
+                    f"Give it at most {_MOST_AXES} axes, and one of the types {', '.join(TYPES)}."
+                )
+        passed = (side for x in callbacks.values() for side in expected.graphs[x.attributes["graph"].file])
+        stored = [
+            *(entry.first_call[x] for x in inputs),
+            *(array for side in passed for array in side.values()),
+            *(expected.outputs[x.name] for x in outputs),
+        ]
+        state = self.initial | {x.name: expected.outputs[x.output.name] for x in entry.buffers if x.output}
+        feedback = {
+            x.input.name: (outputs.index(x.output), np.unique(x.initial).tolist())
+            for x in entry.feedback
+            if x.input and x.output
+        }
+        body = [line for operation in layout.operations for line in self._lines(operation, layout, callbacks)]
+        sides = {"input": inputs, "output": outputs}
+        return _Function(prefix, entry, layout, sides, feedback, callbacks, body, _join(stored), _join(state.values()))
+
+    def _lines(self, operation: Operation, layout: Layout, callbacks: Mapping[str, Operation]) -> list[str]:
+        name, upper = self.name, self.name.upper()
+
+        def address(x: Tensor) -> str:
+            return (
+                f"arena + {layout.offset(x)}u"
+                if x.data is None
+                else f"tables + {self.tables.offset(x.data.tobytes())}u"
+            )
+
+        if operation.kind == "Stream":
+            program = operation.attributes["program"]
+            commands = f"{name}_commands + {self.commands.offset(program.commands)}u, {len(program.commands)}"
+            weights = f"{name}_weights + {self.weights.offset(program.weights)}u, {len(program.weights)}u"
+            call = f"run_stream(driver, memory, {commands}, {weights})"
+        elif operation.kind == "Callback":
+            (function,) = (key for key, value in callbacks.items() if value is operation)
+            call = f"run_callback({function}, memory, {function}_inputs, {function}_outputs, stored)"
+        else:
+            return statements(operation, address, f"{upper}_BAD_INPUT")
+        file = operation.attributes["graph"].file
+        return [f"status = {call}; /* {file} */", f"if (status != {upper}_OK) {{", "    return status;", "}"]
+
+
+def _host_part(steps: Steps, graph: GraphFile, files: Mapping[str, bytes], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """As C if every operator in it can be, and otherwise as a callback."""
+    own = Steps()
+    with suppress(NoKernelError):
+        outputs = read_host(own, graph, files, inputs)
+        if all(x.dtype.name in TYPES for step in own.operations for x in (*step.inputs, *step.outputs)):
+            steps.operations += own.operations
+            return outputs
+    return as_callback(steps, graph, files, inputs)
+
+
+def write(manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
     check_name(name)
-    sample = image.first_call
-    expected = Simulator(deserialize(image.tosa))({key: array[None] for key, array in sample.items()})
-    hidden_inputs, hidden_outputs = {each.input for each in image.buffers}, {each.output for each in image.buffers}
-    inputs = [tensor for tensor in image.inputs if tensor not in hidden_inputs]
-    outputs = [tensor for tensor in image.outputs if tensor not in hidden_outputs]
+    image, simulated = Image.of(manifest, files, _host_part), Image.of(manifest, files, as_callback)
+    source = _Source(image, name)
+    functions = [
+        source.function(name if key is None else f"{name}_{key}", entry, simulate(simulated.entries[key], files))
+        for key, entry in image.entries.items()
+    ]
     values = {
         "name": name,
         "NAME": name.upper(),
         "image": image,
         "driver": driver_settings(image.settings),
-        "feedback": {
-            each.input.name: (outputs.index(each.output), np.unique(each.initial).astype(int).tolist())
-            for each in image.feedback
-        },
-        "sides": {"input": inputs, "output": outputs},
-        "initial_state": b"".join(each.initial.tobytes() for each in image.buffers),
-        "test_inputs": b"".join(sample[tensor.name].astype(tensor.dtype).tobytes() for tensor in inputs),
-        "test_outputs": b"".join(expected[tensor.name].tobytes() for tensor in outputs),
-        "test_state": b"".join(expected[each.output.name].tobytes() for each in image.buffers),
+        "types": TYPES,
+        "source": source,
+        "functions": functions,
+        "arena_size": max(function.layout.size for function in functions),
+        "initial_state": _join(source.initial.values()),
     }
     templates = Environment(
         loader=PackageLoader(__package__),
@@ -69,7 +180,7 @@ def write(image: Image, name: str) -> dict[str, bytes]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"c_bytes": _bytes, "c_string": _string, "c_scale": _scale, "whole_lines": whole_lines}
+    templates.filters |= {"c_bytes": _bytes, "c_string": _string, "c_float": float_literal, "whole_lines": whole_lines}
     return {f"{name}.{end}": templates.get_template(f"model.{end}.jinja").render(values).encode() for end in "hc"}
 
 
@@ -77,6 +188,10 @@ def driver_settings(settings: Settings) -> dict[str, int]:
     """The macros that Arm's core driver must be built with, for the memory mode that Vela compiled for."""
     keys = Ini(text=settings.config).section("Memory_Mode", settings.memory_mode, "memory_mode")
     return {macro: _VALUES[keys.get(area, "Axi0")] for macro, area in _AREAS.items()}
+
+
+def _join(arrays: Iterable[Array]) -> bytes:
+    return b"".join(array.tobytes() for array in arrays)
 
 
 def _bytes(data: bytes) -> str:
@@ -89,8 +204,3 @@ def _bytes(data: bytes) -> str:
 def _string(text: str) -> str:
     """Names appear nowhere but in literals. An octal escape ends after three digits, whatever follows."""
     return '"' + "".join(chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in text.encode()) + '"'
-
-
-def _scale(scale: float | None) -> str:
-    """Nine digits name a float32 exactly."""
-    return f"{np.float32(1 if scale is None else scale):.8e}f"

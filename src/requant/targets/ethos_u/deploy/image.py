@@ -1,146 +1,220 @@
-"""What every container holds: Vela's output, joined by name to the manifest's tensors."""
+"""What every format holds: for each entry, Vela's streams and the host parts, joined by the manifest's names."""
 
 from __future__ import annotations
 
 import io
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from requant.errors import DataError
-from requant.manifest import Joined, Manifest, Port
+from requant.errors import DataError, UnsupportedError
+from requant.ir.graph import tagged
+from requant.manifest import GraphFile, Joined, Manifest, Port, State
 from requant.numerics.encoding import Array
+from requant.targets.ethos_u.deploy.host import read_host
+from requant.targets.ethos_u.deploy.steps import NoKernelError, Operation, Steps, Tensor
+from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.stream import StreamProgram
+from requant.targets.ethos_u.stream.memory import ARENA, FAST_ARENA, WEIGHTS
+from requant.targets.ethos_u.stream.program import Placement
 from requant.targets.ethos_u.vela import settings_of, whole_lines
 from requant.targets.ethos_u.vela_settings import Settings
 
-# The numbers of the base addresses that a command stream refers to.
-WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION = 0, 1, 2
-
-
-@dataclass(frozen=True)
-class ArenaTensor:
-    """An input or output, in the file's own axis order. It lies in the arena."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    scale: float | None
-    zero_point: int | None
-    offset: int
-    vela_shape: tuple[int, ...]
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.count * self.dtype.itemsize
+# Adds a host part's operations, and gives its outputs.
+HostReader = Callable[[Steps, GraphFile, Mapping[str, bytes], Sequence[Tensor]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """An output that is an input of the next call."""
+    """State, as one entry reads and writes it. Every entry has it in the same form."""
 
-    input: ArenaTensor
-    output: ArenaTensor
+    name: str
+    input: Tensor | None
+    output: Tensor | None
     initial: Array
 
 
 @dataclass(frozen=True)
-class Image:
+class Entry:
     """Inputs and outputs are in the manifest's order, then the taps, with those of `buffers` last.
 
-    The model keeps `buffers` to itself. The caller passes the state in `feedback`.
+    The model keeps `buffers` to itself. The caller passes the state in `feedback`. A command stream is an operation
+    of the kind "Stream", whose attributes are its `graph` and its `program`.
     """
 
-    settings: Settings
-    inputs: tuple[ArenaTensor, ...]
-    outputs: tuple[ArenaTensor, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
     buffers: tuple[Buffer, ...]
     feedback: tuple[Buffer, ...]
-    arena_size: int
-    fast_arena_size: int
-    example: Mapping[str, Array] = field(repr=False)  # One call's inputs, without the buffers.
-    tosa: bytes = field(repr=False)
-    stream: StreamProgram
-    places: Mapping[
-        str | None, tuple[int, list[int]]
-    ]  # Of each part that interleaves: its axis, and its indices there.
+    operations: tuple[Operation, ...]
+    # The inputs of one call, with the buffers as they start.
+    first_call: Mapping[Tensor, Array] = field(repr=False)
+    # Of each part that interleaves: its axis, and its indices there.
+    places: Mapping[str | None, tuple[int, list[int]]]
+
+
+@dataclass(frozen=True)
+class Image:
+    settings: Settings
+    entries: Mapping[str | None, Entry]  # A program that names no entries has the one entry None.
+    streams: Mapping[str, StreamProgram]  # By the TOSA file's name.
 
     @property
-    def first_call(self) -> dict[str, Array]:
-        """The example, with the buffers as they start."""
-        return {**self.example, **{each.input.name: each.initial for each in self.buffers}}
+    def fast_arena_size(self) -> int:
+        return whole_lines(max((stream.fast_arena_size or 0 for stream in self.streams.values()), default=0))
 
     @classmethod
-    def of(cls, manifest: Manifest, files: Mapping[str, bytes]) -> Image:
+    def of(cls, manifest: Manifest, files: Mapping[str, bytes], host: HostReader, steps: type[Steps] = Steps) -> Image:
         try:
-            return cls._read(manifest, files)
-        except (KeyError, ValueError, BadZipFile, SafetensorError) as error:
-            raise DataError(f"The manifest does not match Vela's output ({error!r}). Compile again.") from error
+            streams = {graph.file: _stream(graph, files) for graph in manifest.graphs if graph.device == "npu"}
+            views, examples = manifest.views, load(files["example.safetensors"])
+            # A buffer is kept as the first entry that reads it has it.
+            kept = {x.input: x for view in reversed(views.values()) for x in view.state if x.name == x.input}
+            entries: dict[str | None, Entry] = {}
+            for name, view in views.items():
+                keys = {x.name: tagged(x.name, name) if manifest.entries else x.name for x in view.tensors if x.name}
+                walk = _Walk(steps(), host, streams, files)
+                example = {input: examples[key] for input, key in keys.items()}
+                entries[name if manifest.entries else None] = walk.entry(view, kept, example)
+            # A program that runs wholly on the host has no settings of Vela's, and needs none.
+            settings = settings_of(manifest.tools) if streams else _default_settings(manifest.target)
+            return cls(settings, entries, streams)
+        except (KeyError, ValueError, BadZipFile, SafetensorError, DecodeError) as error:
+            raise DataError(f"The manifest does not match the files ({error!r}). Compile again.") from error
 
-    @classmethod
-    def _read(cls, manifest: Manifest, files: Mapping[str, bytes]) -> Image:
-        file = manifest.graphs[0].file
-        npz = files[file.removesuffix(".tosa") + "_vela.npz"]
-        vela = dict(np.load(io.BytesIO(npz)))
-        regions = [int(vela["weight_region"]), int(vela["scratch_region"])]
-        fast_region = int(vela["scratch_fast_region"]) if vela["scratch_fast_size"] else FAST_ARENA_REGION
-        if [*regions, fast_region] != [WEIGHTS_REGION, ARENA_REGION, FAST_ARENA_REGION]:
-            raise ValueError("its regions have other numbers")
 
-        written = (state.model_copy(update={"name": state.output}) for state in manifest.buffers)
-        read_back = (state.model_copy(update={"name": state.input}) for state in manifest.buffers)
-        inputs = _tensors("input", [*manifest.tensors, *read_back], vela)
-        outputs = _tensors("output", [*manifest.results, *manifest.taps, *written], vela)
+class _Walk:
+    """Follows an entry's graphs as the runtime does, and converts a tensor where two files hold it differently."""
+
+    def __init__(
+        self, steps: Steps, host: HostReader, streams: Mapping[str, StreamProgram], files: Mapping[str, bytes]
+    ) -> None:
+        self._steps, self._host, self._streams, self._files = steps, host, streams, files
+        self._known: dict[str | None, tuple[Port, Tensor]] = {}
+
+    def entry(self, view: Manifest, kept: Mapping[str, State], example: Mapping[str, Array]) -> Entry:
+        read = {port.name for graph in view.graphs for port in graph.inputs}
+        given = [*view.tensors, *(kept[x.input] for x in view.buffers if x.input in kept)]
+        inputs = {port.name: self._define(port, self._steps.tensor(port)) for port in given if port.name in read}
+        for graph in view.graphs:
+            self._run(graph)
+        outputs = {port.name: self._output(port, port.name) for port in (*view.results, *view.taps)}
+        for state in (x for x in view.buffers if x.output is not None):
+            form = kept.get(state.input) or self._known[state.output][0]
+            outputs[state.output] = self._output(form, state.output)
         buffers, feedback = (
             tuple(
-                Buffer(read, outputs[state.output], np.resize(state.initial, read.shape).astype(read.dtype))
-                for state in manifest.state
-                if state.kind == kind and (read := inputs.get(state.input))
+                Buffer(x.input, inputs.get(x.input), outputs.get(x.output), self._initial(kept[x.input]))
+                for x in view.state
+                if x.kind == kind and x.input in kept
             )
             for kind in ("buffer", "argument")
         )
-        return cls(
-            settings_of(manifest.tools),
-            tuple(inputs.values()),
-            tuple(outputs.values()),
-            buffers,
-            feedback,
-            whole_lines(int(vela["scratch_size"])),
-            whole_lines(int(vela["scratch_fast_size"])),
-            load(files["example.safetensors"]),
-            files[file],
-            StreamProgram.from_npz(npz),
-            {
-                part.name: ((part.permutation or range(len(part.shape))).index(entry.axis), places.tolist())
-                for entry in manifest.outputs
-                if isinstance(entry, Joined) and entry.order
-                for part, places in zip(entry.parts, entry.places, strict=True)
-            },
+        values = {**example, **{x.name: x.initial for x in buffers}}
+        first_call = {x: values[x.name].astype(x.dtype).reshape(x.shape) for x in inputs.values()}
+        operations = _needed(self._steps.operations, outputs.values())
+        return Entry(
+            (*inputs.values(),), (*outputs.values(),), buffers, feedback, operations, first_call, _places(view)
         )
 
+    def _define(self, port: Port, tensor: Tensor) -> Tensor:
+        self._known[port.name] = port, tensor
+        return tensor
 
-def _tensors(side: str, ports: Iterable[Port], vela: Mapping[str, Array]) -> dict[str, ArenaTensor]:
-    positions = {name: position for position, name in enumerate(vela[f"{side}_name"].tolist())}
-    tensors = {}
-    for port in (port for port in ports if port.name in positions):
-        name, shape = str(port.name), tuple(map(int, port.file_shape))
-        position = positions[name]
-        vela_shape = tuple(vela[f"{side}_shape"][position].tolist())
-        offset, size, region = (int(vela[f"{side}_{key}"][position]) for key in ("offset", "elem_size", "region"))
-        dtype = np.dtype(port.dtype)
-        if (math.prod(shape), dtype.itemsize, region) != (math.prod(vela_shape), size, ARENA_REGION):
-            raise ValueError(f"{name} has another size or place")
-        tensors[name] = ArenaTensor(name, shape, dtype, port.scale, port.zero_point, offset, vela_shape)
-    if missing := positions.keys() - tensors.keys():
-        raise ValueError(f"it lacks the {side} {min(missing)}")
-    return tensors
+    def _read(self, port: Port, name: str | None) -> Tensor:
+        source, tensor = self._known[name]
+        return self._steps.between(tensor, source, port)
+
+    def _output(self, port: Port, name: str | None) -> Tensor:
+        tensor = self._read(port, name)
+        return (tensor if tensor.data is None else self._steps.copy(tensor)).view(name=name)
+
+    def _initial(self, state: State) -> Array:
+        return state.start().astype(self._steps.storage(state.dtype))
+
+    def _run(self, graph: GraphFile) -> None:
+        inputs = tuple(self._read(port, port.name) for port in graph.inputs)
+        if graph.device == "host":
+            outputs = self._host(self._steps, graph, self._files, inputs)
+        else:
+            outputs = tuple(map(self._steps.tensor, graph.outputs))
+            attributes = {"graph": graph, "program": self._streams[graph.file]}
+            self._steps.operations.append(Operation("Stream", inputs, outputs, attributes))
+        for port, tensor in zip(graph.outputs, outputs, strict=True):
+            self._define(port, tensor)
+
+
+def as_callback(steps: Steps, graph: GraphFile, files: Mapping[str, bytes], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A host part as one operation."""
+    named = (x if x.data is None else steps.copy(x) for x in inputs)
+    inputs = tuple(x.view(name=port.name) for x, port in zip(named, graph.inputs, strict=True))
+    outputs = tuple(map(steps.tensor, graph.outputs))
+    steps.operations.append(Operation("Callback", inputs, outputs, {"graph": graph}))
+    return list(outputs)
+
+
+def as_operations(format: str) -> HostReader:
+    """For a format that has no callbacks."""
+
+    def read(steps: Steps, graph: GraphFile, files: Mapping[str, bytes], inputs: Sequence[Tensor]) -> list[Tensor]:
+        try:
+            return read_host(steps, graph, files, inputs)
+        except NoKernelError as error:
+            places = ", ".join(dict.fromkeys(graph.sources.values()))
+            raise UnsupportedError(
+                f"The format {format!r} cannot hold {error}, which the host runs in {graph.file}"
+                f'{f" ({places})" if places else ""}. Use the format "c", which declares a callback for that part.'
+            ) from None
+
+    return read
+
+
+def slots_of(operation: Operation) -> tuple[list[Placement], list[Placement]]:
+    """Where a command stream has each of its inputs, and each of its outputs."""
+    graph, program = operation.attributes["graph"], operation.attributes["program"]
+    return [program.inputs[x.name] for x in graph.inputs], [program.outputs[x.name] for x in graph.outputs]
+
+
+def _default_settings(target: str) -> Settings:
+    device = DEVICES[target]
+    return Settings(device, device.system_config, device.memory_mode)
+
+
+def _needed(operations: Sequence[Operation], outputs: Iterable[Tensor]) -> tuple[Operation, ...]:
+    wanted, kept = {x.root for x in outputs}, []
+    for operation in reversed(operations):
+        if not wanted.isdisjoint(operation.outputs):
+            wanted.update(x.root for x in operation.inputs)
+            kept.append(operation)
+    return tuple(reversed(kept))
+
+
+def _places(view: Manifest) -> dict[str | None, tuple[int, list[int]]]:
+    return {
+        part.name: ((part.permutation or range(len(part.shape))).index(output.axis), places.tolist())
+        for output in view.outputs
+        if isinstance(output, Joined) and output.order
+        for part, places in zip(output.parts, output.places, strict=True)
+    }
+
+
+def _stream(graph: GraphFile, files: Mapping[str, bytes]) -> StreamProgram:
+    npz = files[graph.file.removesuffix(".tosa") + "_vela.npz"]
+    vela, program = dict(np.load(io.BytesIO(npz))), StreamProgram.from_npz(npz)
+    regions = {"weight": WEIGHTS, "scratch": ARENA, "input": ARENA, "output": ARENA}
+    regions |= {"scratch_fast": FAST_ARENA} if program.fast_arena_size else {}
+    if any((vela[f"{key}_region"] != number).any() for key, number in regions.items()):
+        raise ValueError("its regions have other numbers")
+    for side, ports, slots in ("input", graph.inputs, program.inputs), ("output", graph.outputs, program.outputs):
+        if missing := slots.keys() - {port.name for port in ports}:
+            raise ValueError(f"it lacks the {side} {min(missing)}")
+        for tensor in map(Steps().tensor, ports):
+            slot = slots[tensor.name]
+            if (tensor.count, tensor.dtype.itemsize) != (np.prod(slot.shape), slot.itemsize):
+                raise ValueError(f"{tensor.name} has another size")
+    return program

@@ -1,23 +1,48 @@
-"""An ExecuTorch program whose `forward` is one call of the Ethos-U delegate, on the file's own integers."""
+"""An ExecuTorch program with a method for each entry, which calls the Ethos-U delegate for each command stream."""
 
 from __future__ import annotations
 
 import logging
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from requant.errors import Error
-from requant.targets.ethos_u.deploy.image import ARENA_REGION, ArenaTensor, Image
+from requant.manifest import Manifest
+from requant.targets.ethos_u.deploy.image import Entry, Image, as_operations, slots_of
+from requant.targets.ethos_u.deploy.steps import Operation, Tensor
+from requant.targets.ethos_u.stream.memory import ARENA
+from requant.targets.ethos_u.stream.program import Placement
+from requant.targets.ethos_u.vela import whole_lines
 
 _BLOCK_ALIGNMENT = 16
+_ELEMENTWISE: dict[str, Callable[..., torch.Tensor]] = {
+    "Equal": torch.eq,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "Less": torch.lt,
+    "Add": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+    "And": torch.logical_and,
+    "Or": torch.logical_or,
+    "Not": torch.logical_not,
+    "Where": torch.where,
+    "Copy": torch.clone,
+}
 
 
-def write(image: Image) -> dict[str, bytes]:
-    if unsigned := [tensor.name for tensor in image.inputs if tensor.dtype == np.uint16]:
+def write(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    image = Image.of(manifest, files, as_operations("pte"))
+    operations = (operation for entry in image.entries.values() for operation in entry.operations)
+    if unsigned := [x.name for operation in operations for x in operation.inputs if x.dtype == np.uint16]:
         raise Error(
             f"The format 'pte' cannot hold the input {unsigned[0]}: ExecuTorch's Ethos-U backend takes no uint16. "
             'Pin it to int16 with inputs=, or use the format "c" or "tflite".'
@@ -32,15 +57,16 @@ def write(image: Image) -> dict[str, bytes]:
         logging.disable(level)
 
 
-def _payload(image: Image) -> bytes:
+def _payload(operation: Operation) -> bytes:
     """The blocks that the delegate's runtime reads: a 16-byte name, a length, 12 zero bytes, and padded data."""
+    program, (inputs, outputs) = operation.attributes["program"], slots_of(operation)
     blocks = {
         "vela_bin_stream": b"",
-        "cmd_data": image.stream.commands,
-        "weight_data": image.stream.weights,
-        "scratch_size": struct.pack("<I", image.arena_size),
-        "inputs": _places(image.inputs),
-        "outputs": _places(image.outputs),
+        "cmd_data": program.commands,
+        "weight_data": program.weights,
+        "scratch_size": struct.pack("<I", whole_lines(program.arena_size)),
+        "inputs": _places(inputs),
+        "outputs": _places(outputs),
         "vela_end_stream": b"",
     }
     return b"".join(
@@ -49,19 +75,19 @@ def _payload(image: Image) -> bytes:
     )
 
 
-def _places(tensors: Sequence[ArenaTensor]) -> bytes:
-    rows = (struct.pack("<9i", *each.vela_shape, each.dtype.itemsize, each.offset, ARENA_REGION) for each in tensors)
-    return struct.pack("<i", len(tensors)) + b"".join(rows)
+def _places(slots: Sequence[Placement]) -> bytes:
+    rows = (struct.pack("<9i", *slot.shape, slot.itemsize, slot.offset, ARENA) for slot in slots)
+    return struct.pack("<i", len(slots)) + b"".join(rows)
 
 
-def _zeros(tensors: Sequence[ArenaTensor]) -> tuple[torch.Tensor, ...]:
+def _zeros(tensors: Sequence[Tensor]) -> tuple[torch.Tensor, ...]:
     return tuple(torch.from_numpy(np.zeros(each.shape, each.dtype)) for each in tensors)
 
 
 class _Signature(torch.nn.Module):
     """Tells ExecuTorch the shapes and types of the delegate's results. It is not saved."""
 
-    def __init__(self, outputs: Sequence[ArenaTensor]) -> None:
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.results = [(each.shape, each.dtype) for each in _zeros(outputs)]
 
@@ -69,13 +95,57 @@ class _Signature(torch.nn.Module):
         return tuple(torch.full(shape, 0, dtype=dtype) for shape, dtype in self.results)
 
 
-class _Caller(torch.nn.Module):
-    def __init__(self, delegate: torch.nn.Module) -> None:
+class _Method(torch.nn.Module):
+    def __init__(self, entry: Entry, delegate: Callable[[Operation], torch.nn.Module]) -> None:
         super().__init__()
-        self.delegate = delegate
+        self.entry = entry
+        self.delegates = torch.nn.ModuleList(delegate(x) for x in entry.operations if x.kind == "Stream")
+        constants = {x: x.data for operation in entry.operations for x in operation.inputs if x.data is not None}
+        self.constants = {x: f"constant_{index}" for index, x in enumerate(constants)}
+        for x, data in constants.items():
+            self.register_buffer(self.constants[x], torch.from_numpy(data.copy()))
 
-    def forward(self, *inputs: torch.Tensor) -> object:
-        return self.delegate(*inputs)
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        values = dict(zip(self.entry.inputs, inputs, strict=True))
+        values |= {x: getattr(self, name) for x, name in self.constants.items()}
+
+        def read(x: Tensor) -> torch.Tensor:
+            return values[x.root] if x.shape == x.root.shape else values[x.root].reshape(x.shape)
+
+        delegates = iter(self.delegates)
+        for operation in self.entry.operations:
+            operands = [read(x) for x in operation.inputs]
+            results = next(delegates)(*operands) if operation.kind == "Stream" else _compute(operation, operands)
+            values |= zip(operation.outputs, [results] if torch.is_tensor(results) else results, strict=True)
+        return tuple(map(read, self.entry.outputs))
+
+
+def _compute(operation: Operation, operands: list[torch.Tensor]) -> Any:
+    """With operators that ExecuTorch's portable kernels have."""
+    x, (result,), attributes = operands[0], operation.outputs, operation.attributes
+    axis, dtype = attributes.get("axis", 0), getattr(torch, result.dtype.name)
+    match operation.kind:
+        case "Transpose":
+            return x.permute(attributes["order"]).contiguous()
+        case "Concat":
+            return torch.cat(operands, axis)
+        case "Gather":
+            return x.index_select(axis, operands[1].flatten()).reshape(result.shape)
+        case "GatherElements":
+            return x.gather(axis, operands[1].long())
+        case "TopK":
+            if x.element_size() <= 4 and not x.is_floating_point():  # Its order of equal elements is not defined.
+                places = torch.arange(size := x.shape[axis]).reshape(-1, *(1,) * (x.ndim - 1 - axis))
+                x = x.long() * size + (-places if attributes["largest"] else places)
+            return x.topk(result.shape[axis], axis, attributes["largest"]).indices
+        case "Cast":
+            return x.to(dtype)
+        case "Dequantize":
+            return (x.float() - operation.inputs[0].zero_point) * operation.inputs[0].scale
+        case "Quantize":
+            limits = torch.iinfo(dtype)
+            return ((x / result.scale).round() + result.zero_point).clamp(limits.min, limits.max).to(dtype)
+    return _ELEMENTWISE[operation.kind](*operands)
 
 
 def _program(image: Image) -> bytes:
@@ -88,8 +158,15 @@ def _program(image: Image) -> bytes:
             f"The format 'pte' needs ExecuTorch ({error}). In requant's checkout, run: pip install \".[executorch]\""
         ) from None
 
-    inputs = _zeros(image.inputs)
-    signature = exir.to_edge(torch.export.export(_Signature(image.outputs), inputs)).exported_program()
     specs = [CompileSpec("output_format", b"vela"), CompileSpec("target", image.settings.device.name.encode())]
-    delegate = LoweredBackendModule(signature, "EthosUBackend", _payload(image), specs)
-    return bytes(exir.to_edge(torch.export.export(_Caller(delegate), inputs)).to_executorch().buffer)
+
+    def delegate(operation: Operation) -> Any:
+        signature = torch.export.export(_Signature(operation.outputs), _zeros(operation.inputs))
+        lowered = exir.to_edge(signature).exported_program()
+        return LoweredBackendModule(lowered, "EthosUBackend", _payload(operation), specs)
+
+    methods = {
+        name or "forward": torch.export.export(_Method(entry, delegate), _zeros(entry.inputs))
+        for name, entry in image.entries.items()
+    }
+    return bytes(exir.to_edge(methods).to_executorch().buffer)
