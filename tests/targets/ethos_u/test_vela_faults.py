@@ -33,7 +33,7 @@ def causal():
 
 def interleaved():
     def forward(self, x):
-        return torch.stack([x[:, :4], 3 * self.conv(x[:, 4:])], 2).flatten(1, 2)
+        return torch.stack([x[:, :4], 3 * self.conv(x[:, 4:])], -1).flatten(-2)
 
     return module(forward, conv=nn.Conv2d(4, 4, 3, padding=1))
 
