@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from requant.options import Options
 
 AUTO_DB = 25.0  # What "auto" aims for when the user gave no budget.
+NARROWING_DB = 35.0  # With no budget, weights that layers wait for are narrowed while a program stays above this.
 POOR_DB = 20.0  # Under this, a precision that the user chose gets a warning.
 # The same for a quantized file. It leaves nothing to choose, and LiteRT's own kernels can lie 23 dB apart on one.
 QUANTIZED_FILE_DB = 12.0
@@ -41,6 +42,7 @@ class Budget:
     max_flash: int | None = None
     max_cycles: int | None = None
     max_milliseconds: float | None = None
+    floor_room: float = _FLOOR_ROOM_DB
     pruned: bool = False  # Then wider integers cannot win back what the model has lost.
 
     @classmethod
@@ -63,7 +65,7 @@ class Budget:
     @property
     def weakest_aim(self) -> float:
         """The same for `Figures.weakest`. A miss is no refusal, and a metric alone sets none."""
-        return -math.inf if self.aim is None else floor(self.aim) + _FLOOR_ROOM_DB
+        return -math.inf if self.aim is None else floor(self.aim) + self.floor_room
 
     def accurate(self, figures: Figures) -> bool:
         if self.pruned and not self.binds_accuracy:

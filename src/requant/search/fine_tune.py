@@ -13,6 +13,8 @@ from requant.train import Distiller
 
 def fine_tuned(result: Result, distiller: Distiller, budget: Budget, realize: Realize) -> Result:
     """Precisions and scales stay. Other codes compress otherwise, so the program is built and measured again."""
+    if not budget.fits(result.figures):  # A refusal follows.
+        return result
     decision = result.decision
     decision = replace(decision, recipe=decision.recipe.model_copy(update={"trained": True}))
 

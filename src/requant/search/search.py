@@ -6,18 +6,20 @@
 
 Under a cycle budget, the last step that fits is taken, and the real program's cycles move that limit.
 
+With no budget, a second search narrows the weights that layers wait for, if the program has accuracy to spare.
+
 A user's metric cannot be emulated, so there the real program does the bisection. Nothing depends on a timing.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from requant.budget import AUTO_DB, Budget, Figures
+from requant.budget import AUTO_DB, NARROWING_DB, Budget, Figures
 from requant.codegen.build import build
 from requant.errors import TooLargeError, ToolError
 from requant.ir.trace import Trace
@@ -42,6 +44,7 @@ from requant.search.layers import (
 )
 from requant.search.result import Result
 from requant.search.sensitivity import Sensitivity
+from requant.search.waiting import waiting_layers
 
 # Builds and measures a decision. What is not final is built quickly.
 Realize = Callable[[Decision, bool], Result]
@@ -53,6 +56,8 @@ _MANY_WEIGHTS = 1 << 23  # Beyond this, rounding them once more takes long.
 _QUICK_MODEL = 1 << 28  # In multiplications.
 _CONFIRMATIONS = 3
 _NEARLY, _FULL = 1.05, 0.99  # Of a cycle budget: a miss that may be mended, and what leaves nothing to spend.
+_SPARE_DB, _UNSEEN_ROOM_DB = 3.0, 1.0  # Above NARROWING_DB: where narrowing is tried, and where it stops.
+_WORTH_NARROWING = 0.95  # Of the cycles before.
 _CURVE_POINTS = 5
 _ALIKE_DB, _UNSEEN_DB = 2.0, 10.0  # Between the emulation's weakest figure and the real program's.
 
@@ -127,9 +132,45 @@ class Search:
                 break
         if budget.accurate(result.figures) and not (budget.binds_time and budget.fits(result.figures)):
             result = self._plainer(result.figures) or result
+        return self._with_less_waiting(result) or self._with_curve(result)
+
+    def _with_curve(self, result: Result) -> Result:
         cost, sqnr = result.figures.cycles or self._proxy(), result.figures.sqnr
         real = [] if sqnr is None else [point("The program", self._tried, cost, sqnr)]
-        return replace(result, curve=(*emulation.curve(), *real))
+        return replace(result, curve=(*self._emulation.curve(), *real))
+
+    def _with_less_waiting(self, found: Result) -> Result | None:
+        job, budget, figures = self._job, self._job.budget, found.figures
+        if budget.binds_accuracy or budget.binds_time or budget.pruned or self._widths[0] < 8:
+            return None
+        if job.splits.confidence == "little" or not (waiting := waiting_layers(self._open, Profile.of(found.artifact))):
+            return None
+        if min(figures.sqnr or 0.0, self._emulation.score(self._tried)[1]) < NARROWING_DB + _SPARE_DB:
+            return None
+        job = replace(job, budget=replace(budget, min_sqnr=NARROWING_DB + _UNSEEN_ROOM_DB, floor_room=_UNSEEN_ROOM_DB))
+        with suppress(TooLargeError):
+            return Search(job, self._exact, self._wide, self._realize)._narrowed(self._tried, waiting, figures)
+        return None
+
+    def _narrowed(self, start: Choice, waiting: Collection[str], before: Figures) -> Result | None:
+        """A layer that Vela finds no faster keeps its weights. Activations may widen, where that costs fewer cycles."""
+        budget, bits = self._job.budget, self._widths[0]
+        self._roundings.at(bits)
+        narrow, thin = (self._profile(Precision(8, width)).cycles for width in (8, bits))
+        faster = {name for name in waiting if thin.get(name, 0) < _WORTH_NARROWING * narrow.get(name, 0)}
+        if not faster:
+            return None
+        changes = {x.name: self._layers.accepted(x, replace(start[x.name], weights=bits)) for x in self._open}
+        result = self._by_sqnr({name: changes[name] if name in faster else own for name, own in start.items()})
+        after = result.figures
+        accurate = budget.accurate(after) and after.weakest >= min(budget.weakest_aim, before.weakest - _ALIKE_DB)
+        if not (accurate and budget.fits(after) and (after.cycles or 0) < _WORTH_NARROWING * (before.cycles or 0)):
+            return None
+        note = (
+            f"Layers that wait for their weights got narrower ones: {after.cycles:,} cycles, where 8 bits take "
+            f"{before.cycles:,} and give {before.sqnr:.1f} dB. A higher min_sqnr keeps more bits."
+        )
+        return self._with_curve(replace(result, decision=replace(result.decision, notes=(note,))))
 
     def _by_cycles(self, base: Choice) -> Result:
         budget, emulation, narrow = self._job.budget, self._emulation, self._profile(NARROW)
