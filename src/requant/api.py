@@ -1,7 +1,8 @@
-"""`compile` and `load`."""
+"""`compile`, `prepare_qat` and `load`."""
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from requant.compiled import Compiled
-from requant.pipeline import compile_model
+from requant.errors import Error
+from requant.pipeline import compile_model, prepare_model
+from requant.prepared import Prepared
 from requant.report.report import Report
 from requant.request import Request
 from requant.runtime.folder import REPORT, parse, read_folder
@@ -61,6 +64,7 @@ def compile(
 
     Args:
         model: A module, an exported program, or the path of a `.pt2`, `.onnx` or `.tflite` file. It is never modified.
+            A module from `prepare_qat` keeps its weights and scales.
         calibration: Any iterable of samples. A sample is a tensor, a tuple of positional arguments or a dict of
             keyword arguments. `requant.RESET` between two samples starts a new sequence. A model that is quantized
             throughout needs none.
@@ -108,6 +112,26 @@ def compile(
         requant.AccuracyWarning: If the program is far from the float model, or the samples cannot set its ranges.
     """
     return compile_model(Request.checked(dict(locals())))
+
+
+def prepare_qat(
+    model: nn.Module | ExportedProgram | str | os.PathLike[str],
+    calibration: Iterable[Any] | None = None,
+    target: str | None = None,
+    **options: Any,
+) -> nn.Module:
+    """A module for your own training loop, which rounds exactly where the program will.
+
+    It is called like the model, on a batch of any size, and its parameters are float weights. Pass it to `compile`,
+    which keeps its weights and scales. The arguments are those of `compile`, and `model` is never modified.
+    """
+    call = inspect.signature(compile).bind(model, calibration, target, **options)
+    call.apply_defaults()
+    if call.arguments["entries"] is not None:
+        raise Error("prepare_qat takes a model with one entry. Leave out entries.")
+    if isinstance(model, Prepared):
+        raise Error("This module is prepared already. Train it, and pass it to requant.compile.")
+    return prepare_model(Request.checked(call.arguments))
 
 
 def load(folder: str | os.PathLike[str]) -> Compiled:

@@ -14,6 +14,7 @@ from requant.codegen.checks import check_model, check_supported, refuse_overflow
 from requant.codegen.describe import Interface, describe
 from requant.compiled import Compiled
 from requant.data.dataset import Dataset
+from requant.data.samples import Model
 from requant.errors import AccuracyWarning, DataError, Error
 from requant.ir import Graph, Node
 from requant.ir.entries import tie_constants
@@ -21,6 +22,7 @@ from requant.ir.graph import MAIN
 from requant.ir.trace import Trace
 from requant.options import Options
 from requant.precision import DYNAMIC
+from requant.prepared import Prepared
 from requant.quantize.executors import BySample
 from requant.quantize.implied import pin_implied
 from requant.quantize.plan import Calibrated
@@ -42,7 +44,7 @@ from requant.search.fine_tune import fine_tuned
 from requant.search.layers import WIDE, Layers
 from requant.search.pruning import Pruning
 from requant.search.result import Result, enforce_budget
-from requant.search.search import cheapest
+from requant.search.search import Realize, cheapest
 from requant.sensor import Input
 from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
 from requant.simplify.chains import rescale_chains
@@ -55,8 +57,36 @@ _LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one 
 
 
 def compile_model(request: Request) -> Compiled:
-    # Capture the model, and refuse what can be refused before the long work.
     model, splits = request.capture()
+    options = request.options_for(model)
+    if isinstance(module := request.arguments["model"], Prepared):  # Everything is decided.
+        validator = Validator(model, splits, options, request.metric)
+        result = _realizer(request, model, validator)(module.decision(options), True)
+        enforce_budget(result, splits, options, searched=False)
+    else:
+        result, validator = _best_program(request, model, splits)
+
+    # Report, and add the files that let a board test the program and a later compile repeat it.
+    report = gather(result, _diagnose(result, validator, splits), model, splits, options)
+    if report.warning is not None:
+        warnings.warn(report.warning, AccuracyWarning, stacklevel=3)
+    runner, samples = result.measurement.runner, {entry: feeds[0] for entry, feeds in validator.calls.items()}
+    runner.files = {
+        **runner.files,
+        RECIPE: json_bytes(result.decision.recipe.saved(model.graph)),
+        EXAMPLE: drawn_like(runner.manifest, samples),
+    }
+    return Compiled(runner, report, model.result_trees)
+
+
+def prepare_model(request: Request) -> Prepared:
+    """The program is built once, so that what would be refused is refused before any training."""
+    model, splits = request.capture()
+    return Prepared(model, _best_program(request, model, splits)[0], request.options).to(request.device)
+
+
+def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Result, Validator]:
+    # Refuse what can be refused before the long work.
     target, options, trace = request.target, request.options_for(model), request.trace
     check_model(model.graph, options)
     if request.recipe and (request.recipe.trained or request.recipe.cuts) and splits.training is None:
@@ -69,18 +99,7 @@ def compile_model(request: Request) -> Compiled:
         graph = trace.run(pin_implied, graph)
     check_supported(graph, target, options)
     validator = Validator(model, splits, options, request.metric)
-    samples = {entry: feeds[0] for entry, feeds in validator.calls.items()}
-    interfaces = {entry: Interface.of(feeder) for entry, feeder in model.feeders.items()}
-
-    def realize(decision: Decision, final: bool = True) -> Result:
-        """The one way from a recipe to measured files: plan, build, describe, run."""
-        given, passes = (options, trace) if final else (options.model_copy(update={"effort": "fast"}), Trace())
-        exact = passes("equalize_ranges", decision.exact.graph)
-        passes("round_weights", decision.rounded.graph)
-        plan = decision.rounded.plan(decision.precisions, target.scheme)
-        artifact = build(plan, target, given, passes, samples)
-        manifest = describe(artifact, interfaces, plan)
-        return Result(decision, plan, artifact, validator.measure(manifest, artifact.files, exact))
+    realize = _realizer(request, model, validator)
 
     layers = Layers(target, options)
     recipe = request.recipe if request.recipe and request.recipe.decides_for(options) else None
@@ -102,18 +121,25 @@ def compile_model(request: Request) -> Compiled:
         result = pruning.replay(given) if given and (recipe or given.cuts) else pruning.search()
         result = fine_tuned(result, distiller, Budget.of(options), realize)
     enforce_budget(result, splits, options, searched=searched)
+    return result, validator
 
-    # Report, and add the files that let a board test the program and a later compile repeat it.
-    report = gather(result, _diagnose(result, validator, splits), model, splits, options)
-    if report.warning is not None:
-        warnings.warn(report.warning, AccuracyWarning, stacklevel=3)
-    runner = result.measurement.runner
-    runner.files = {
-        **runner.files,
-        RECIPE: json_bytes(result.decision.recipe.saved(model.graph)),
-        EXAMPLE: drawn_like(runner.manifest, samples),
-    }
-    return Compiled(runner, report, model.result_trees)
+
+def _realizer(request: Request, model: Model, validator: Validator) -> Realize:
+    target, options, trace = request.target, request.options_for(model), request.trace
+    samples = {entry: feeds[0] for entry, feeds in validator.calls.items()}
+    interfaces = {entry: Interface.of(feeder) for entry, feeder in model.feeders.items()}
+
+    def realize(decision: Decision, final: bool = True) -> Result:
+        """The one way from a recipe to measured files: plan, build, describe, run."""
+        given, passes = (options, trace) if final else (options.model_copy(update={"effort": "fast"}), Trace())
+        exact = passes("equalize_ranges", decision.exact.graph)
+        passes("round_weights", decision.rounded.graph)
+        plan = decision.rounded.plan(decision.precisions, target.scheme)
+        artifact = build(plan, target, given, passes, samples)
+        manifest = describe(artifact, interfaces, plan)
+        return Result(decision, plan, artifact, validator.measure(manifest, artifact.files, exact))
+
+    return realize
 
 
 def simplified(

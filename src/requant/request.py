@@ -27,6 +27,7 @@ from requant.frontends.torch import Captured, capture, open_model
 from requant.ir.graph import MAIN
 from requant.ir.trace import Trace
 from requant.options import Options
+from requant.prepared import Prepared
 from requant.quantize.executors import checked_device
 from requant.recover.splits import Splits
 from requant.runtime.validator import Metric, check_metric
@@ -47,6 +48,8 @@ class Request:
 
     @classmethod
     def checked(cls, arguments: Mapping[str, Any]) -> Request:
+        if isinstance(arguments["model"], Prepared):
+            arguments = arguments["model"].arguments(arguments)
         recipe = None if arguments["recipe"] is None else read_recipe(arguments["recipe"], Recipe)
         options = _options(arguments, recipe)
         check_metric(arguments["metric"], options.max_drop)
@@ -105,6 +108,8 @@ class Request:
         return self.options.model_copy(update={"channels_last": left})
 
     def _model(self, opened: nn.Module | ExportedProgram | ModelFile, sample: Any) -> Model:
+        if isinstance(opened, Prepared):
+            return opened.captured(self.options)
         if self.arguments["entries"] is not None:
             return model_with_entries(opened, self.arguments["entries"], self.options.state)
         if isinstance(sample, Call):
