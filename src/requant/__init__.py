@@ -18,11 +18,12 @@ __all__ = [
     "compile",
     "compile_llm",
     "load",
+    "prepare_qat",
     "register_pointwise",
 ]
 
 if TYPE_CHECKING:
-    from requant.api import compile
+    from requant.api import compile, prepare_qat
     from requant.compiled import Compiled
     from requant.frontends.torch import register_pointwise
     from requant.llm.compile import compile_llm
@@ -33,6 +34,7 @@ else:
     # These import torch or NumPy, which is slow, so each waits for its first use.
     _HOMES = {
         "compile": "api",
+        "prepare_qat": "api",
         "compile_llm": "llm.compile",
         "load": "llm.load",
         "LanguageModel": "llm.model",
