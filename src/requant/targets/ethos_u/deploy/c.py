@@ -21,6 +21,7 @@ from requant.targets.ethos_u.deploy.expected import Expected, simulate
 from requant.targets.ethos_u.deploy.host import read_host
 from requant.targets.ethos_u.deploy.image import Entry, Image, as_callback
 from requant.targets.ethos_u.deploy.steps import NoKernelError, Operation, Steps, Tensor
+from requant.targets.ethos_u.deploy.weight_pool import WeightPool
 from requant.targets.ethos_u.vela import CACHE_LINE, whole_lines
 from requant.targets.ethos_u.vela_settings import Ini, Settings
 
@@ -84,9 +85,12 @@ class _Function:
 class _Source:
     """The constants and state that all entries share."""
 
-    def __init__(self, image: Image, name: str) -> None:
+    def __init__(self, image: Image, expected: Mapping[str | None, Expected], name: str) -> None:
         self.name = name
-        self.commands, self.weights, self.tables = _Pool(CACHE_LINE), _Pool(CACHE_LINE), _Pool(8)
+        self.commands, self.weights, self.tables = _Pool(CACHE_LINE), WeightPool(), _Pool(8)
+        # Only entries have weights in common.
+        samples = {file: x for each in expected.values() if len(expected) > 1 for file, (x, _) in each.graphs.items()}
+        self.streams = {file: self.weights.add(x, samples.get(file)) for file, x in image.streams.items()}
         self.initial = {x.name: x.initial for entry in image.entries.values() for x in entry.buffers}
         sizes = [array.nbytes for array in self.initial.values()]
         self.state_offsets = dict(zip(self.initial, accumulate(sizes, initial=0), strict=False))
@@ -130,9 +134,9 @@ class _Source:
             )
 
         if operation.kind == "Stream":
-            program = operation.attributes["program"]
-            commands = f"{name}_commands + {self.commands.offset(program.commands)}u, {len(program.commands)}"
-            weights = f"{name}_weights + {self.weights.offset(program.weights)}u, {len(program.weights)}u"
+            placed = self.streams[operation.attributes["graph"].file]
+            commands = f"{name}_commands + {self.commands.offset(placed.commands)}u, {len(placed.commands)}"
+            weights = f"{name}_weights + {placed.offset}u, {placed.size}u"
             call = f"run_stream(driver, memory, {commands}, {weights})"
         elif operation.kind == "Callback":
             (function,) = (key for key, value in callbacks.items() if value is operation)
@@ -157,9 +161,10 @@ def _host_part(steps: Steps, graph: GraphFile, files: Mapping[str, bytes], input
 def write(manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
     check_name(name)
     image, simulated = Image.of(manifest, files, _host_part), Image.of(manifest, files, as_callback)
-    source = _Source(image, name)
+    expected = {key: simulate(entry, files) for key, entry in simulated.entries.items()}
+    source = _Source(image, expected, name)
     functions = [
-        source.function(name if key is None else f"{name}_{key}", entry, simulate(simulated.entries[key], files))
+        source.function(name if key is None else f"{name}_{key}", entry, expected[key])
         for key, entry in image.entries.items()
     ]
     values = {

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -32,6 +33,9 @@ class Opcode(IntEnum):
 _PAYLOAD = 1 << 14  # A 32-bit word follows the command.
 _CONFIGURATION, _COMMANDS, _NO_OPERATION = 1, 2, 5  # The driver's actions.
 _FAMILIES = ("u55", "u65", "u85")
+# The registers that hold an address to read from. The group begins the name of the register that holds its region.
+_READ_ADDRESS = re.compile(r"(IFM2?)_BASE\d|(WEIGHT|SCALE)\d_BASE|(DMA_SRC|DMA_IDX)")
+_REGION_BITS = 0x107  # The number, and the bit for internal memory.
 
 
 def _numbered(first: int, prefix: str, names: str) -> dict[int, str]:
@@ -142,6 +146,7 @@ class Commands:
         self.hardware = Hardware(_FAMILIES[configuration >> 28], 1 << (configuration & 15))
         length = words[at] >> 16 | (words[at] & 0xFF00) << 8
         self.words: list[int] = words[at + 1 : at + 1 + length]
+        self._header: list[int] = words[:at]
 
     def operations(self, registers: Registers) -> Iterator[tuple[int, Opcode, int]]:
         """Each operation's byte offset, code and parameter, with `registers` as the commands before it left them."""
@@ -158,3 +163,29 @@ class Commands:
             else:
                 yield 4 * index, known[code], parameter
         raise StreamError("The command stream ends without a STOP.")
+
+    def relocated(self, region: int, moved: Callable[[int], int]) -> bytes:
+        """The stream with each address that it reads in `region` replaced by what `moved` gives.
+
+        Vela sets a register only when its value changes, so one command may serve several regions. Here each such
+        address is set just before the operation for which it differs.
+        """
+        names, registers = _U85 if self.hardware.u85 else _U55, Registers(self.hardware)
+        found = {code: _READ_ADDRESS.fullmatch(name) for code, name in names.items()}
+        regions = {code: f"{match[match.lastindex or 0]}_REGION" for code, match in found.items() if match}
+        held: dict[int, int] = {}
+        words: list[int] = []
+        done = 0
+        for offset, _, _ in self.operations(registers):
+            while done < offset // 4:
+                size = 2 if self.words[done] & _PAYLOAD else 1
+                words += [] if self.words[done] & 0xFFFF in regions else self.words[done : done + size]
+                done += size
+            for code, selector in regions.items():
+                if (address := registers.get(names[code])) is not None:
+                    address = moved(address) if registers.get(selector, -1) & _REGION_BITS == region else address
+                    words += [] if held.get(code) == address else [code | address >> 32 << 16, address & 0xFFFFFFFF]
+                    held[code] = address
+        words += self.words[done:]
+        action = _COMMANDS | len(words) >> 16 << 8 | (len(words) & 0xFFFF) << 16
+        return np.array([*self._header, action, *words], "<u4").tobytes()

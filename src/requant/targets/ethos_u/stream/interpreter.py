@@ -12,7 +12,17 @@ from requant.numerics.encoding import Array
 from requant.targets.ethos_u.stream.commands import Commands, Opcode, Registers, StreamError
 from requant.targets.ethos_u.stream.dma import transfer
 from requant.targets.ethos_u.stream.elementwise import elementwise
-from requant.targets.ethos_u.stream.memory import ARENA, BYTE, FAST_ARENA, INTERNAL, WEIGHTS, Memory, Region, Span
+from requant.targets.ethos_u.stream.memory import (
+    ARENA,
+    BYTE,
+    FAST_ARENA,
+    INTERNAL,
+    WEIGHTS,
+    Accesses,
+    Memory,
+    Region,
+    Span,
+)
 from requant.targets.ethos_u.stream.operation import Operation
 from requant.targets.ethos_u.stream.program import Placement, StreamProgram
 from requant.targets.ethos_u.stream.weights import WeightReader
@@ -22,10 +32,15 @@ _BATCH_BYTES = 1 << 23  # Samples run together until their arenas take this much
 
 
 class Interpreter:
-    """`watch` sees the accumulators of every convolution, with their bias."""
+    """`watch` sees the accumulators of every convolution, with their bias, and `log` each operation's accesses."""
 
-    def __init__(self, program: StreamProgram, watch: Callable[[Array], None] | None = None) -> None:
-        self.program, self._watch = program, watch
+    def __init__(
+        self,
+        program: StreamProgram,
+        watch: Callable[[Array], None] | None = None,
+        log: Callable[[Accesses], None] = lambda _: None,
+    ) -> None:
+        self.program, self._watch, self._log = program, watch, log
         self._commands, self._weights = Commands(program.commands), WeightReader()
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -88,10 +103,12 @@ class Interpreter:
                     kernels[code](operation, parameter)
                     operation.check_overlap(in_place=code is Opcode.ELEMENTWISE or _copies(code, registers))
                     if not operation.ofm.is_chained:  # A chain is one operation to the waits.
+                        self._log(memory.current)
                         memory.start_kernel()
                         chained.clear()
                 elif code is Opcode.DMA_START:
                     transfer(registers, memory)
+                    self._log(memory.current)
                     memory.start_transfer()
                 else:
                     memory.wait(kernels=code is Opcode.KERNEL_WAIT, outstanding=parameter)
