@@ -15,6 +15,7 @@ SUITES = {
     "transformers": ["benchmarks.transformers"],
     "techniques": ["benchmarks.techniques"],
     "budgets": ["benchmarks.budgets"],
+    "training": ["benchmarks.training"],
     "onnx_targets": ["benchmarks.onnx_targets", "models"],
 }
 HEADING = """\
