@@ -115,7 +115,8 @@ def _propagated(node: Node, given: list[_Bound], codes: Encoding | None) -> _Bou
             usual = float(values.abs().quantile(0.9)) or math.inf
             return _spanning(values, loosest * max(float(values.abs().max()) / usual, 1.0))
         case ops.Sum() | ops.CumSum() | ops.L2Norm():
-            terms = math.prod(node.inputs[0].shape[axis] for axis in getattr(op, "axes", None) or [op.axis])
+            axes = (op.axis,) if isinstance(op, ops.CumSum) else op.axes
+            terms = math.prod(node.inputs[0].shape[axis] for axis in axes)
             if isinstance(op, ops.L2Norm):
                 return _Bound(0.0, x.peak * math.sqrt(terms), loosest)
             return _Bound(min(x.low, 0) * terms, max(x.high, 0) * terms, loosest * math.sqrt(terms))

@@ -113,13 +113,13 @@ class Translator:
         return values, skipped
 
     def _convert(self, operator: Operator, values: dict[Tensor, Any]) -> dict[Tensor, Any]:
-        operands = [tensor and self._value(tensor, values) for tensor in operator.inputs]
+        operands: list[Any] = [tensor and self._value(tensor, values) for tensor in operator.inputs]
         if operator.name in COPIES_CODES and (to := operator.outputs[0].encoding):
             pairs = zip(operands, operator.inputs, strict=True)
             operands = [_reread(x, tensor.encoding, to) if tensor and tensor.encoding else x for x, tensor in pairs]
         results = CONVERTERS[operator.name](Call(operator, self), *operands)
-        pairs = zip(operator.outputs, results if isinstance(results, list) else [results], strict=True)
-        return {tensor: _stored(x, tensor) if isinstance(x, Value) else x for tensor, x in pairs}
+        written = zip(operator.outputs, results if isinstance(results, list) else [results], strict=True)
+        return {tensor: _stored(x, tensor) if isinstance(x, Value) else x for tensor, x in written}
 
     def _value(self, tensor: Tensor, values: dict[Tensor, Any]) -> Any:
         if tensor in values:
@@ -148,8 +148,8 @@ class Translator:
         last = [x.name for x in read if x and isinstance(y := values.get(x), Value) and not y.is_constant]
         way_out = "Convert the model again without them."
         if not {tensor.name for tensor in graph.inputs}.issuperset(last):
-            names = json.dumps(list(dict.fromkeys(last)), ensure_ascii=False)
-            way_out = f"To compile what comes before them, pass cut_at={names}, and do the rest on the host."
+            cut = json.dumps(list(dict.fromkeys(last)), ensure_ascii=False)
+            way_out = f"To compile what comes before them, pass cut_at={cut}, and do the rest on the host."
         return "\n".join([*lines, way_out])
 
 

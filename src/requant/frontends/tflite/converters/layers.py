@@ -113,7 +113,7 @@ def batch_matmul(call: Call, x: Value, y: Value) -> Value:
 
 @converts("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", copies_codes=True)
 def resize(call: Call, x: Value, size: Value) -> Value:
-    corners, half = call.option("AlignCorners"), np.float32(0.5 * call.option("HalfPixelCenters"))
+    corners, half = call.option("AlignCorners"), 0.5 if call.option("HalfPixelCenters") else 0.0
 
     def matrix(old: int, new: int) -> torch.Tensor:
         check_shape(f"The matrix for {call.name}", (max(new, old), old))
@@ -121,7 +121,8 @@ def resize(call: Call, x: Value, size: Value) -> Value:
         step = np.float32(old - 1) / np.float32(new - 1) if corners and new > 1 else np.float32(old) / np.float32(new)
         positions = torch.from_numpy((np.arange(new, dtype=np.float32) + half) * step)
         if call.name == "RESIZE_BILINEAR":
-            return (1 - ((positions - half).clamp(0, old - 1)[:, None] - torch.arange(old)).abs()).clamp(min=0)
+            distances = ((positions - half).clamp(0, old - 1)[:, None] - torch.arange(old)).abs()
+            return distances.neg().add(1).clamp(min=0)
         return functional.one_hot((positions + 0.5 * corners).long().clamp(max=old - 1), old).float()
 
     height, width = integers(size)

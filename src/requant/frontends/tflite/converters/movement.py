@@ -35,8 +35,7 @@ converts("SHAPE")(lambda call, x: call.lift(torch.tensor(x.shape, dtype=torch.in
 converts("RANK")(lambda call, x: call.lift(x.rank))
 converts("BROADCAST_ARGS")(lambda call, *shapes: call.lift(torch.tensor(np.broadcast_shapes(*map(integers, shapes)))))
 converts("ZEROS_LIKE")(lambda call, x: call.filled(x.shape, x.dtype))
-converts("FILL", copies_codes=True)(lambda call, shape, x: broadcast(call, x, shape))
-converts("EXPAND_DIMS", copies_codes=True)(lambda call, x, axis: x.unsqueeze(checked_axis(x, *integers(axis), added=1)))
+converts("EXPAND_DIMS", copies_codes=True)(lambda call, x, axis: x.unsqueeze(checked_axis(x, integers(axis)[0], 1)))
 converts("TRANSPOSE", copies_codes=True)(lambda call, x, order: x.permute(*integers(order)))
 converts("PACK", copies_codes=True)(lambda call, *parts: stack(parts, checked_axis(parts[0], call.option("Axis"), 1)))
 
@@ -44,6 +43,9 @@ converts("PACK", copies_codes=True)(lambda call, *parts: stack(parts, checked_ax
 @converts("BROADCAST_TO", copies_codes=True)
 def broadcast(call: Call, x: Value, shape: Value) -> Value:
     return x.expand(*np.broadcast_shapes(integers(shape)))
+
+
+converts("FILL", copies_codes=True)(lambda call, shape, x: broadcast(call, x, shape))
 
 
 @converts("RANGE")
