@@ -13,7 +13,7 @@ from benchmarks.harness import Figure
 from requant.targets.onnx.runtime import onnxruntime
 
 PRECISIONS = {"resnet18": "a8w8", "distilbert": "a16w8"}
-EXPORTERS = {"TorchScript, opset 13": {"dynamo": False, "opset_version": 13}, "torch.export": {"dynamo": True}}
+EXPORTERS = {"TorchScript, opset 14": {"dynamo": False, "opset_version": 14}, "torch.export": {"dynamo": True}}
 EVALUATED = 32
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
