@@ -134,7 +134,8 @@ class Joined(Leaf, frozen=True):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        sizes = [x.shape[self.axis] if self.axis < len(x.shape) else None for x in (self, *self.parts)]
+        shapes = self.shape, *(part.shape for part in self.parts)
+        sizes = [shape[self.axis] if self.axis < len(shape) else None for shape in shapes]
         whole, *fixed = (size if isinstance(size, int) else -1 for size in sizes)
         if min(fixed) < 0 or sum(fixed) != whole:
             raise ValueError(f"the parts do not fill axis {self.axis} of the shape {list(self.shape)}")

@@ -72,7 +72,7 @@ class Dataset:
         return sum(1 for _ in self.feeds())
 
     def _evenly(self, most: int, among: int) -> Iterator[Sample]:
-        index, met = 0, set()
+        index, met = 0, set[tuple[str, ...]]()
         for sample in self:
             if sample is RESET or index * most % among < most:
                 yield sample

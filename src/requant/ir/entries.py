@@ -19,7 +19,8 @@ def join_entries(graphs: Mapping[str, Graph], methods: Mapping[str, str]) -> Gra
     builder = Builder(Stage.FLOAT)
     shared = {state.input: graph.inputs[state.input] for graph in graphs.values() for state in graph.state}
     slots = {name: builder.input(name, node.type) for name, node in shared.items()}
-    outputs, states = {}, []
+    outputs: dict[str, Node] = {}
+    states = []
     for entry, graph in graphs.items():
         if graph.inputs.keys() <= slots.keys():
             raise Error(f"The entry {entry} takes no tensor but its state. Give it an input of its own.")

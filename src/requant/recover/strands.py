@@ -53,9 +53,10 @@ class Strands:
         if isinstance(op, ops.Concat) and isinstance(node.shape[op.axis], int):
             axes = varying(*operands) | {op.axis}
             shapes = ([size if axis in axes else 1 for axis, size in enumerate(x.shape)] for x in node.inputs)
-            return np.concatenate(list(map(np.broadcast_to, operands, shapes)), op.axis)
+            joined: Array = np.concatenate(list(map(np.broadcast_to, operands, shapes)), op.axis)
+            return joined
         if isinstance(op, ops.Where) and node.inputs[0].is_constant:
-            return np.where(node.inputs[0].data, *operands[1:])
+            return np.where(node.inputs[0].data, operands[1], operands[2])
         if isinstance(op, ops.Reshape):
             return to_result(node, operands[0])
         if moved := moved_indices(node):
@@ -67,8 +68,9 @@ class Strands:
         if op.role is Role.WEIGHTED and is_free_layer(node):
             carried.append(_by_rows(node))
         elif isinstance(op, ops.Add | ops.Sub | ops.Mul | ops.Div | ops.MatMul):
-            for index, x in enumerate(node.inputs):
-                found = (_carried(node, index, labels) for labels in (_by_peaks(x.values) if x.is_constant else ()))
+            for index, operand in enumerate(node.inputs):
+                peaks = _by_peaks(operand.values) if operand.is_constant else ()
+                found = (_carried(node, index, labels) for labels in peaks)
                 carried += [labels for labels in found if labels is not None]
         return self._paired(node, *carried)
 
@@ -77,7 +79,8 @@ class Strands:
 
         def pair(first: Array, second: Array) -> Array:
             both = first * (second.max() + 1) + second
-            return np.unique(both, return_inverse=True)[1].reshape(both.shape)
+            inverse: Array = np.unique(both, return_inverse=True)[1]
+            return inverse.reshape(both.shape)
 
         labels: Array = reduce(pair, arrays, np.zeros((1,) * node.rank, np.int64)) + self._count
         self._count = int(labels.max()) + 1

@@ -71,9 +71,9 @@ def _joined(heads: Sequence[Node]) -> tuple[Array, Array, tosa.Rescale] | None:
     if (moves := zero_points - rescales[0].output_zp).any():
         ratios = np.maximum(multipliers, 1) / 2.0**shifts
         biases = biases + np.rint(moves / ratios)
-        bounds = 255 * np.abs(weights.astype(np.int64) - heads[0].inputs[0].op.weight_zp).sum((1, 2, 3)) + np.abs(
-            biases
-        )
+        layer = heads[0].inputs[0].op
+        assert isinstance(layer, tosa.Convolution)
+        bounds = 255 * np.abs(weights.astype(np.int64) - layer.weight_zp).sum((1, 2, 3)) + np.abs(biases)
         defined = heads[0].inputs[0].dtype is I32 and (bounds < 2.0 ** np.minimum(shifts - 1, 31)).all()
         if not defined or ratios[moves != 0].max() > _COARSEST:
             return None
