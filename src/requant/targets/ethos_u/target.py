@@ -58,11 +58,12 @@ class EthosU(Tosa):
             with step("Checking the command stream"):
                 best, check = verified(best, laid_out, self.chip, _codes(part))
         built, result = built_file(part, trace("autotune", best.integer), best.tosa), best.result
+        limit = {"max_sram": options.max_sram} if options.max_sram else {}  # For the formats, which plan one arena.
         return replace(
             built,
             files={**built.files, f"{part.name}_vela.npz": result.npz},
             cost=replace(result.cost, layers=best.by_node(part.graph)),
-            tools={**result.tools, "tactics": asdict(best.schedule)},
+            tools={**result.tools, "tactics": asdict(best.schedule), **limit},
             check=check,
         )
 

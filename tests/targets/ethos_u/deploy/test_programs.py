@@ -1,9 +1,11 @@
 """Programs of several graphs in each format, against the simulator's integers."""
 
 import ctypes
+import re
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ import requant
 from requant import RESET, Call
 from requant.runtime.convert import to_file
 from tests.support.firmware import BAD_INPUT, CALLBACK_FAILED, OK, STRICT, BareMetal, Micro, tool
+from tests.support.onnx_files import model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::requant.AccuracyWarning")
 
@@ -92,6 +95,13 @@ def check_cortex_m(folder, build):
         subprocess.run([*command, "-c", folder / "model.c", "-o", build / "model.o"], check=True)
 
 
+def on_executorch(folder):
+    """Its runtime has no Ethos-U backend here, so only a program that is all on the host runs."""
+    runtime = pytest.importorskip("executorch.runtime").Runtime.get()
+    program = runtime.load_program(folder / "model.pte")
+    return lambda _, inputs: [y.numpy() for y in program.load_method("forward").execute([*map(torch.tensor, inputs)])]
+
+
 def methods(folder):
     reader = pytest.importorskip("executorch.exir._serialize._program")
     plans = reader.deserialize_pte_binary((folder / "model.pte").read_bytes()).program.execution_plan
@@ -139,12 +149,52 @@ def test_each_entry_has_a_function_a_file_and_a_method(tmp_path):
     assert found == {"remember": (1, 1, 1), "find": (2, 1, 1)}
 
 
+@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
+def test_entries_share_their_tables_and_what_vela_encodes_alike(target, tmp_path):
+    model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32), nn.SiLU(), nn.Flatten(0, 1), nn.Linear(32, 8))
+    long, short = ids(0), [x[:, :3] for x in ids(1)]
+    model.register_forward_hook(lambda _, inputs, y: y + torch.linspace(0, 1, len(y))[:, None])
+    program = compiled(model, long + short, target, entries={"long": long[0], "short": short[0]}, precision="a8w8")
+    program.save(folder := tmp_path / "out", formats=["c"])
+    check(program, BareMetal(folder, tmp_path), [("long", long[:1]), ("short", short[:1])])
+    apart = [np.load(next(folder.glob(f"{name}*.npz")))["weight_data"].nbytes for name in ("long", "short")]
+    assert int(re.search(r"WEIGHTS_SIZE (\d+)", (folder / "model.h").read_text())[1]) < 1.2 * max(apart) < sum(apart)
+    tables = re.findall(r"tables\[\].*?\{(.*?)\}", (folder / "model.c").read_text(), re.DOTALL)
+    assert [table.count(",") for table in tables] == [50 * 32] * ("u55" in target)
+
+
+def test_a_files_names_and_unsigned_outputs_pass_through_the_host(tmp_path):
+    text = """(int64[1,6] a) => (uint16[1,6,4] b, uint8[1,6,2] c, int64[1,6,2] d) {
+        e = Gather(table, a)
+        y = MatMul(e, weights)
+        b = QuantizeLinear(y, fine, wide)
+        best, d = TopK(y, two)
+        c = QuantizeLinear(best, coarse, narrow)
+    }"""
+    scales = {"fine": 0.001, "wide": np.uint16(30000), "coarse": 0.02, "narrow": np.uint8(100)}
+    model = model_of(text, table=(50, 8), weights=(8, 4), two=np.int64([2]), **scales)
+    names = {"a": 'in:0/*/ "é', "b": "out/a:0??/", "c": "cut_0", "d": "%s\\n"}
+    for value in (*model.graph.input, *model.graph.output):
+        value.name = names[value.name]
+    for edges in (edges for node in model.graph.node for edges in (node.input, node.output)):
+        edges[:] = [names.get(name, name) for name in edges]
+    onnx.save(model, tmp_path / "odd.onnx")
+    samples = [x.numpy() for x in ids(0)]
+    program = requant.compile(tmp_path / "odd.onnx", samples, "ethos-u55-128", effort="fast", fallback="host")
+    program.save(folder := tmp_path / "out", formats=["c", "tflite", "pte"])
+    for run in BareMetal(folder, tmp_path), Micro(folder):
+        check(program, run, [(None, [x]) for x in ids(1, 2)])
+        assert [x.dtype for x in run(None, samples[:1])[:2]] == [np.uint16, np.uint8]
+    assert len(methods(folder)["forward"].outputs) == 3
+
+
 def test_the_hosts_operators_give_onnxruntimes_bits(tmp_path):
     """Few distinct values, so that there are ties."""
     samples = [(torch.randn(2, 5, 3).mul(2).round() / 3, torch.randint(12, (2, 4))) for _ in range(4)]
     program = compiled(Selections(), samples, overrides={"*": "float"}, precision="a8w8")
-    program.save(folder := tmp_path / "out", formats=["c", "tflite"])
+    program.save(folder := tmp_path / "out", formats=["c", "tflite", "pte"])
     calls = [(None, sample) for sample in samples]
+    check(program, on_executorch(folder), calls)
     check(program, BareMetal(folder, tmp_path), calls)
     check(program, Micro(folder), calls)
     check_cortex_m(folder, tmp_path)

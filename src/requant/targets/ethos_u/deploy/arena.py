@@ -6,14 +6,17 @@ chose. A tensor lives in such a slot if nothing else needs those bytes meanwhile
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from requant.targets.ethos_u.deploy.image import Entry, slots_of
+from requant.manifest import Manifest
+from requant.targets.ethos_u.deploy.image import Entry, Image, slots_of
 from requant.targets.ethos_u.deploy.steps import Operation, Tensor
 from requant.targets.ethos_u.vela import whole_lines
+from requant.targets.ethos_u.vela_settings import Ini
 
 _ALIGNMENT = 16
 _TICKS = 3  # Of an operation: a stream's inputs are copied in, it runs, and its outputs are copied out.
@@ -67,6 +70,22 @@ def lay_out(entry: Entry) -> Layout:
         uses.append(_Use(offsets[x], offsets[x] + x.nbytes, first, last))
     operations = tuple(step for operation in entry.operations for step in _with_copies(operation, offsets))
     return Layout(operations, offsets, whole_lines(max((use.stop for use in uses), default=1)))
+
+
+def warn_of_sram(file: str, manifest: Manifest, image: Image, needed: int) -> None:
+    """`needed` has the arena and the state. A compile holds only each command stream to max_sram."""
+    limit, settings = manifest.tools.get("max_sram"), image.settings
+    if limit is None or len(manifest.graphs) == len(image.entries):
+        return
+    memory = Ini(text=settings.config).section("Memory_Mode", settings.memory_mode, "memory_mode")
+    constants, arena, cache = (memory.get(f"{use}_mem_area", "Axi0") for use in ("const", "arena", "cache"))
+    needed += sum(len(x.commands) + len(x.weights) for x in image.streams.values()) if constants == cache else 0
+    if arena == cache and needed > limit:
+        warnings.warn(
+            f"{file} needs {needed:,} bytes of SRAM, and max_sram was {limit:,}: its arena also holds the host's "
+            f"tensors and those that pass between graphs. For a board with {limit:,} bytes, try a lower max_sram.",
+            stacklevel=2,
+        )
 
 
 def _fits(x: Tensor, start: int, use: _Use) -> bool:

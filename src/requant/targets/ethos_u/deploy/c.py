@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from requant.errors import Error
 from requant.manifest import GraphFile, Manifest
 from requant.numerics.encoding import Array
-from requant.targets.ethos_u.deploy.arena import Layout, lay_out
+from requant.targets.ethos_u.deploy.arena import Layout, lay_out, warn_of_sram
 from requant.targets.ethos_u.deploy.c_statements import TYPES, float_literal, statements
 from requant.targets.ethos_u.deploy.expected import Expected, simulate
 from requant.targets.ethos_u.deploy.host import read_host
@@ -167,6 +167,8 @@ def write(manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str
         source.function(name if key is None else f"{name}_{key}", entry, expected[key])
         for key, entry in image.entries.items()
     ]
+    arena_size, initial_state = max(function.layout.size for function in functions), _join(source.initial.values())
+    warn_of_sram(f"{name}.c", manifest, image, arena_size + len(initial_state))
     values = {
         "name": name,
         "NAME": name.upper(),
@@ -175,8 +177,8 @@ def write(manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str
         "types": TYPES,
         "source": source,
         "functions": functions,
-        "arena_size": max(function.layout.size for function in functions),
-        "initial_state": _join(source.initial.values()),
+        "arena_size": arena_size,
+        "initial_state": initial_state,
     }
     templates = Environment(
         loader=PackageLoader(__package__),

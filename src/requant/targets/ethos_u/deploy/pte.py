@@ -134,10 +134,7 @@ def _compute(operation: Operation, operands: list[torch.Tensor]) -> Any:
         case "GatherElements":
             return x.gather(axis, operands[1].long())
         case "TopK":
-            if x.element_size() <= 4 and not x.is_floating_point():  # Its order of equal elements is not defined.
-                places = torch.arange(size := x.shape[axis]).reshape(-1, *(1,) * (x.ndim - 1 - axis))
-                x = x.long() * size + (-places if attributes["largest"] else places)
-            return x.topk(result.shape[axis], axis, attributes["largest"]).indices
+            return _top_indices(x, result.shape[axis], axis, attributes["largest"])
         case "Cast":
             return x.to(dtype)
         case "Dequantize":
@@ -146,6 +143,17 @@ def _compute(operation: Operation, operands: list[torch.Tensor]) -> Any:
             limits = torch.iinfo(dtype)
             return ((x / result.scale).round() + result.zero_point).clamp(limits.min, limits.max).to(dtype)
     return _ELEMENTWISE[operation.kind](*operands)
+
+
+def _top_indices(x: torch.Tensor, count: int, axis: int, largest: bool) -> torch.Tensor:
+    """The kernel leaves the order of equal elements open, so it is given distinct keys: a rank, and then the index."""
+    if x.is_floating_point() or x.element_size() > 4:
+        best, each = x.topk(count, axis, largest).values.unsqueeze(axis), x.unsqueeze(axis + 1)
+        ranks = (best > each if largest else best < each).sum(axis + 1)
+    else:
+        ranks = -x.long() if largest else x.long()
+    places = torch.arange(size := x.shape[axis]).reshape(-1, *(1,) * (x.ndim - 1 - axis))
+    return (ranks * size + places).topk(count, axis, largest=False).indices
 
 
 def _program(image: Image) -> bytes:

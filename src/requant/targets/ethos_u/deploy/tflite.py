@@ -22,7 +22,7 @@ from flatbuffers import flexbuffers
 
 from requant.errors import UnsupportedError
 from requant.manifest import Manifest
-from requant.targets.ethos_u.deploy.arena import lay_out
+from requant.targets.ethos_u.deploy.arena import Layout, lay_out, warn_of_sram
 from requant.targets.ethos_u.deploy.image import Entry, Image, as_operations
 from requant.targets.ethos_u.deploy.micro_kernels import BUILTINS, MicroSteps
 from requant.targets.ethos_u.deploy.steps import INT32, NoKernelError, Operation, Tensor
@@ -44,12 +44,11 @@ def write(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
         raise UnsupportedError(f"The format 'tflite' cannot hold {error}. Use the format \"c\".") from None
     written = {}
     for name, entry in image.entries.items():
-        file = f"{name or 'model'}_vela.tflite"
-        written[file] = _File(entry, image.fast_arena_size).finish()
-        if (
-            image.settings.device.family != "u55"
-            and (most := max(map(len, (entry.inputs, entry.outputs)))) > _LINUX_MOST_TENSORS
-        ):
+        file, layout = f"{name or 'model'}_vela.tflite", lay_out(entry)
+        written[file] = _File(entry, layout, image.fast_arena_size).finish()
+        warn_of_sram(file, manifest, image, layout.size)
+        most = max(len(entry.inputs), len(entry.outputs))
+        if most > _LINUX_MOST_TENSORS and image.settings.device.family != "u55":
             warnings.warn(
                 f"{file} has {most} inputs or outputs, and Arm's Linux driver for Ethos-U takes {_LINUX_MOST_TENSORS}. "
                 "For that driver, stack some of them into one tensor. Bare-metal firmware has no such limit.",
@@ -59,8 +58,8 @@ def write(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 class _File:
-    def __init__(self, entry: Entry, fast_arena_size: int) -> None:
-        self._entry, self._layout, self._fast_arena_size = entry, lay_out(entry), fast_arena_size
+    def __init__(self, entry: Entry, layout: Layout, fast_arena_size: int) -> None:
+        self._entry, self._layout, self._fast_arena_size = entry, layout, fast_arena_size
         self._file = Writer(4096)
         self._tensors: list[int] = []
         self._offsets: list[int] = []
