@@ -20,6 +20,7 @@ from requant.ir.evaluate import Interpreter
 from requant.ranks import Ranks
 from requant.train import Distiller, distill
 from requant.train.augment import augmentations
+from requant.train.weights import Weights
 from tests.support.device import DEVICE, Accelerator
 from tests.support.small_models import contents, draws, linear, mlp, module, seeded, sqnr
 
@@ -62,6 +63,12 @@ def test_a_pruned_student_recovers_and_keeps_its_zeros(pruned):
     distiller, student, trained = pruned
     assert closeness(trained, distiller) > closeness(student, distiller) + 3
     np.testing.assert_array_equal(weights_of(trained) == 0, weights_of(student) == 0)
+
+
+def test_a_sigmoid_is_also_compared_by_its_logits():
+    distiller, student = lesson(nn.Sequential(mlp(), nn.Sigmoid()).eval(), draws(48, 1, 6))
+    assert [term.binary for term in distill.Lesson(distiller, Weights(student)).imitation.terms] == [False, True]
+    assert closeness(distiller.run(student, share=SHORT), distiller) > closeness(student, distiller) + 2
 
 
 def test_a_run_that_loses_on_held_out_samples_is_dropped(pruned, monkeypatch):
@@ -137,7 +144,8 @@ def compiled(samples, **options):
 def test_training_through_the_rounding_gains_and_repeats(tmp_path):
     samples, unseen = draws(128, 1, 6), torch.cat(draws(256, 1, 6, seed=2))
     state = torch.get_rng_state()
-    plain, trained = compiled(samples), compiled(samples, training=samples)
+    with torch.inference_mode():
+        plain, trained = compiled(samples), compiled(samples, training=samples)
     assert torch.equal(state, torch.get_rng_state())
     assert sqnr(mlp()(unseen), trained(unseen)) > sqnr(mlp()(unseen), plain(unseen)) + 1
     trained.save(tmp_path / "first")

@@ -27,10 +27,12 @@ def case():
         conv, embedding, norm = nn.Conv2d(2, 8, 3, padding=1), nn.Embedding(10, 8), nn.LayerNorm(8)
         return module(forward, conv=conv, embedding=embedding, norm=norm, query=nn.Linear(8, 8), head=nn.Linear(8, 3))
 
+    model = seeded(parts)
+    model.norm.weight.data, model.norm.bias.data = torch.linspace(0.5, 2, 8), torch.linspace(-1, 1, 8)
     samples = seeded(
         lambda: [(torch.randn(1, 2, 4, 4), torch.randint(10, (1, 3)), torch.rand(1, 7) < 0.8) for _ in range(6)]
     )
-    graph = capture(seeded(parts), samples[0], {}).graph
+    graph = capture(model, samples[0], {}).graph
     feeds = [dict(zip(graph.inputs, sample, strict=True)) for sample in samples]
     plan = plan_of(graph, feeds, Options(target="tosa", precision="a8w4"))
     return plan, feeds, {name: torch.stack([feed[name] for feed in feeds]) for name in graph.inputs}

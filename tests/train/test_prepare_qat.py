@@ -72,7 +72,9 @@ def test_each_row_is_a_stream_with_buffers_of_its_own():
     samples = draws(24, 1, 6)
     prepared = requant.prepare_qat(detector_with_memory(), samples, "tosa", precision="a8w8", effort="fast")
     compiled = requant.compile(prepared, samples)
-    together = torch.stack([prepared(torch.cat([x, -x])) for x in samples[:6]])
+    with torch.inference_mode():
+        together = torch.stack([prepared(torch.cat([x, -x])) for x in samples[:6]])
+    prepared(torch.cat(samples[:2])).sum().backward()
     assert sqnr(together[:, :1], torch.stack([compiled(x) for x in samples[:6]])) > 40
     with pytest.raises(requant.Error, match="until reset"):
         prepared(samples[0])

@@ -54,6 +54,7 @@ class Distiller:
     effort: Effort = "normal"
     device: torch.device = CPU
 
+    @torch.inference_mode(False)
     def run(self, student: Graph, plan: Plan | None = None, *, share: float = 1.0) -> Graph:
         """`student` with trained weights, or with a `plan` for it, the plan's graph with trained codes.
 

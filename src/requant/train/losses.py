@@ -14,7 +14,7 @@ from requant.data.training import Loss
 from requant.errors import Error
 from requant.ir import Convert, Graph, Node
 from requant.ir.program import Signature
-from requant.ops import Argmax, Cast, Edge, LogSoftmax, Permute, Pin, Reshape, Softmax
+from requant.ops import Argmax, Cast, Edge, LogSoftmax, Permute, Pin, Pointwise, Reshape, Softmax, Table
 from requant.quantize.statistics import SATURATED
 from requant.recover.scores import ScoreEvidence
 
@@ -31,9 +31,12 @@ class Term:
     student: Node
     teacher: Node
     axis: int | None = None  # In a batch.
+    binary: bool = False  # Each element is the logit of a sigmoid, and a new first axis holds its two classes.
     unit: float = 1.0  # What an answer of zeros gets, so that all outputs count alike.
 
     def between(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        if self.binary:
+            ours, theirs = (torch.stack([x, torch.zeros_like(x)]) for x in (ours, theirs))
         usable = theirs.abs() < SATURATED  # Others are masked, in both.
         if self.axis is None:
             return (ours - theirs).where(usable, 0.0).square().mean() / self.unit
@@ -42,7 +45,7 @@ class Term:
 
 
 class Imitation:
-    """Probabilities are compared by their logits, and other outputs by their values. Class scores count both ways."""
+    """A softmax is compared by its logits, and other outputs by their values. Scores and sigmoids count both ways."""
 
     def __init__(self, student: Graph, teacher: Graph, seen: Values) -> None:
         """`seen` is what the teacher gave for a batch."""
@@ -53,6 +56,8 @@ class Imitation:
             first, second = classifier(ours), classifier(theirs)
             if first and second and first[1] == second[1] and first[0].shape == second[0].shape:
                 terms = [Term(first[0], second[0], first[1] + 1)]
+            elif (own := _sigmoid_operand(ours)) and (taught := _sigmoid_operand(theirs)) and own.shape == taught.shape:
+                terms = [Term(ours, theirs), Term(own, taught, 0, binary=True)]
             elif theirs.is_real:
                 terms = [Term(ours, theirs), *[Term(ours, theirs, 2)] * _holds_scores(seen[theirs])]
             share = _STATE_SHARE / len(fed_back) if name in fed_back else 1.0
@@ -74,6 +79,7 @@ class LabelLoss:
     rows: int | None  # Of one feed.
 
     def __call__(self, values: Values, labels: Tensor) -> Tensor:
+        labels = labels.float() if labels.is_floating_point() else labels  # As the outputs are.
         outputs = {name: values[self.graph.outputs[name]] for leaf in self.signature.outputs if (name := leaf.name)}
         if all(x.shape[1:2] == (self.rows,) for x in outputs.values()):
             return self._of({name: x.flatten(0, 1) for name, x in outputs.items()}, labels.flatten(0, 1))
@@ -98,13 +104,25 @@ class LabelLoss:
 
 def classifier(output: Node) -> tuple[Node, int] | None:
     """The logits that an output's probabilities or classes come from, with their axis."""
-    while isinstance(output.op, Cast | Convert | Edge | Permute | Pin | Reshape):
-        output = output.inputs[0]
+    output = _source(output)
     if isinstance(output.op, Softmax | LogSoftmax | Argmax) and len(output.inputs) == 1:
         (logits,) = output.inputs
         inner = classifier(logits) if isinstance(output.op, Argmax) else None
         return inner or ((logits, output.op.axis) if logits.is_real else None)
     return None
+
+
+def _sigmoid_operand(output: Node) -> Node | None:
+    """A softmax over two classes has become one of these."""
+    node, probe = _source(output), torch.linspace(-4, 4, 9)
+    found = isinstance(node.op, Pointwise | Table) and torch.allclose(node.op.evaluate(probe), probe.sigmoid())
+    return node.inputs[0] if found else None
+
+
+def _source(output: Node) -> Node:
+    while isinstance(output.op, Cast | Convert | Edge | Permute | Pin | Reshape):
+        output = output.inputs[0]
+    return output
 
 
 def _holds_scores(batch: Tensor) -> bool:

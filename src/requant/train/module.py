@@ -152,7 +152,8 @@ class RoundingModule(nn.Module):
         if any(len(x) != count for x in self._state.values()):
             raise DataError("its batch differs in size from the last one, whose state the module holds until reset()")
         starts = {x.input: torch.tensor(x.initial) for x in self._frame.weights.running.state if x.initial is not None}
-        return self._state or {name: x.expand(count, *x.shape) for name, x in starts.items()}
+        held = {name: x.clone() for name, x in self._state.items()}  # Autograd refuses those from inference mode.
+        return held or {name: x.expand(count, *x.shape) for name, x in starts.items()}
 
 
 def _unit(slot: Slot, start: Tensor) -> Tensor:

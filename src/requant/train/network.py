@@ -61,7 +61,8 @@ class Network:
 
     def _constant(self, node: Node) -> Tensor:
         if node not in self._constants:
-            self._constants[node] = tensor_of(node).to(self.device)
+            with torch.inference_mode(False):  # A later call may need gradients.
+                self._constants[node] = tensor_of(node).to(self.device)
         return self._constants[node]
 
 

@@ -37,7 +37,8 @@ class Units:
         self._units: dict[Slot, Tensor] = {}
         self._means: dict[Slot, Tensor] = {}
         for slot in weights.slots:
-            (mean, variance), deviation = _moments(sums[slot, True]), _moments(sums[slot, False])[1].sqrt()
+            mean, variance = _moments(sums[slot, True], device)
+            deviation = _moments(sums[slot, False], device)[1].sqrt()
             weight = self._start[self._weight_of[slot.layers[0]]]
             if slot.index == 2:
                 self._units[slot], self._means[slot] = deviation, _by_weight(mean, weight)
@@ -64,13 +65,14 @@ class Units:
 def _power_sums(value: Tensor, layer: Node) -> Tensor:
     """For each channel: the count, the sum, and the sum of squares."""
     axis = layer.op.axis + 1 if isinstance(layer.op, ChannelAffine) else 2 if isinstance(layer.op, Conv) else -1
-    rows = value.movedim(axis, -1).flatten(0, -2).double()
-    return torch.stack([torch.full_like(rows[0], len(rows)), rows.sum(0), rows.square().sum(0)])
+    rows = value.movedim(axis, -1).flatten(0, -2)
+    variance, mean = (x.cpu().double() for x in torch.var_mean(rows, 0, correction=0))
+    return len(rows) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
 
 
-def _moments(sums: Tensor) -> tuple[Tensor, Tensor]:
+def _moments(sums: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     mean = sums[1] / sums[0]
-    return mean.float(), (sums[2] / sums[0] - mean.square()).clamp(min=0).float()
+    return mean.float().to(device), (sums[2] / sums[0] - mean.square()).clamp(min=0).float().to(device)
 
 
 def _by_weight(figures: Tensor, weight: Tensor) -> Tensor:

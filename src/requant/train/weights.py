@@ -46,6 +46,7 @@ class Weights:
         self._exact = {node.name: node for node in exact.operations}
         self._encodings: dict[Use, Encoding] = {}
         self._grids: dict[tuple[Encoding, torch.device], tuple[Tensor, ...]] = {}
+        self._gains: dict[str, tuple[Node, Encoding]] = {}  # Layers with a scale for each weight: that, and the bias's.
         running = {node.name: node for node in self.running.operations}
         families: defaultdict[tuple[int, Hashable], list[Node]] = defaultdict(list)
         for node in self.graph.operations:
@@ -56,6 +57,8 @@ class Weights:
                 families[1, node.inputs[1] if node.inputs[1].rank > 1 else node.inputs[1:]].append(node)
                 families[2, node.inputs[1:]].append(node)
                 rounded = (1, 2) if _keeps_scales(twin, node, plan) else ()
+                if _has_a_scale_each(twin.inputs[1]) and (steps := twin.inputs[2].type.encoding):
+                    self._gains[node.name] = twin.inputs[1], steps
             elif tables and isinstance(node.op, Gather) and node.is_real and node.inputs[0].is_constant:
                 families[0, node.inputs[0]].append(node)
                 rounded = (0,)  # type: ignore[assignment]
@@ -94,6 +97,11 @@ class Weights:
                 if (key := (slot, self._encodings.get((layer.name, slot.index)))) not in found:
                     found[key] = self.rounded(slot, value, layer)
                 uses[layer.name, slot.index] = found[key]
+        for name, (start, encoding) in self._gains.items():  # A bias's step follows its weight's scale.
+            gain, bias = uses[name, 1].detach().flatten(), uses[name, 2]
+            steps = self._grid(encoding, bias)[0] * (gain / tensor_of(start).flatten().to(gain.device)).abs()
+            error = (bias.detach() / steps).round() * steps - bias.detach()
+            uses[name, 2] = bias + error.nan_to_num(0.0, 0.0, 0.0)
         return uses
 
     def written(self, values: Values) -> Graph:
@@ -125,9 +133,12 @@ class Weights:
         return self._grids[key]
 
 
+def _has_a_scale_each(weight: Node) -> bool:
+    return weight.type.encoding is not None and weight.encoding.scales.size == weight.data.size
+
+
 def _keeps_scales(running: Node, layer: Node, plan: Plan | None) -> bool:
     """Weights of 16 bits, and those with a scale each, lose nothing to rounding. They get their scales afterwards."""
-    weight = running.inputs[1]
-    if (encoding := weight.type.encoding) is None or encoding.scales.size == weight.data.size:
+    if running.inputs[1].type.encoding is None or _has_a_scale_each(running.inputs[1]):
         return False
     return plan is None or plan.scheme.holds_weights(running, plan.precisions[layer])
