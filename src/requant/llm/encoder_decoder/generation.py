@@ -53,16 +53,15 @@ class Generation(BaseModel, frozen=True):
     task: str | None = None
 
     def start(self, language: str | None = None, task: str | None = None) -> Start:
-        forced, language, task = dict(self.forced_decoder_ids), language or self.language, task or self.task
-        tokens = [self.decoder_start_token_id, *(x for x in forced.values() if x is not None)]
-        start: list[int | None] = [*tokens]
-        if self.lang_to_id:
-            usual = forced.get(2) if forced.get(2) in self.task_to_id.values() else self.task_to_id.get("transcribe")
-            start = [tokens[0], forced.get(1) if language is None else self._language(language)]
-            start += [x for x in [usual if task is None else self._task(task)] if x is not None]
-        elif language is not None or task is not None:
-            option = "task" if language is None else "language"
+        language, task = language or self.language, task or self.task
+        if (language or task) and not self.lang_to_id:
+            option = "language" if language else "task"
             raise DataError(f"This model has no tokens for languages or tasks. Leave {option} out.")
+        forced = [token for _, token in self.forced_decoder_ids]
+        if language or task:
+            forced = [self._language(language) if language else None, self._task(task or "transcribe")]
+        spoken = (forced[:1] or [None]) if self.lang_to_id else []
+        start = [self.decoder_start_token_id, *spoken, *(x for x in forced[len(spoken) :] if x is not None)]
         return start if self.no_timestamps_token_id in (None, start[-1]) else [*start, self.no_timestamps_token_id]
 
     def answer(
