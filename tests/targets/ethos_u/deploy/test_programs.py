@@ -181,6 +181,8 @@ def test_a_files_names_and_unsigned_outputs_pass_through_the_host(tmp_path):
     onnx.save(model, tmp_path / "odd.onnx")
     samples = [x.numpy() for x in ids(0)]
     program = requant.compile(tmp_path / "odd.onnx", samples, "ethos-u55-128", effort="fast", fallback="host")
+    table, weights = (onnx.numpy_helper.to_array(x) for x in model.graph.initializer[:2])
+    assert np.abs(program(samples[0])[0].numpy() - 30000.0 - 1000 * table[samples[0]] @ weights).max() < 60
     program.save(folder := tmp_path / "out", formats=["c", "tflite", "pte"])
     for run in BareMetal(folder, tmp_path), Micro(folder):
         check(program, run, [(None, [x]) for x in ids(1, 2)])
@@ -224,3 +226,19 @@ def test_what_has_no_c_is_a_callback(tmp_path):
     for format in "tflite", "pte":
         with pytest.raises(requant.Error, match=r'Gemm, which the host runs in model_1.onnx.*format "c"'):
             program.save(folder, formats=[format])
+
+
+class Many(nn.Module):
+    def forward(self, x):
+        return x.topk(2).values, *(x + shift for shift in range(16))
+
+
+def test_limits_that_only_the_formats_meet_are_warned_of():
+    options = {"system_config": "Ethos_U65_Embedded", "memory_mode": "Shared_Sram", "max_sram": 1024}
+    runner = compiled(Many(), list(torch.randn(4, 1, 4)), "ethos-u65-256", precision="a8w8", **options).runner
+    with pytest.warns(UserWarning, match="17 inputs or outputs.*Linux driver") as caught:
+        runner.target.export("tflite", runner.manifest, runner.files, "model")
+    assert (len(caught), runner.manifest.tools["max_sram"]) == (1, 1024)
+    tight = runner.manifest.model_copy(update={"tools": runner.manifest.tools | {"max_sram": 100}})
+    with pytest.warns(UserWarning, match=r"model.c needs \d+ bytes of SRAM, and max_sram was 100"):
+        runner.target.export("c", tight, runner.files, "model")

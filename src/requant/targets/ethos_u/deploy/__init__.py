@@ -36,7 +36,7 @@ def _check_streams(manifest: Manifest, files: Mapping[str, bytes]) -> None:
     image = Image.of(manifest, files, as_callback)
     samples = {file: x for entry in image.entries.values() for file, (x, _) in simulate(entry, files).graphs.items()}
     for file in (x for x in manifest.graphs if x.device == "npu" and x.file in samples):
-        graph, plain = deserialize(files[file.file]), {x.name for x in file.inputs if x.scale is None}
+        graph, plain = deserialize(files[file.file]), {str(x.name) for x in file.inputs if x.scale is None}
         try:
             check_stream(graph, image.streams[file.file], probe_inputs(graph, plain, samples[file.file]))
         except StreamError as error:

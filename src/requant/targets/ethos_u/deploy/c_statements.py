@@ -56,7 +56,8 @@ def _body(operation: Operation, refuse: str) -> list[str]:
             strides = [_strides(x.shape)[source] for source in attributes["order"]]
             return _loops(y.shape, f"y[{_dense(y.shape)}] = x0[{_index(strides)}];")
         case "Concat":
-            (outer, size, inner), start, lines = y.around(axis), 0, []
+            (outer, size, inner), start = y.around(axis), 0
+            lines: list[str] = []
             for n, piece in enumerate(inputs):
                 row = piece.shape[axis] * inner
                 copy = f"memcpy(y + i0 * {size * inner}u + {start}u, x{n} + i0 * {row}u, {row}u * sizeof *y);"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from zipfile import BadZipFile
@@ -215,6 +216,6 @@ def _stream(graph: GraphFile, files: Mapping[str, bytes]) -> StreamProgram:
             raise ValueError(f"it lacks the {side} {min(missing)}")
         for tensor in map(Steps().tensor, ports):
             slot = slots[tensor.name]
-            if (tensor.count, tensor.dtype.itemsize) != (np.prod(slot.shape), slot.itemsize):
+            if (tensor.count, tensor.dtype.itemsize) != (math.prod(slot.shape), slot.itemsize):
                 raise ValueError(f"{tensor.name} has another size")
     return program

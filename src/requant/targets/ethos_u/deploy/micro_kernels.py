@@ -100,7 +100,8 @@ class MicroSteps(Steps):
         if x.dtype == FLOAT and count > 1:  # No element may equal what replaces the best.
             rest = self.elementwise("Max" if largest else "Min", rest, self.constant(np.nan_to_num(np.float32(worst))))
         rest = rest if (x.dtype, count) == (_INT8, 1) else self.cast(rest, FLOAT)
-        places, found = self.constant(np.arange(size)[:, None], INT32), []
+        places = self.constant(np.arange(size)[:, None], INT32)
+        found: list[Tensor] = []
         for _ in range(count):
             if found:
                 taken = self.elementwise("Equal", places, found[-1])

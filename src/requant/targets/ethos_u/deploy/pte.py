@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from requant.errors import Error
+from requant.errors import Error, UnsupportedError
 from requant.manifest import Manifest
 from requant.targets.ethos_u.deploy.image import Entry, Image, as_operations, slots_of
 from requant.targets.ethos_u.deploy.steps import Operation, Tensor
@@ -43,7 +43,7 @@ def write(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
     image = Image.of(manifest, files, as_operations("pte"))
     operations = (operation for entry in image.entries.values() for operation in entry.operations)
     if unsigned := [x.name for operation in operations for x in operation.inputs if x.dtype == np.uint16]:
-        raise Error(
+        raise UnsupportedError(
             f"The format 'pte' cannot hold the input {unsigned[0]}: ExecuTorch's Ethos-U backend takes no uint16. "
             'Pin it to int16 with inputs=, or use the format "c" or "tflite".'
         )
@@ -122,7 +122,7 @@ class _Method(torch.nn.Module):
 
 def _compute(operation: Operation, operands: list[torch.Tensor]) -> Any:
     """With operators that ExecuTorch's portable kernels have."""
-    x, (result,), attributes = operands[0], operation.outputs, operation.attributes
+    x, source, (result,), attributes = operands[0], operation.inputs[0], operation.outputs, operation.attributes
     axis, dtype = attributes.get("axis", 0), getattr(torch, result.dtype.name)
     match operation.kind:
         case "Transpose":
@@ -138,10 +138,12 @@ def _compute(operation: Operation, operands: list[torch.Tensor]) -> Any:
         case "Cast":
             return x.to(dtype)
         case "Dequantize":
-            return (x.float() - operation.inputs[0].zero_point) * operation.inputs[0].scale
+            return (x.float() - (source.zero_point or 0)) * (source.scale or 1)
         case "Quantize":
             limits = torch.iinfo(dtype)
-            return ((x / result.scale).round() + result.zero_point).clamp(limits.min, limits.max).to(dtype)
+            return (
+                ((x / (result.scale or 1)).round() + (result.zero_point or 0)).clamp(limits.min, limits.max).to(dtype)
+            )
     return _ELEMENTWISE[operation.kind](*operands)
 
 
