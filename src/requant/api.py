@@ -47,6 +47,7 @@ def compile(
     system_config: str | None = None,
     memory_mode: str | None = None,
     vela_config: str | os.PathLike[str] | None = None,
+    clock_mhz: float | None = None,
     max_sram: int | None = None,
     max_flash: int | None = None,
     max_cycles: int | None = None,
@@ -92,10 +93,12 @@ def compile(
         system_config: Ethos-U. Vela's system configuration.
         memory_mode: Ethos-U. Vela's memory mode.
         vela_config: Ethos-U. The path of a Vela `.ini` file that defines those two.
+        clock_mhz: Ethos-U. The NPU's clock, in place of the system configuration's. Memories keep their share of it,
+            so it changes the time and no cycle.
         max_sram: Ethos-U. The most SRAM that the program may use, in bytes.
         max_flash: Ethos-U. The most flash that its weights and commands may take, in bytes.
         max_cycles: Ethos-U. The most cycles that one call may take, by Vela's estimate.
-        max_milliseconds: Ethos-U. The same as a time, at the clock of Vela's system configuration.
+        max_milliseconds: Ethos-U. The same as a time, at that clock.
         vtcm_mb: HTP. The MB of VTCM to compile for. The default is the chip's own, or a generation's smallest.
         shards: Cut the program into this many graphs.
         inputs: By name, the inputs whose encoding is pinned, or that take a sensor's raw values.

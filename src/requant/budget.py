@@ -30,6 +30,19 @@ class Figures:
     weakest: float = math.inf  # The lowest of the SQNRs that the pooled one hides.
 
 
+def clock_of(cycles: int | None, milliseconds: float | None) -> float | None:
+    """The MHz that a time assumes, without the division's last bits."""
+    return float(f"{cycles / milliseconds / 1000:.9g}") if cycles and milliseconds else None
+
+
+def duration(cycles: int | None, milliseconds: float | None) -> str:
+    """A time is never shown without its clock."""
+    if not (cycles and milliseconds):
+        return ""
+    decimals = max(2, 2 - math.floor(math.log10(milliseconds)))
+    return f"{milliseconds:,.{decimals}f} ms at {clock_of(cycles, milliseconds):g} MHz"
+
+
 def floor(min_sqnr: float | None) -> float:
     """The SQNR that quiet samples, quiet channels and the varying part should reach. A loose budget lowers it."""
     return _FLOOR_DB - (0.0 if min_sqnr is None else max(AUTO_DB - min_sqnr, 0.0))

@@ -15,7 +15,8 @@ Effort = Literal["fast", "normal", "thorough"]
 # A target refuses those of these that are not in its `own_options`.
 TARGET_SPECIFIC = (
     *("quantized_io", "shards", "vtcm_mb"),
-    *("system_config", "memory_mode", "vela_config", "max_sram", "max_flash", "max_cycles", "max_milliseconds"),
+    *("system_config", "memory_mode", "vela_config", "clock_mhz"),
+    *("max_sram", "max_flash", "max_cycles", "max_milliseconds"),
 )
 
 
@@ -34,6 +35,7 @@ class Options(BaseModel):
     system_config: str | None = None
     memory_mode: str | None = None
     vela_config: Path | None = None
+    clock_mhz: float | None = Field(default=None, ge=0.01, le=10_000, allow_inf_nan=False)  # Hertz are refused.
     max_sram: PositiveInt | None = None
     max_flash: PositiveInt | None = None
     max_cycles: PositiveInt | None = None

@@ -163,6 +163,7 @@ COMPILE = {
     "system_config": flag("--system-config", str, "NAME", "Vela's system configuration."),
     "memory_mode": flag("--memory-mode", str, "NAME", "Vela's memory mode."),
     "vela_config": flag("--vela-config", PATH, "FILE", "Vela's .ini file."),
+    "clock_mhz": flag("--clock-mhz", float, "MHZ", "Ethos-U: the NPU's clock. Default: the system configuration's."),
     "max_sram": flag("--max-sram", size, "BYTES", "Ethos-U: the most SRAM to use. K is 1,024 and M is 1,024 K."),
     "max_flash": flag("--max-flash", size, "BYTES", "Ethos-U: the most flash to use, for weights and commands."),
     "max_cycles": flag("--max-cycles", count, "N", "Ethos-U: the most cycles for one call, such as 60000 or 7.6M."),

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
+from requant.budget import clock_of
 from requant.ir.graph import MAIN
 from requant.ir.program import FLOAT_MODEL
 from requant.prune.cuts import LayerCut
@@ -97,3 +98,9 @@ class Facts(BaseModel, frozen=True):
     tables: tuple[TablePlot, ...] = ()
     search: tuple[SearchPoint, ...] = ()
     cuts: tuple[LayerCut, ...] = ()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def clock_mhz(self) -> float | None:
+        """The NPU's clock that `milliseconds` assumes."""
+        return clock_of(self.cycles, self.milliseconds)

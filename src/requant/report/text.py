@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from requant.budget import duration
 from requant.quantize.sqnr import EXACT_DB
 from requant.recover.tally import OutputAccuracy
 from requant.report.data import Facts, Layer, short_name
@@ -81,8 +82,8 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
     if facts.cycles is not None:
         several = len({graph.entry for graph in facts.graphs}) > 1
         rows.append(("Cycles", f"{facts.cycles:,}", "Vela's estimate" + ", for the slowest entry" * several))
-    if facts.milliseconds is not None:
-        rows.append(("Time", f"{facts.milliseconds:,.{3 if facts.milliseconds < 1 else 2}f} ms", "from those cycles"))
+    if time := duration(facts.cycles, facts.milliseconds):
+        rows.append(("Time", time, "from those cycles, with memories that keep pace with that clock"))
     memory = [
         ("SRAM", facts.sram_bytes, "all that lies there, at its peak"),
         ("DRAM", facts.dram_bytes, "working memory outside SRAM"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
-from requant.budget import Budget, Figures
+from requant.budget import Budget, Figures, duration
 from requant.codegen.build import Artifact
 from requant.data.dataset import Dataset
 from requant.errors import Error, TooLargeError
@@ -116,7 +116,8 @@ def _too_slow(result: Result, options: Options, program: str, *, trained: bool) 
     slowest = ", ".join(f"{place} ({cycles / places.total():.0%})" for place, cycles in places.most_common(3))
     cut = ", cut as far as it can be," * bool(result.decision.cuts and not budget.binds_accuracy)
     return (
-        f"The budget cannot be met. {program}{cut} takes {figures.cycles:,} cycles ({figures.milliseconds:.4g} ms)"
+        f"The budget cannot be met. {program}{cut} takes {figures.cycles:,} cycles "
+        + f"({duration(figures.cycles, figures.milliseconds)})"
         + ("" if figures.sqnr is None else f" at {figures.sqnr:.1f} dB")
         + f", and {limit}. The slowest layers are in {slowest}. Allow more, "
         + "ask for less accuracy, " * budget.binds_accuracy

@@ -25,7 +25,7 @@ from requant.targets.tosa.target import Tosa, boundary_orders, built_file
 
 class EthosU(Tosa):
     own_options = Tosa.own_options | {
-        *("system_config", "memory_mode", "vela_config"),
+        *("system_config", "memory_mode", "vela_config", "clock_mhz"),
         *("max_sram", "max_flash", "max_cycles", "max_milliseconds"),
     }
     engines: Mapping[str, str] = {**Tosa.engines, "stream": "requant's interpreter of Vela's command stream"}

@@ -199,9 +199,12 @@ def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], layers: t
     in_dram = summary["feature_map_storage_area"] == "DRAM"
     resident = flash if settings.weights_in_sram else 0
     weights_area = re.sub("[ -]", "_", summary["weights_storage_area"].lower())
+    # Vela's memories run at a share of the NPU's clock, so another clock changes no cycle.
+    cycles, own_hertz = int(float(summary["cycles_total"])), float(summary["core_clock"])
+    hertz = 1e6 * settings.clock_mhz if settings.clock_mhz else own_hertz
     return Cost(
-        cycles=int(float(summary["cycles_total"])),
-        milliseconds=1000 * float(summary["inference_time"]),
+        cycles=cycles,
+        milliseconds=1000 * cycles / hertz,
         sram_bytes=whole_lines(sram) + resident + (0 if in_dram else settings.state_bytes),
         resident_bytes=resident,
         dram_bytes=whole_lines(arena) + settings.state_bytes if in_dram else 0,
@@ -210,7 +213,7 @@ def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], layers: t
         layers=layers,
         figures={
             **{name: int(float(summary[name])) for name in ("passes_before_fusing", "passes_after_fusing", "nn_macs")},
-            "weight_bytes_per_second": round(2**30 * float(summary[f"{weights_area}_bandwidth"])),
+            "weight_bytes_per_second": round(2**30 * float(summary[f"{weights_area}_bandwidth"]) * hertz / own_hertz),
         },
     )
 

@@ -48,6 +48,7 @@ class Settings:
     cached: bool = field(default=False, compare=False, kw_only=True)  # The SRAM only caches DRAM.
     weights_in_sram: bool = field(default=False, compare=False, kw_only=True)  # With the commands.
     state_bytes: int = field(default=0, compare=False, kw_only=True)  # Kept between calls, beside the arena.
+    clock_mhz: float | None = field(default=None, compare=False, kw_only=True)  # In place of the system's own.
 
     # These change the schedule, and never the results.
     arena_cache_size: int | None = None  # The SRAM that Vela aims for. By default, the limit.
@@ -77,8 +78,8 @@ class Settings:
         config, cached = ini.text() if options.vela_config else None, arena == "Dram"
         limit = min(filter(None, (int(size), options.max_sram)), default=DEDICATED_SRAM if cached else None)
         aim = limit - limit // MARGIN if limit and cached else limit
-        in_sram = constants == "Sram"
-        return cls(device, system_config, memory_mode, config, limit, aim, cached=cached, weights_in_sram=in_sram)
+        settings = cls(device, system_config, memory_mode, config, limit, aim, cached=cached)
+        return replace(settings, weights_in_sram=constants == "Sram", clock_mhz=options.clock_mhz)
 
     def suited_to(self, graph: Graph) -> Settings:
         """Large layers that read their weights once gain nothing from buffers, for which Vela compresses them twice."""
