@@ -15,6 +15,7 @@ __all__ = [
     "Error",
     "Input",
     "LanguageModel",
+    "Output",
     "compile",
     "compile_llm",
     "load",
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from requant.llm.compile import compile_llm
     from requant.llm.load import load
     from requant.llm.model import LanguageModel
-    from requant.sensor import Input
+    from requant.sensor import Input, Output
 else:
     # These import torch or NumPy, which is slow, so each waits for its first use.
     _HOMES = {
@@ -41,6 +42,7 @@ else:
         "Compiled": "compiled",
         "register_pointwise": "frontends.torch",
         "Input": "sensor",
+        "Output": "sensor",
     }
 
     def __getattr__(name):

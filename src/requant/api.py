@@ -20,7 +20,7 @@ from requant.report.report import Report
 from requant.request import Request
 from requant.runtime.folder import REPORT, parse, read_folder
 from requant.runtime.runner import Runner
-from requant.sensor import Input
+from requant.sensor import Input, Output
 
 
 def compile(
@@ -55,6 +55,7 @@ def compile(
     vtcm_mb: int | None = None,
     shards: int | None = None,
     inputs: Mapping[str, Input] | None = None,
+    outputs: Mapping[int, Output] | None = None,
     fallback: Literal["host"] | None = None,
     tap: Sequence[str] | None = None,
     cut_at: Sequence[str] | None = None,
@@ -102,6 +103,7 @@ def compile(
         vtcm_mb: HTP. The MB of VTCM to compile for. The default is the chip's own, or a generation's smallest.
         shards: Cut the program into this many graphs.
         inputs: By name, the inputs whose encoding is pinned, or that take a sensor's raw values.
+        outputs: By index, the outputs whose encoding is pinned.
         fallback: "host" runs what the chip lacks on the host. The default refuses it.
         tap: Globs of modules whose results become extra outputs of the saved program, for `requant compare`.
         cut_at: ONNX and TFLite. The tensors that are the outputs, in place of the file's own.

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from requant.errors import Error
-from requant.sensor import Input
+from requant.sensor import Input, Output
 
 Effort = Literal["fast", "normal", "thorough"]
 
@@ -43,6 +43,7 @@ class Options(BaseModel):
     vtcm_mb: PositiveInt | None = None
     shards: PositiveInt = 1
     inputs: dict[str, Input] = {}
+    outputs: dict[int, Output] = {}
     fallback: Literal["host"] | None = None
     tap: tuple[str, ...] = ()
     cut_at: tuple[str, ...] = ()

@@ -25,6 +25,7 @@ from requant.precision import DYNAMIC
 from requant.prepared import Prepared
 from requant.quantize.executors import BySample
 from requant.quantize.implied import pin_implied
+from requant.quantize.outputs import named_outputs, pin_outputs
 from requant.quantize.plan import Calibrated
 from requant.quantize.sensors import attach_sensors, fold_into_padded
 from requant.quantize.sqnr import sqnrs_so_far
@@ -94,6 +95,8 @@ def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Resul
 
     # Rewrite the float graph into one that the target takes.
     graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
+    if options.outputs:
+        graph = trace.run(pin_outputs, graph, named_outputs(model, options.outputs), splits.calibration, request.device)
     graph = tie_constants(trace.run(target.legalize, graph))
     if splits.calibration is None:
         graph = trace.run(pin_implied, graph)

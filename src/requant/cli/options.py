@@ -106,6 +106,16 @@ def pinned_input(text: str) -> tuple[str, dict[str, Any]]:
     return match[1].strip(), {"dtype": fields.get("dtype", match[2]), **figures, **alone}
 
 
+def pinned_output(text: str) -> tuple[int, dict[str, Any]]:
+    """`0:int16,scale=0.01`, as an index and the fields of a `requant.Output`."""
+    if not re.match(r"\s*-?\d+\s*[:=]", text) or re.search(r"(mean|std)\s*=", text):
+        raise ValueError(
+            f"{text!r} is not an output's index and fields, like 0:int16 or 0:int8,scale=0.1,zero_point=0."
+        )
+    index, fields = pinned_input(text)
+    return int(index), fields
+
+
 def size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:_\d+)*(?:\.\d+(?=\s*[KM]))?)\s*(?:([KM])i?B?|B)?", text.strip(), re.IGNORECASE)
     if not match:
@@ -131,7 +141,7 @@ def flag(name: str, kind: Any, metavar: str | None, about: str, **more: Any) -> 
     return click.option(name, type=kind, metavar=metavar, help=about, **more)
 
 
-def mapping(name: str, parse: Callable[[str], tuple[str, Any]], metavar: str, about: str) -> Decorator:
+def mapping(name: str, parse: Callable[[str], tuple[Any, Any]], metavar: str, about: str) -> Decorator:
     return flag(name, parse, metavar, f"{about} Repeatable.", multiple=True, callback=lambda *given: dict(given[2]))
 
 
@@ -176,6 +186,7 @@ COMPILE = {
         "NAME:FIELDS",
         "A raw or pinned input: x:uint8,mean=127.5,std=127.5 or x:int8,scale=0.1,zero_point=0.",
     ),
+    "outputs": mapping("--outputs", pinned_output, "INDEX:FIELDS", "A pinned output: 0:int8,scale=0.1,zero_point=0."),
     "fallback": flag("--fallback", click.Choice(["host"]), None, "Run what the chip lacks on the host."),
     "tap": flag("--tap", str, "GLOB", "Also output the results of the modules that match. Repeatable.", multiple=True),
     "cut_at": flag(

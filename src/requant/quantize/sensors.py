@@ -23,6 +23,7 @@ from requant.precision import FLOAT, Precision
 from requant.quantize.precisions import overridden
 from requant.quantize.statistics import Statistics
 from requant.sensor import Input as Pinned
+from requant.sensor import Output
 from requant.simplify.affine import Affine
 from requant.simplify.axes import along, is_view, per_channel, to_result
 from requant.simplify.edit import is_plain, per_input, remake, remake_chain, response, times
@@ -41,17 +42,26 @@ def attach_sensors(graph: Graph, inputs: Mapping[str, Pinned], ranges: Mapping[s
         x = builder.copy(node, operands)
         if not isinstance(node.op, Input) or (given := inputs.get(name := node.op.name)) is None:
             return x
-        limits = np.iinfo(given.dtype)
-        codes = Codes.full(limits.bits, limits.min < 0)
         if given.mean is not None:
-            return _raw(builder, x, codes, np.array(given.mean), np.array(given.std))
-        if given.scale is None:
-            encoding = Encoding.covering(codes, *ranges[name], symmetric=codes.bits > 8)
-        else:
-            encoding = Encoding.per_tensor(codes, given.scale, given.zero_point or 0)
+            return _raw(builder, x, _codes(given), np.array(given.mean), np.array(given.std))
+        encoding = given_encoding(given, ranges.get(name))
         return builder.add(ops.Pin(encoding), builder.add(ops.Sensor(encoding), x))
 
     return builder.transform(graph, visit)
+
+
+def given_encoding(given: Pinned | Output, seen: tuple[float, float] | None) -> Encoding:
+    """`seen` is the calibrated range, which is needed where no scale is given."""
+    codes = _codes(given)
+    if given.scale is not None:
+        return Encoding.per_tensor(codes, given.scale, given.zero_point or 0)
+    assert seen is not None
+    return Encoding.covering(codes, *seen, symmetric=codes.bits > 8)
+
+
+def _codes(given: Pinned | Output) -> Codes:
+    limits = np.iinfo(given.dtype)
+    return Codes.full(limits.bits, limits.min < 0)
 
 
 def _raw(builder: Builder, x: Node, codes: Codes, mean: Array, std: Array) -> Node:
@@ -170,12 +180,15 @@ def sensor_notes(graph: Graph, statistics: Mapping[Node, Statistics]) -> Iterato
     """Where the calibration data does not look like the integers that the user described."""
     for node in graph.operations:
         if isinstance(node.op, ops.Sensor) and node in statistics:
-            name, encoding, (values, counts) = node.inputs[0].name, node.op.encoding, statistics[node].histogram
-            (low, high), steps = encoding.range, (statistics[node].high - statistics[node].low) / encoding.scale
-            slack = encoding.scale + (high - low) / 32  # A bin's width.
-            clipped = counts[(values < low - slack) | (values > high + slack)].sum() / counts.sum()
             hint = "Check its scale." if node.op.mean is None else "Give mean and std in the sensor's own units."
-            if clipped > _CLIPPED_SHARE:
-                yield f"{clipped:.0%} of the calibration values of {name} do not fit its {encoding.codes.dtype}. {hint}"
-            elif steps < 8:
-                yield f"The calibration values of {name} span only {steps:.1f} steps of its integers. {hint}"
+            yield from misfit_notes(node.inputs[0].name, node.op.encoding, statistics[node], hint)
+
+
+def misfit_notes(name: str, encoding: Encoding, seen: Statistics, hint: str) -> Iterator[str]:
+    (low, high), (values, counts) = encoding.range, seen.histogram
+    slack = encoding.scale + (high - low) / 32  # A bin's width.
+    clipped = counts[(values < low - slack) | (values > high + slack)].sum() / counts.sum()
+    if clipped > _CLIPPED_SHARE:
+        yield f"{clipped:.0%} of the calibration values of {name} do not fit its {encoding.codes.dtype}. {hint}"
+    elif (steps := (seen.high - seen.low) / encoding.scale) < 8:
+        yield f"The calibration values of {name} span only {steps:.1f} steps of its integers. {hint}"

@@ -15,6 +15,7 @@ from requant.ir.graph import tagged
 from requant.ir.program import FLOAT_MODEL
 from requant.manifest import Manifest
 from requant.options import Options
+from requant.quantize.outputs import output_notes
 from requant.quantize.sqnr import EXACT_DB
 from requant.recover.splits import Splits
 from requant.recover.tally import OutputAccuracy
@@ -55,6 +56,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
         *(f"One channel of {module} has a parameter {ratio:,.0f} times any other's." for module, ratio in huge.items()),
         *emulator.notes,
         *artifact.notes,
+        *(output_notes(result.plan.graph, result.plan.statistics) if options.outputs else ()),
         *accuracy.notes,
     )
     engine, description = next(iter(target.engines.items()))
