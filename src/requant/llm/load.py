@@ -39,10 +39,8 @@ def with_entries(manifest: Manifest) -> Manifest:
     def entry(name: str) -> Entry:
         graphs = [graph for graph in manifest.graphs if graph.entry == name]
         ports = {port.name: dict(port) for graph in graphs for port in (*graph.inputs, *graph.outputs)}
-        inputs, outputs = (
-            tuple(leaf.model_copy(update=ports.get(leaf.label, {})) for leaf in leaves)
-            for leaves in (manifest.inputs, manifest.outputs)
-        )
+        inputs = tuple(x.model_copy(update=ports.get(x.name, {})) for x in manifest.inputs)
+        outputs = tuple(x.model_copy(update=ports.get(getattr(x, "name", None), {})) for x in manifest.outputs)
         return Entry(inputs=inputs, outputs=outputs, nesting=manifest.nesting)
 
     return manifest.model_copy(update={"entries": {name: entry(name) for name in (PREFILL, DECODE)}})

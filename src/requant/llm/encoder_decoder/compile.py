@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from requant import memory
 from requant.codegen.build import build
@@ -102,11 +103,10 @@ def compile_encoder_decoder(
     files |= {LAYOUT: json_bytes(layout.model_dump()), GENERATION: json_bytes(rules), RECIPE: json_bytes(recipe)}
     compiled = EncoderDecoder(Runner(describe(artifact, interfaces), files | artifact.files), layout)
 
-    def compared(answer: _Answer) -> tuple[torch.Tensor, ...]:
-        """From the last forced token on."""
-        source, read = answer.source, answer.tokens[:-1]
-        each = torch.tensor(answer.tokens), eager_logits(model, source, read), compiled.forced(source, read)
-        return tuple(torch.as_tensor(x)[len(start) - 1 :] for x in each)
+    def compared(answer: _Answer) -> tuple[Tensor, Tensor, Tensor]:
+        source, read, chosen = answer.source, answer.tokens[:-1], slice(len(start) - 1, None)
+        expected, found = torch.from_numpy(eager_logits(model, source, read)), compiled.forced(source, read)
+        return torch.tensor(answer.tokens[chosen]), expected[chosen], found[chosen]
 
     accuracy = Accuracy.of(map(compared, bar(scored, "Measuring accuracy")))
     notes = list(plan_notes(plan, settings))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -188,9 +188,10 @@ def export(eager: Any, example: Source, context: int) -> tuple[Model, Layout]:
         raise cannot_export(eager, f"it fails under another attention function ({first_line(error)})") from error
     if not (decoder.own and decoder.cross):
         raise cannot_export(eager, "it does not attend through the AttentionInterface of this transformers")
+    kinds: dict[str, Literal[2, 3]] = {"keys": 3, "values": 2}
     cache = [
         Cached(input=f"{kind}_{layer}", output=f"new_{kind}_{layer}", axis=axis, heads=heads, width=width)
-        for kind, axis in (("keys", 3), ("values", 2))
+        for kind, axis in kinds.items()
         for layer, (heads, width) in enumerate(decoder.own)
     ]
     layout = Layout(

@@ -74,7 +74,7 @@ class EncoderDecoder(LanguageModel):
 
     @cached_property
     def _sources(self) -> Texts | Clips:
-        length = next(int(x.shape[-1]) for x in self._runner.manifest.entries[ENCODE].inputs if x.label == SOURCE)
+        length = next(int(x.shape[-1]) for x in self._runner.manifest.views[ENCODE].tensors if x.label == SOURCE)
         if EXTRACTOR in self._runner.files:
             return Clips.saved(self._runner.files[EXTRACTOR], length)
         return Texts(self.tokenizer, length, self._layout.vocabulary)
