@@ -16,10 +16,10 @@ from requant.codegen.partition import cut_entries
 from requant.errors import Error, TooLargeError
 from requant.ir import Graph
 from requant.ir.evaluate import Feed, Interpreter
-from requant.ir.graph import MAIN
+from requant.ir.graph import MAIN, owner
 from requant.ir.program import Part
 from requant.ir.trace import Trace
-from requant.ops import Spatial
+from requant.ops import Gather, Spatial
 from requant.options import Options
 from requant.precision import FLOAT
 from requant.quantize.materialize import materialize
@@ -77,7 +77,7 @@ def build(
         graph, boundary = detach_boundary(quantized, plan.graph, entry, options)
         trace("detach_boundary", graph)
         entries[entry] = trace.run(drop_unread_rows, graph) if target.drops_unread_rows(options) else graph, boundary
-    causes = _host_causes(plan, target, options) if falls_back(target, options) else None
+    causes = _host_causes(plan, quantized, target, options) if falls_back(target, options) else None
     artifact = build_entries(entries, target, options, trace, feeds or {}, causes, draft)
     if options.max_sram and (needed := peak_sram(artifact.costs) or 0) > options.max_sram:
         raise TooLargeError(
@@ -139,11 +139,16 @@ def build_entries(
     return Artifact(target, next(iter(graphs.values())), boundaries, tuple(parts), built, tuple(dict.fromkeys(notes)))
 
 
-def _host_causes(plan: Plan, target: Target, options: Options) -> dict[str, str]:
+def _host_causes(plan: Plan, quantized: Graph, target: Target, options: Options) -> dict[str, str]:
     """By node name, why the chip does not run it. A float one is tried at the precision that was asked for."""
     asked = asked_precisions(plan.graph, options)
     tried = {node: asked[node] if given == FLOAT else given for node, given in plan.precisions.items()}
-    return {
+    causes = {
         node.name: 'overrides asks for "float"' if asked[node] == FLOAT else cause
         for node, cause in unsupported(plan.graph, tried, target).items()
     }
+    # A table of bytes has become two lookups and their product, which the chip does run.
+    planned = {node.name for node in plan.graph.nodes}
+    lookups = {node.name: owner(node.name, planned) for node in quantized.operations if isinstance(node.op, Gather)}
+    kept = {name: cause for name, cause in causes.items() if name not in lookups.values()}
+    return kept | {name: causes[own] for name, own in lookups.items() if own in causes}

@@ -10,7 +10,7 @@ from torch import Tensor
 from requant.codegen.boundary import check_taps
 from requant.codegen.host import falls_back, why_not_on_host
 from requant.errors import DataError, Error, UnsupportedError
-from requant.ir import Graph, Node
+from requant.ir import Graph, Node, Role
 from requant.ops import Add, CumSum, Edge, Join, Mul, Opaque, Pin, Sensor, Sub, Sum
 from requant.options import TARGET_SPECIFIC, Options
 from requant.precision import FLOAT, Precision
@@ -19,13 +19,14 @@ from requant.quantize.sensors import sensor_precisions
 from requant.targets.base import Target
 
 _PLACES_SHOWN = 10
+_WIDE_TABLE = Precision(16, 16)  # Any target takes it as the override of an embedding.
 
 
 def check_options(target: Target, options: Options) -> None:
     for name in TARGET_SPECIFIC:
         if name not in target.own_options and getattr(options, name) != Options.model_fields[name].default:
             raise Error(f"The target {target.name} has no use for {name}. Leave it out, or choose another target.")
-    overrides = (name for name in options.overrides.values() if Precision.parse(name) != FLOAT)
+    overrides = (name for name in options.overrides.values() if Precision.parse(name) not in (FLOAT, _WIDE_TABLE))
     for name in ([] if options.precision == "auto" else [options.precision]) + list(overrides):
         if not target.takes(Precision.parse(name)):
             raise Error(f"The target {target.name} has no precision {name!r}. It has {', '.join(target.precisions)}.")
@@ -80,6 +81,8 @@ def unsupported(graph: Graph, precisions: Mapping[Node, Precision], target: Targ
             found[node] = node.op.reason or "requant has no integer form of it"
         elif not isinstance(node.op, Pin | Edge | Join) and (reason := target.why_unsupported(node, precisions[node])):
             found[node] = reason
+        elif node.op.role is Role.WEIGHTED and precisions[node] == _WIDE_TABLE and not target.takes(_WIDE_TABLE):
+            found[node] = f"on {target.name}, {_WIDE_TABLE} is only for tables that are looked up"
     return found
 
 

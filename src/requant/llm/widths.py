@@ -14,8 +14,8 @@ from requant.ir import Builder, Graph, Node, Role
 from requant.llm.export import module_of
 from requant.llm.layout import LOGITS, TOKENS
 from requant.llm.settings import Settings
-from requant.ops import Linear, Pin
-from requant.precision import FLOAT, Precision
+from requant.ops import Gather, Linear, Pin
+from requant.precision import DYNAMIC, FLOAT, Precision
 from requant.progress import bar
 from requant.quantize.executors import ByBlock
 from requant.quantize.precisions import overridden
@@ -37,6 +37,8 @@ def precisions_for(graph: Graph, settings: Settings, kept: Container[str] = ()) 
         precision = precision if linear else replace(precision, weights=8)
         if block is None:
             return precision
+        if isinstance(node.op, Gather):
+            return DYNAMIC
         return replace(precision, activations=None) if linear and node.inputs[0].shape[-1] % block == 0 else FLOAT
 
     return {node: choose(node) for node in graph.nodes}

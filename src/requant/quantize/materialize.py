@@ -8,7 +8,8 @@ import numpy as np
 
 from requant.ir import Builder, Graph, Input, Node, Role, Stage
 from requant.numerics.encoding import Array, Encoding
-from requant.ops import Join, Pin, Table
+from requant.ops import Join, Linear, Pin, Table
+from requant.quantize.lookups import ByteTable, in_bytes, narrow_lookups
 from requant.quantize.plan import Plan
 
 # Rounded weights by float constant and encoding. Sharing one between plans rounds each weight once.
@@ -21,12 +22,15 @@ _SMALLEST_PRODUCT_IN_STEPS = 2.0**-30
 def materialize(plan: Plan, cache: WeightCache | None = None) -> Graph:
     builder = Builder(Stage.QUANTIZED)
     weights = {} if cache is None else cache
+    tables = _byte_tables(plan, weights)
 
     def visit(node: Node, given: list[Node]) -> Node:
         if isinstance(node.op, Input):
             return builder.input(node.op.name, node.type.encoded(plan.results.get(node)))
         if node.is_constant:
             return builder.copy(node)
+        if node in tables:
+            return tables[node].look_up(builder, plan, node, given[1])
         if isinstance(node.op, Join):
             parts = (builder.convert(new, plan.returned.get(old)) for old, new in zip(node.inputs, given, strict=True))
             return builder.add(node.op, *parts)
@@ -48,6 +52,18 @@ def materialize(plan: Plan, cache: WeightCache | None = None) -> Graph:
         builder.at(node.name, node.source)
         outputs[name] = builder.convert(made[node], fed_back.get(name, plan.returned.get(node)))
     return builder.finish(outputs, plan.graph.state)
+
+
+def _byte_tables(plan: Plan, cache: WeightCache) -> dict[Node, ByteTable]:
+    """By lookup. Rounding has given a tied layer a constant of its own, so it is found by its shape and values."""
+    layers = [x for x in plan.graph.operations if isinstance(x.op, Linear) and plan.precisions[x].weights == 8]
+    found: dict[Node, ByteTable] = {}
+    for table, lookups in narrow_lookups(plan).items():
+        alike = (x for x in layers if plan.scheme.shares_tied_tables and x.inputs[1].shape == table.shape)
+        weights = (quantize_weights(Builder(Stage.QUANTIZED), plan, layer, cache)[0] for layer in alike)
+        if narrow := in_bytes(table.data, weights):
+            found |= dict.fromkeys(lookups, narrow)
+    return found
 
 
 def quantize_weights(builder: Builder, plan: Plan, node: Node, cache: WeightCache) -> tuple[Node, Node]:

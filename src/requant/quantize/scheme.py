@@ -22,6 +22,12 @@ class Scheme(ABC):
     # Whether a constant with several scales can be an output as it is.
     returns_any_constant = False
 
+    # Whether looked-up bytes are multiplied by their rows' scales in float, or else at 16 bits.
+    scales_rows_in_float = False
+
+    # Whether a file can hold a linear layer's codes once, where a lookup reads them too.
+    shares_tied_tables = False
+
     @abstractmethod
     def activation(self, bits: int, low: float, high: float) -> Encoding:
         """The encoding of a tensor that spans `low` to `high`."""

@@ -22,6 +22,7 @@ from requant.ir.evaluate import Feed, Interpreter, bound, free_sizes, round_to
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Encoding
 from requant.ops import Gather, Pin, Sensor
+from requant.quantize.lookups import narrow_lookups
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import SATURATED
 from requant.quantize.widths import activations, follows, returned
@@ -75,6 +76,8 @@ def sensitivity(
     found, roots = Sensitivity(), _roots(exact, also)
     coherent: dict[tuple[str, int], float] = defaultdict(float)
     planned, rounded = ({node.name: node for node in graph.nodes} for graph in (plan.graph, quantized))
+    narrowed = (node.name for lookups in narrow_lookups(plan).values() for node in lookups)
+    in_bytes = {name for name in narrowed if name in rounded and not isinstance(rounded[name].op, Gather)}
     generator = torch.Generator().manual_seed(0)
 
     def add_rounding(key: tuple[str, int], value: Tensor, encoding: Encoding, gradient: Tensor) -> None:
@@ -96,6 +99,8 @@ def sensitivity(
             # Rounding the rows that are looked up is the same as rounding the whole table, and far less work.
             if isinstance(op, Gather) and (table := read.pop(0, None)):
                 add_rounding((node.name, 0), values[node], table, gradient)
+            if node.name in in_bytes:  # Each row's peak is 127 steps, and an error's variance a twelfth of a step's.
+                found.operands[node.name, 0] += _energy(gradient * values[node].abs().amax(1, True)) / 127**2 / 12
             if op.role is Role.WEIGHTED and (twin := rounded.get(node.name)) and twin.op == node.op:
                 # A weight's error is the same at every position, so those add up before they are squared.
                 error = op.evaluate(operands[0], *map(tensor_of, twin.inputs[1:])) - values[node]

@@ -17,6 +17,7 @@ from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.simplify.axes import along, channel_axis, compact, is_view, per_channel, to_operand, to_result, varying
 from requant.simplify.edit import MASK_THRESHOLD, is_plain, per_input, remake, remake_chain, response, times
+from requant.simplify.lookups import large_tables
 
 # How many operators a gain may pass. It bounds the recursion.
 _REACH = 12
@@ -206,11 +207,16 @@ def fold_signs(builder: Builder, node: Node) -> Node | None:
 
 
 def fold_into_readers(graph: Graph) -> Graph:
-    """Remove each Scale and ChannelAffine that only Conv and Linear layers read, at once or after rearrangements."""
+    """Remove each Scale and ChannelAffine that only Conv and Linear layers read, at once or after rearrangements.
+
+    A layer that is tied to a table takes no gain for each channel, so that it can share its codes with the lookup.
+    """
     folds: dict[str, tuple[int, Affine]] = {}
+    tied = {layer.name for table in large_tables(graph) for layer in graph.layers_by_weight.get(table, ())}
     for node in graph.operations:
         if (affine := Affine.of(node)) is not None and _is_even(node, affine):
-            folds.update(_reading_layers(graph, node, affine))
+            layers = _reading_layers(graph, node, affine)
+            folds.update(layers if affine.gain.size == 1 or tied.isdisjoint(layers) else {})
 
     def fold(builder: Builder, layer: Node) -> Node | None:
         if layer.name not in folds:

@@ -9,7 +9,7 @@ from requant import ops
 from requant.ir import Convert, DType, Node, Op
 from requant.ir.types import with_size
 from requant.numerics.encoding import Array
-from requant.targets.cpu.writer import CpuWriter, exactly, saturates
+from requant.targets.cpu.writer import CpuWriter, exactly, flipped, saturates
 from requant.targets.onnx.lower.elementwise import with_constant
 from requant.targets.onnx.lower.pointwise import FORMULAS, domain_of, tabulated
 from requant.targets.onnx.lower.products import layer_operands, on_rows
@@ -127,7 +127,7 @@ def _dynamic(w: Writer, node: Node, x: QTensor) -> QTensor:
     return with_constant(w, "Add", product, bias.values, None) if bias.values.any() else product
 
 
-def _blocks(w: Writer, node: Node, x: QTensor) -> QTensor:
+def _blocks(w: CpuWriter, node: Node, x: QTensor) -> QTensor:
     """MatMulNBits holds unsigned codes, packed by block."""
     _, weight, bias = node.inputs
     encoding = weight.encoding
@@ -135,12 +135,16 @@ def _blocks(w: Writer, node: Node, x: QTensor) -> QTensor:
     bits = 4 if encoding.codes.high - encoding.codes.low < 16 else 8
     offset = 1 << (bits - 1) if encoding.codes.low < 0 else 0
     (outputs, blocks), depth = encoding.scales.shape, weight.data.shape[1]
-    codes = np.pad(weight.data.astype(np.int16) + offset, ((0, 0), (0, blocks * encoding.block - depth)))
+    if weight in w.tied and bits == 8:
+        packed = w.emit("Reshape", flipped(w, w[w.tied[weight]]), w.integers([outputs, blocks, -1]))
+    else:
+        codes = np.pad(weight.data.astype(np.int16) + offset, ((0, 0), (0, blocks * encoding.block - depth)))
+        packed = w.constant(_packed(codes.reshape(outputs, blocks, -1), bits), owner=weight)
     zero_points = encoding.zero_points + offset
     return w.apply(
         f"{CONTRIB}.MatMulNBits",
         x,
-        w.constant(_packed(codes.reshape(outputs, blocks, -1), bits), owner=weight),
+        packed,
         w.real(encoding.scales, None),
         None if (zero_points == 1 << (bits - 1)).all() else w.constant(_packed(zero_points, bits)),
         None,

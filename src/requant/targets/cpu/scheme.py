@@ -24,7 +24,7 @@ _LONG_BLOCK = 128  # 8 bits need fewer scales, and the kernel is then a quarter 
 
 
 class CpuScheme(OnnxScheme):
-    returns_any_constant = True
+    returns_any_constant = scales_rows_in_float = True
 
     def weight_encoding(self, node: Node, precision: Precision, smallest_scales: Array) -> Encoding:
         if takes_blocks(node, precision):

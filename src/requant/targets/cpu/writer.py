@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx_ir as onnx
 from requant import ops
 from requant.ir import Node
 from requant.numerics.encoding import Array, Encoding
+from requant.quantize.lookups import tied_tables
 from requant.targets.onnx.lower.movement import window_attributes
 from requant.targets.onnx.lower.products import as_unsigned, layer_operands
 from requant.targets.onnx.writer import QTensor, Writer, is_dequantized
@@ -26,6 +28,11 @@ _PROBE_SIZE = 4  # Several rows, so that it runs on the kernel for matrices.
 
 class CpuWriter(Writer):
     description = NO_OPTIONS
+
+    @cached_property
+    def tied(self) -> dict[Node, Node]:
+        """A layer reads its table through operators that onnxruntime folds as it loads the file."""
+        return tied_tables(self.graph)
 
     def select(self, kind: str, *operands: QTensor | None, **attributes: Any) -> QTensor:
         """Bytes need no Q and DQ."""
@@ -46,7 +53,12 @@ class CpuWriter(Writer):
 
     def weights(self, weight: Node, codes: Array) -> QTensor:
         """The option `session.x64quantprecision`, which a user may set, fails on signed weights that layers share."""
-        if weight.encoding.codes.signed and len(self.graph.readers[weight]) > 1:
+        shared = weight.encoding.codes.signed and len(self.graph.readers[weight]) > 1
+        if weight in self.tied:
+            table = QTensor(self[self.tied[weight]].value, weight.encoding)
+            table = table if codes is weight.data else replace(table, value=self.emit("Transpose", table).value)
+            return flipped(self, table) if shared else table
+        if shared:
             return self.constant(codes.astype(np.int16) + 128, as_unsigned(weight.encoding), owner=weight)
         return self.constant(codes, weight.encoding, owner=weight)
 
@@ -90,7 +102,7 @@ def exactly(w: Writer, weights: QTensor, read: Callable[[QTensor], QTensor], dty
     exact, but where there is VNNI they take twice as long. So the file tests the processor with one constant product,
     and an If reads the same weights as signed or as unsigned. onnxruntime folds both as it loads the file.
     """
-    return w.choose(_signed_kernels_are_exact(w), lambda: read(weights), lambda: read(_unsigned(w, weights)), dtype)
+    return w.choose(_signed_kernels_are_exact(w), lambda: read(weights), lambda: read(flipped(w, weights)), dtype)
 
 
 def _signed_kernels_are_exact(w: Writer) -> QTensor:
@@ -99,8 +111,8 @@ def _signed_kernels_are_exact(w: Writer) -> QTensor:
     return w.emit("Equal", w.emit("ReduceMin", sums, keepdims=0), w.constant(np.int32(_PROBE_SIZE * 255 * 127)))
 
 
-def _unsigned(w: Writer, weights: QTensor) -> QTensor:
+def flipped(w: Writer, weights: QTensor) -> QTensor:
     """The same real numbers: flipping the top bit of a signed byte adds 128."""
     assert weights.encoding is not None
-    flipped = w.emit("BitwiseXor", w.emit("Cast", weights, to=int(onnx.DataType.UINT8)), w.constant(np.uint8(128)))
-    return QTensor(flipped.value, as_unsigned(weights.encoding))
+    codes = w.emit("BitwiseXor", w.emit("Cast", weights, to=int(onnx.DataType.UINT8)), w.constant(np.uint8(128)))
+    return QTensor(codes.value, as_unsigned(weights.encoding))

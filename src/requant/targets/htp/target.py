@@ -14,6 +14,7 @@ from requant.ir.trace import Trace
 from requant.ops import Join, Pin
 from requant.options import Options
 from requant.precision import Precision
+from requant.quantize.lookups import tied_tables
 from requant.quantize.scheme import Scheme
 from requant.targets.base import Built, CheckEngine, Cost, DecoderSupport, Engine, Target
 from requant.targets.expansions import expand_for_npu, why_not_expanded
@@ -82,7 +83,9 @@ class HtpTarget(Target):
 
     def build(self, parts: Sequence[Part], options: Options, trace: Trace) -> list[Built]:
         """All parts get one context binary. The last carries its files, figures and notes."""
-        written, authors = write(parts, lambda graph: HtpWriter(graph, self.chip))
+        # The HTP knows a tensor's encoding by its name, so a tied table needs two names for one place in the data.
+        tied = any(tied_tables(part.graph) for part in parts)
+        written, authors = write(parts, lambda graph: HtpWriter(graph, self.chip), external=tied)
         memory.release()
         chip_options = self.chip.provider_options(options.vtcm_mb)
         tools = {

@@ -25,16 +25,18 @@ _SMALLEST_BYTES = 1024  # Of what is no weight: shapes and axes must stay in the
 _ALIGNMENT = 64
 
 
-def write(parts: Sequence[Part], writer: Callable[[Graph], Writer]) -> tuple[list[Built], dict[str, Node]]:
+def write(
+    parts: Sequence[Part], writer: Callable[[Graph], Writer], *, external: bool = False
+) -> tuple[list[Built], dict[str, Node]]:
     """The files and, by its name, the node that each ONNX node comes from.
 
-    Several parts keep their large constants once, in a file that has their shard's suffix.
+    Several parts keep their large constants once, in a file that has their shard's suffix. With `external`, one does.
     """
     shared = _SharedData(f"weights{parts[0].shard}.data")
     written = []
     authors: dict[str, Node] = {}
     for part in parts:
-        written.append(_write(part, w := writer(part.graph), shared if len(parts) > 1 else None))
+        written.append(_write(part, w := writer(part.graph), shared if external or len(parts) > 1 else None))
         authors |= w.authors
     data = shared.files()
     return [replace(built, files={**built.files, **data}) for built in written], authors

@@ -22,6 +22,8 @@ HTP_WIDE_CODES = Codes.symmetric(16, 127 * 256 + 127)
 
 
 class OnnxScheme(Scheme):
+    shares_tied_tables = True
+
     def activation(self, bits: int, low: float, high: float) -> Encoding:
         return unsigned(bits, low, high)
 
