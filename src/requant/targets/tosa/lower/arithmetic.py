@@ -51,23 +51,25 @@ def combine(emit: Emitter, name: tosa.BinaryName, a: Term, b: Term) -> tuple[Nod
 def convert(emit: Emitter, node: Node, op: Convert, x: Node) -> Node:
     """Only a pinned input or output is unsigned, or has a zero point at 16 bits."""
     given, to = node.inputs[0].encoding, node.encoding
+    middle = 0 if to.codes.signed else 1 << (to.bits - 1)
+    if to.bits == 16 and to.zero_point != middle:
+        return _offset_16_bits(emit, x, given, to)
     if to.codes.signed:
         return _signed(emit, x, given, to)
-    middle = 1 << (to.bits - 1)
-    if to.bits == 16 and to.zero_point != middle:
-        return _offset_uint16(emit, x, given, to)
     codes = Codes(to.bits, True, to.codes.low - middle, to.codes.high - middle)
     x = _signed(emit, x, given, Encoding.per_tensor(codes, to.scale, to.zero_point - middle))
     return emit.add(tosa.Rescale(x.dtype, (1 << 30,), (30,), output_zp=middle, output_unsigned=True), x)
 
 
-def _offset_uint16(emit: Emitter, x: Node, given: Encoding, to: Encoding) -> Node:
-    """A RESCALE adds no such zero point. So it is added in int32, and the upper half of the codes wraps by hand."""
+def _offset_16_bits(emit: Emitter, x: Node, given: Encoding, to: Encoding) -> Node:
+    """A RESCALE adds no such zero point. So it is added in int32, and the upper half of uint16 wraps by hand."""
     if not given.codes.signed or (x.dtype is I16 and given.zero_point):
         signed = Encoding.covering(Codes.full(16), *given.range, symmetric=True)
         x, given = _signed(emit, x, given, signed), signed
     codes = emit.binary("ADD", emit.widen(x, given.zero_point, given.scale / to.scale), to.zero_point)
     codes = emit.binary("MINIMUM", emit.binary("MAXIMUM", codes, to.codes.low), to.codes.high)
+    if to.codes.signed:
+        return emit.rescale(codes, 1, I16, bound=2**15)
     upper = emit.binary("MINIMUM", emit.binary("MAXIMUM", emit.binary("SUB", codes, HIGHEST), 0), 1)
     return emit.rescale(emit.binary("SUB", codes, emit.mul(upper, emit.scalar(1 << 16, codes))), 1, I16, bound=2**15)
 
