@@ -85,7 +85,7 @@ def test_help_imports_nothing_heavy():
 
 def test_every_argument_of_compile_has_a_flag():
     flags = {parameter.name for parameter in main.commands["compile"].params}
-    assert set(inspect.signature(requant.compile).parameters) - flags <= {"dynamic_shapes", "metric", "max_drop"}
+    assert set(inspect.signature(requant.compile).parameters) - flags <= {"dynamic_shapes", "metric"}
 
 
 def test_the_command_compiles_what_the_call_does(project):

@@ -83,7 +83,9 @@ def run(**arguments: Any) -> Result:
 @data_argument
 @flag("--model", str, "MODEL", "The float model to compare with, as `requant compile` takes it.")
 @options.weights
-@flag("--classes", options.names, "NAMES", "The labels, in the order of the model's scores.")
+@options.classes
+@flag("--min-accuracy", options.percent, "PERCENT", "Exit with 1 if the top-1 accuracy is lower.")
+@flag("--min-sqnr", options.decibels, "DB", "Exit with 1 if the worst output's SQNR against --model is lower.")
 @engine_option
 @entry_option
 @options.data
@@ -112,6 +114,17 @@ def report(folder: Path) -> Result:
     """Print the saved report."""
     saved = requant.load(folder).report
     return Result(saved.to_dict(), str(saved))
+
+
+@main.command()
+@click.argument("old", type=PATH)
+@click.argument("new", type=PATH)
+@prints
+def diff(old: Path, new: Path) -> Result:
+    """Print what changed between two saved folders. Exits with 1 if their inputs, outputs or state differ."""
+    from requant.cli.diff import diff_folders
+
+    return diff_folders(old, new)
 
 
 @main.command()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,8 @@ import click
 
 import requant
 from requant.cli import options
-from requant.cli.job import Job, open_job
-from requant.cli.models import load_loss
+from requant.cli.arguments import arguments_of
 from requant.cli.output import Result
-from requant.cli.picture_steps import steps_file
 from requant.compiled import Compiled
 from requant.data.files import tables, texts
 from requant.data.files.listing import data_files
@@ -25,7 +22,6 @@ from requant.errors import DataError, Error
 from requant.llm.compile import compile_llm
 from requant.llm.model import LanguageModel
 from requant.ranks import rank
-from requant.reset import RESET
 from requant.runtime.folder import MANIFEST, check_destination, listed_files
 from requant.runtime.formats import formats_in
 from requant.search.recipe import Recipe, read_recipe
@@ -53,51 +49,16 @@ def compile_and_save(
     else:
         stored = read_recipe(flags["recipe"], Recipe).options if flags["recipe"] else {}
         _check_formats(output, chosen, name, find_target(flags["target"] or stored.get("target", "")))
-        compiled = _compile(model, stored, flags)
+        if stray := [key for key in options.LANGUAGE if flags.pop(key) is not None]:
+            raise Error(f"--{stray[0].replace('_', '-')} is for language models. Add --llm, or leave it out.")
+        arguments = arguments_of(model, stored, flags)
+        compiled = arguments.finished(requant.compile(**arguments.named))
         save = partial(compiled.save, formats=chosen, name=name)
     if rank():  # Under torchrun, only the first process saves and prints.
         raise click.exceptions.Exit
     save(output)
     click.echo(f"Saved in {output}", err=True)
     return Result(compiled.report.to_dict(), str(compiled.report))
-
-
-def _compile(model: str, stored: Mapping[str, Any], flags: dict[str, Any]) -> Compiled:
-    """`stored` are the recipe's options."""
-    if stray := [key for key in options.LANGUAGE if flags.pop(key) is not None]:
-        raise Error(f"--{stray[0].replace('_', '-')} is for language models. Add --llm, or leave it out.")
-
-    # Only what was passed, since that overrides a recipe. click gives an empty collection for a repeatable flag.
-    settings = {key: value for key in options.COMPILE if (value := flags.pop(key)) not in (None, (), {})}
-    for key, off in options.OFF.items():
-        if flags.pop(f"no_{key}") and settings.setdefault(key, off) != off:
-            raise Error(f"--{key.replace('_', '-')} and --no-{key.replace('_', '-')} contradict each other. Give one.")
-    given = {**stored, **settings}
-    if (loss := flags.pop("loss")) is not None:
-        settings["loss"] = load_loss(loss)
-    opened = partial(open_job, model, state=given.get("state") or (), cut_at=given.get("cut_at") or ())
-    if entries := flags.pop("entries"):
-        return _compile_entries(opened, entries, flags, settings)
-    job = opened(**flags)
-    if job.training is not None:
-        settings["training"] = job.training.labelled() if loss else job.training
-    compiled = requant.compile(job.model, job.calibration, example=job.example, evaluation=job.evaluation, **settings)
-    compiled.runner.files = {**compiled.runner.files, **steps_file(job)}
-    return compiled
-
-
-def _compile_entries(
-    opened: Callable[..., Job], entries: Mapping[str, Path], flags: Mapping[str, Any], settings: Mapping[str, Any]
-) -> Compiled:
-    if others := [name for name in ("calibration", "evaluation", "training", "example", "shape") if flags[name]]:
-        raise Error(f"--entries gives each entry its data and its shapes. Leave out --{others[0]}.")
-    jobs = {name: opened(**{**flags, "calibration": path}) for name, path in entries.items()}
-    samples = {name: job.calibration or () for name, job in jobs.items()}
-    examples = {name: next(sample for sample in own if sample is not RESET) for name, own in samples.items()}
-    first = next(iter(jobs.values()))
-    compiled = requant.compile(first.model, chain(*samples.values()), entries=examples, **settings)
-    compiled.runner.files = {**compiled.runner.files, **steps_file(first)}
-    return compiled
 
 
 def _compile_llm(model: str, flags: Mapping[str, Any]) -> LanguageModel:

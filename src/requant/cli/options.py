@@ -131,6 +131,18 @@ def count(text: str) -> int:
     return round(float(match[1].replace(",", "") + {"k": "e3", "m": "e6"}.get(suffix, suffix)))
 
 
+def percent(text: str) -> float:
+    if not re.fullmatch(NUMBER, number := text.strip().removesuffix("%").strip()) or not 0 <= float(number) <= 100:
+        raise ValueError(f"{text!r} is not a percentage from 0 to 100, such as 92.5.")
+    return float(number)
+
+
+def decibels(text: str) -> float:
+    if not (match := re.fullmatch(rf"({NUMBER})\s*(dB)?", text.strip(), re.IGNORECASE)):
+        raise ValueError(f"{text!r} is not a number of dB, such as 30.")
+    return float(match[1])
+
+
 def delimiter(text: str) -> str:
     if len(character := {"tab": "\t", "\\t": "\t"}.get(text, text)) != 1 or character in '"\r\n':
         raise ValueError(f"{text!r} is not one character, or the word tab.")
@@ -164,7 +176,8 @@ COMPILE = {
     "target": flag("--target", str, "NAME", "The chip: see `requant targets`. Default: the recipe's."),
     "precision": flag("--precision", str, "NAME", "Such as a8w8 or a16w8. Default: auto."),
     "overrides": mapping("--overrides", pair(str), "GLOB=PRECISION", "Another precision for the modules that match."),
-    "min_sqnr": flag("--min-sqnr", float, "DB", "The accuracy budget: the least SQNR of the worst output."),
+    "min_sqnr": flag("--min-sqnr", decibels, "DB", "The accuracy budget: the least SQNR of the worst output."),
+    "max_drop": flag("--max-drop", percent, "POINTS", "Or the most percentage points of top-1 accuracy to lose."),
     "effort": flag("--effort", str, "NAME", "fast, normal or thorough. Default: normal."),
     "recipe": flag("--recipe", PATH, "FILE", "An earlier recipe.json, to replay with no search."),
     "state": mapping("--state", pair(int), "INPUT=OUTPUT", "An input that is fed from the output of that index."),
@@ -221,6 +234,7 @@ training = together(
     flag("--loss", str, "MODULE:NAME", "A loss for its labels, such as torch.nn.functional:cross_entropy."),
 )
 
+classes = flag("--classes", names, "NAMES", "The labels, in the order of the model's scores.")
 weights = flag("--weights", FILE, "FILE", "A state dict or .safetensors, for a model given as code.")
 encoding = flag("--encoding", str, "NAME", "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")
 
@@ -254,5 +268,6 @@ model_and_data = together(
     ),
     mapping("--fix", fixed_input, "NAME=NUMBER", "ONNX and TFLite: an input that is always this number."),
     weights,
+    classes,
     data,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
@@ -15,7 +16,7 @@ from torch.export import ExportedProgram
 from requant.cli.models import load_model
 from requant.cli.output import Result, table
 from requant.cli.program import Program, Stepper
-from requant.data.files.classes import class_indices
+from requant.cli.top_one import class_names, top_one
 from requant.data.files.reading import first_line
 from requant.errors import DataError
 from requant.frontends.file import ModelFile, capture_file
@@ -27,6 +28,8 @@ from requant.progress import bar
 from requant.recover.tally import Tallies
 from requant.runtime.convert import from_model
 
+_NO_SCORES = "Give --model and data without labels, or write the outputs with `requant run`."
+
 
 def score_program(
     folder: Path,
@@ -37,8 +40,16 @@ def score_program(
     engine: str | None,
     entry: str | None,
     preprocessor: str | None,
+    min_accuracy: float | None,
+    min_sqnr: float | None,
     **flags: Any,
 ) -> Result:
+    if min_sqnr is not None and not model:
+        raise DataError("--min-sqnr compares with the float model. Give --model too.")
+    if min_accuracy is not None and 0 < min_accuracy <= 1:
+        warnings.warn(
+            f"--min-accuracy is in percent. For {min_accuracy:.0%}, give {100 * min_accuracy:g}.", stacklevel=1
+        )
     program = Program(folder, engine, entry)
     manifest, reference, hub_model = program.manifest, None, None
     if model:
@@ -50,7 +61,7 @@ def score_program(
         else:
             reference = _file_runtime(loaded, manifest)
         if from_hub:
-            hub_model, classes = model, classes or _class_names(loaded)
+            hub_model, classes = model, classes or class_names(loaded)
     elif weights:
         raise DataError("--weights is for the float model. Give --model too.")
 
@@ -63,7 +74,7 @@ def score_program(
     dataset = program.dataset(data, preprocessor, flags, hub_model)
     for batch in bar(dataset, "Scoring"):
         labels += batch.labels
-        if labels[0] is None and (reference is None or flags["labels"]):
+        if labels[0] is None and (reference is None or flags["labels"] or min_accuracy is not None):
             raise DataError(
                 f"{data} has no labels, one for each sample. Use class folders, or name an array, a column or a file "
                 "with --labels; or compare with the float model by giving --model alone."
@@ -90,7 +101,7 @@ def score_program(
         if any(label is None for label in labels):
             raise DataError(f"Some samples in {data} have no label. Give each one, or leave those out.")
         for key, title in zip(scores, ("Top-1 accuracy", "Top-1 accuracy in float"), strict=False):
-            facts[key], order = _accuracy(scores[key], labels, classes or (), dataset.source.class_folders)
+            facts[key], order = top_one(scores[key], labels, classes or (), dataset.source.class_folders, _NO_SCORES)
             rows.append((title, f"{facts[key]:.2%}"))
         if order and not classes:
             facts["classes"] = list(order)
@@ -103,31 +114,22 @@ def score_program(
             for value, title, form in (*figures, (output.exact, "Integers as in float", "{:.2%}")):
                 rows += [] if value is None else [(f"{title}, {output.title}", form.format(value))]
             rows += [(f"SQNR, {output.title}: {words}", f"{sqnr:.2f} dB") for words, sqnr in output.weakest.items()]
-    return Result(facts, table(rows))
+    if marks := _marks(facts, min_accuracy, min_sqnr):
+        facts["passed"] = all(reached for _, reached in marks)
+        rows += [(words, "passed" if reached else "FAILED") for words, reached in marks]
+    return Result(facts, table(rows), int(not facts.get("passed", True)))
 
 
-def _accuracy(
-    outputs: list[Array], labels: Sequence[Any], classes: Sequence[str], folders: set[str]
-) -> tuple[float, Sequence[str]]:
-    """The first output is a score for each class, or the class itself."""
-    scores = np.concatenate([np.atleast_1d(output) for output in outputs])
-    width = scores.size // len(labels)
-    if scores.dtype.kind != "f" and scores.size == len(labels):
-        decisions, width = scores.ravel(), len(classes) or None
-    elif width > 1 and len(scores) == len(labels) and width in scores.shape[1:]:
-        decisions = scores.reshape(-1, width).argmax(1)
-    else:
-        raise DataError(
-            f"The first output, {list(outputs[0].shape)}, is not a score for each class, so labels cannot score it. "
-            "Give --model and data without labels, or write the outputs with `requant run`."
-        )
-    indices, order = class_indices(labels, width, classes, folders)
-    return float(np.mean(decisions == indices)), order
-
-
-def _class_names(model: Any) -> list[str]:
-    names = [name for _, name in sorted((getattr(model.config, "id2label", None) or {}).items())]
-    return [] if names[:1] == ["LABEL_0"] else names  # Those are placeholders.
+def _marks(facts: dict[str, Any], min_accuracy: float | None, min_sqnr: float | None) -> list[tuple[str, bool]]:
+    """Each pass mark in words, and whether it was reached."""
+    marks = []
+    if min_accuracy is not None:  # A share's last bits must not decide.
+        marks.append((f"Top-1 accuracy of at least {min_accuracy:g}%", 100 * facts["accuracy"] + 1e-9 >= min_accuracy))
+    if min_sqnr is not None:
+        if facts.get("sqnr") is None:
+            raise DataError("--min-sqnr needs an output of real numbers, and there is none. Give --min-accuracy.")
+        marks.append((f"SQNR of at least {min_sqnr:g} dB", facts["sqnr"] >= min_sqnr))
+    return marks
 
 
 def _file_runtime(file: ModelFile, manifest: Manifest) -> Stepper:

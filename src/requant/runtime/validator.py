@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from requant.budget import Budget, Figures
 from requant.data.dataset import Dataset
 from requant.data.samples import Model
-from requant.errors import Error
+from requant.errors import DataError, Error
 from requant.ir import Graph
 from requant.manifest import Manifest
 from requant.options import Options
@@ -26,6 +26,10 @@ from requant.runtime.runner import Runner
 
 Metric = Callable[[Callable[..., Any]], float]
 _TRACED_SAMPLES = 2
+
+
+class LabelError(DataError):
+    """From the command line's own metric. Its message stands alone."""
 
 
 class MetricResult(BaseModel, frozen=True):
@@ -49,6 +53,8 @@ def scored_by(metric: Metric, model: Callable[..., Any], which: str) -> float:
     try:
         with torch.no_grad():
             result = metric(model)
+    except LabelError:
+        raise
     except Exception as error:
         raise Error(
             f"The metric raised {type(error).__name__} on {which}: {error}. "
