@@ -46,8 +46,12 @@ def qualified(domain: str, name: str) -> str:
 class Scope(Protocol):
     """What a converter needs of the walk that calls it."""
 
-    builder: Builder
-    opset: int  # Of the standard's own operators.
+    @property
+    def builder(self) -> Builder: ...
+
+    @property
+    def opset(self) -> int:
+        """Of the standard's own operators."""
 
     def subgraph(self, graph: ir.Graph, operands: Sequence[Any]) -> list[Any]: ...
 

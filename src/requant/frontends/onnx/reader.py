@@ -54,8 +54,9 @@ def opset_of(model: ir.Model) -> int:
 
 
 def _nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in model.graph, *model.functions.values():
-        yield from ir.traversal.RecursiveGraphIterator(graph)
+    yield from ir.traversal.RecursiveGraphIterator(model.graph)
+    for function in model.functions.values():
+        yield from ir.traversal.RecursiveGraphIterator(function)
 
 
 def _check_texts(model: ir.Model) -> None:

@@ -83,7 +83,7 @@ def attention(
 
 @converts("QAttention", MICROSOFT)
 def quantized_attention(call: Call, x: Value, weight: Value, bias: Value, *rest: Any, **attributes: Any) -> Any:
-    x_scale, weight_scale, mask, x_zero, weight_zero, past = (*rest, None, None, None, None)[:6]
+    (x_scale, weight_scale), (mask, x_zero, weight_zero, past) = rest[:2], (*rest[2:], None, None, None, None)[:4]
     x, weight = dequantize(call, x, x_scale, x_zero), dequantize(call, weight, weight_scale, weight_zero)
     return call.run(attention, [x, weight, bias, mask, past], attributes)
 

@@ -27,7 +27,7 @@ def _encoding(x: Value, codes: Codes, scale: Value, zero: Value | None, axis: in
     """None where it is chosen at run time, or has a scale that is not positive."""
     if not all(part is None or part.is_constant for part in (scale, zero)) or not (scale.tensor > 0).all():
         return None
-    scales, zeros = torch.broadcast_tensors(scale.tensor, torch.tensor(0) if zero is None else zero.tensor)
+    scales, zeros = torch.broadcast_tensors(scale.tensor, torch.tensor(0) if zero is None else zero.tensor)  # type: ignore[no-untyped-call]
     extent = sizes(x)
     if block:
         extent = [block if index == x.axis(axis) else 1 for index in range(x.rank)]
@@ -112,7 +112,7 @@ def _result(call: Call, y: Value, like: Value, scale: Value, zero: Value | None 
 @converts("QLinearConv")
 @converts("QLinearConv", MICROSOFT)
 def quantized_conv(call: Call, *operands: Any, channels_last: int = 0, **attributes: Any) -> Value:
-    x, weight = dequantize(call, *operands[:3]), dequantize(call, *operands[3:6], axis=0)
+    x, weight = dequantize(call, *operands[:3]), dequantize(call, operands[3], operands[4], operands[5], 0)
     bias = operands[8].real() * (operands[1] * operands[4]) if operands[8:] else None
     y = conv(call, x.move(-1, 1) if channels_last else x, weight, bias, **attributes)
     return _result(call, y.move(1, -1) if channels_last else y, operands[0], *operands[6:8])
@@ -120,13 +120,17 @@ def quantized_conv(call: Call, *operands: Any, channels_last: int = 0, **attribu
 
 @converts("QLinearMatMul")
 def quantized_matmul(call: Call, *operands: Any) -> Value:
-    y = matmul(dequantize(call, *operands[:3], axis=-2), dequantize(call, *operands[3:6], axis=-1))
+    y = matmul(
+        dequantize(call, operands[0], operands[1], operands[2], -2),
+        dequantize(call, operands[3], operands[4], operands[5], -1),
+    )
     return _result(call, y, operands[0], *operands[6:])
 
 
 @converts("QGemm", MICROSOFT)
 def quantized_gemm(call: Call, *operands: Any, alpha: float = 1, **flags: int) -> Value:
-    left, right = dequantize(call, *operands[:3]), dequantize(call, *operands[3:6], axis=1 - flags.get("transB", 0))
+    left = dequantize(call, *operands[:3])
+    right = dequantize(call, operands[3], operands[4], operands[5], 1 - flags.get("transB", 0))
     bias = operands[6].real() * (operands[1] * operands[4]) if any(operands[6:7]) else None
     y = gemm(call, left, right, bias, alpha, alpha, **flags)
     return _result(call, y, operands[0], *operands[7:]) if operands[7:] else y

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from requant.frontends.arithmetic import clamp
-from requant.frontends.onnx.call import CONVERTERS, Call, converts
+from requant.frontends.onnx.call import CONVERTERS, Call, Converter, converts
 from requant.frontends.recurrent import Activation, Cell
 from requant.frontends.value import Value, concat, stack
 
@@ -18,7 +18,7 @@ _KINDS = {
     "GRU": ({"gate": "Sigmoid", "candidate": "Tanh"}, (1, 0, 2)),
     "RNN": ({"candidate": "Tanh"}, (0,)),
 }
-_FORMULAS = {
+_FORMULAS: dict[str, Converter] = {
     "Affine": lambda call, x, alpha=1.0, beta=0.0: x.scale(alpha, beta),
     "ScaledTanh": lambda call, x, alpha, beta: (x * alpha).function("tanh") * beta,
 }
@@ -28,7 +28,7 @@ _PARAMETERS = {"LeakyRelu": 1, "ThresholdedRelu": 1, "Elu": 1, "Affine": 2, "Sca
 def activation(call: Call, name: str, *parameters: float) -> Activation:
     """An operator of one tensor that another names in an attribute, in any case."""
     known = {key.lower(): converter for key, converter in (CONVERTERS | _FORMULAS).items()}
-    converter = known[name.lower()]
+    converter: Callable[..., Value] = known[name.lower()]
     return lambda x: converter(replace(call, name=name.capitalize()), x, *parameters)
 
 
