@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from requant.data.samples import Model
 from requant.errors import Error
-from requant.ir.program import MAIN
+from requant.ir.graph import MAIN
 from requant.options import Options
 from requant.search.decision import Decision
 from requant.search.result import Result

@@ -81,7 +81,7 @@ def augmentations(graph: Graph, feeds: Sequence[Feed]) -> dict[str, Augmentation
     seen, signals, ids, masks = feeds[:: max(len(feeds) // _SEEN, 1)], {}, [], []
     for name, node in {} if graph.state else graph.inputs.items():
         values = torch.cat([feed[name].flatten()[:: 1 + feed[name].numel() // 4096] for feed in seen])
-        if len(values.unique()) <= _FEW_VALUES or not values.isfinite().all():
+        if len(torch.unique(values)) <= _FEW_VALUES or not values.isfinite().all():
             masks.append(name)
         elif not node.is_real:
             ids.append(name)

@@ -170,7 +170,7 @@ class Lesson:
                 if (loss := share * torch.stack(losses).sum()).requires_grad:
                     gradients = list(torch.autograd.grad(loss, parameters, materialize_grads=True))
         flat = self._ranks.sum(torch.cat([x.flatten() for x in gradients]).nan_to_num_(0.0, 0.0, 0.0))
-        for parameter, gradient in zip(parameters, flat.split([x.numel() for x in parameters]), strict=True):
+        for parameter, gradient in zip(parameters, torch.split(flat, [x.numel() for x in parameters]), strict=True):
             parameter.grad = gradient.view_as(parameter)
 
     def _imitated(self, batch: Batch, weights: Mapping[Use, Tensor], expected: Sequence[Values]) -> Tensor:
@@ -188,7 +188,7 @@ class Lesson:
 
 def _calls(network: Network, batch: Batch, weights: Mapping[Use, Tensor] | None = None) -> Iterator[dict[Node, Tensor]]:
     """Each call's values. After the first, the network reads its own state."""
-    graph, carried = network.graph, {}
+    graph, carried = network.graph, dict[str, Tensor]()
     for feed in batch:
         yield (values := network({**feed, **carried}, weights))
         carried = {state.input: values[graph.outputs[state.output]] for state in graph.state}

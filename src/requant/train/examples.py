@@ -21,7 +21,7 @@ MOST_BYTES = 1 << 30
 _WINDOW = 8  # The calls that a gradient goes back through.
 
 Example = Sequence[Feed]
-Batch = list[Feed]  # One feed for each call, in which the examples are stacked.
+Batch = Sequence[Feed]  # One feed for each call, in which the examples are stacked.
 
 
 class Examples:

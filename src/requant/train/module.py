@@ -143,7 +143,7 @@ class RoundingModule(nn.Module):
             if (axis := axes.get(name)) is None:
                 return x.expand(count, *x.shape)
             filled = x.index_select(axis, torch.arange(count * batch, device=x.device) % rows) if rows % batch else x
-            return filled.unflatten(axis, (count, batch)).movedim(axis, 0)
+            return torch.unflatten(filled, axis, (count, batch)).movedim(axis, 0)
 
         return {name: split(name, x) for name, x in tensors.items()}, rows, axes
 

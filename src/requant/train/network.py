@@ -102,7 +102,7 @@ def _evaluate(op: Op, operands: Sequence[Tensor], constant: Sequence[bool]) -> T
     if isinstance(op, Spatial):
         # A convolution follows its weight's layout, and is twice as fast with channels last.
         weights = (w.to(memory_format=torch.channels_last) if w.ndim == 4 else w for w in operands[1:])
-        return op.evaluate(x.flatten(0, 1), *weights).unflatten(0, x.shape[:2])
+        return torch.unflatten(op.evaluate(x.flatten(0, 1), *weights), 0, x.shape[:2])
     mapped: Tensor = torch.vmap(op.evaluate, tuple(None if fixed else 0 for fixed in constant))(*operands)
     return mapped
 
