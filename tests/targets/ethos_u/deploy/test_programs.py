@@ -61,6 +61,8 @@ class Selections(nn.Module):
             torch.where((ids > 5) & (ids != 7), ids * 2 - 1, ids.clamp(2, 4)).T,
             nn.functional.pad(torch.cat([x.relu() * x, x / 3 - ids[..., :1, None]], 1), (1, 0), value=2.0),
             x.argmax(2),
+            x.amax(1),
+            (ids // 4 + 2**25).argmax(1) + ids[:, 1:].sum(1),
         )
 
 

@@ -16,7 +16,8 @@ from requant.manifest import GraphFile
 from requant.numerics.encoding import Array
 from requant.targets.ethos_u.deploy.steps import ELEMENTWISE, FLOAT, INT32, NoKernelError, Steps, Tensor
 
-_SIZED = "Reshape", "Slice", "Expand", "Pad", "TopK"
+_REDUCTIONS = {"ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
+_SIZED = "Reshape", "Slice", "Expand", "Pad", "TopK", *_REDUCTIONS
 _ENCODED = "QuantizeLinear", "DequantizeLinear"
 
 
@@ -82,6 +83,8 @@ def _convert(
         case "ArgMax" | "ArgMin", []:
             index = steps.top_indices(x, 1, axis, kind == "ArgMax")
             return index if attributes.get("keepdims", 1) else index.view(shape=x.shape[:axis] + x.shape[axis + 1 :])
+        case _, [axes] if kind in _REDUCTIONS and (kind != "ReduceSum" or (x.scale is None and x.dtype != FLOAT)):
+            return reduce(lambda y, along: steps.reduce(_REDUCTIONS[kind], y, along), axes, steps.dequantize(x))
         case "Cast", []:
             return steps.cast(steps.dequantize(x), onnx.helper.tensor_dtype_to_np_dtype(attributes["to"]))
         case "DequantizeLinear", [scale, zero_point] if scale.size == 1:

@@ -93,8 +93,10 @@ class MicroSteps(Steps):
         """There is no kernel for it. So find the best, put the worst possible number in its place, and repeat."""
         if count > _LARGEST_TOP:
             raise NoKernelError(f"a top-k or sort of {count:,} places (at most {_LARGEST_TOP})")
-        if x.dtype == INT32:
-            raise NoKernelError("a top-k or sort of 32-bit integers")
+        if x.dtype == INT32:  # A float would not hold them all.
+            if count > 1:
+                raise NoKernelError("a top-k or sort of plain integers")
+            x, largest = self.elementwise("Equal", x, self.reduce("Max" if largest else "Min", x, axis)), True
         (outer, size, inner), worst = x.around(axis), -np.inf if largest else np.inf
         rest = x.codes.view(shape=(outer, size, inner))
         if x.dtype == FLOAT and count > 1:  # No element may equal what replaces the best.

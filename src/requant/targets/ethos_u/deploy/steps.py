@@ -156,6 +156,15 @@ class Steps:
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         return self.add(kind, operands, Tensor(shape, BOOL if kind in _COMPARISONS else operands[-1].dtype))
 
+    def reduce(self, kind: str, x: Tensor, axis: int) -> Tensor:
+        """Combine the two halves of the axis until one element is left. The order must not matter to `kind`."""
+        while (size := x.shape[axis]) > 1:
+            half = size // 2
+            ranges = range(half), range(half, 2 * half), range(2 * half, size)
+            first, second, *odd = (self.gather(x, self.constant(part, INT32), axis) for part in ranges if part)
+            x = self.concat([self.elementwise(kind, first, second), *odd], axis)
+        return x
+
     def between(self, x: Tensor, source: Port, destination: Port) -> Tensor:
         """One file's tensor as another takes it."""
         axes, wanted = range(len(source.shape)), self.tensor(destination)
