@@ -52,7 +52,8 @@ def convert(emit: Emitter, node: Node, op: Convert, x: Node) -> Node:
     """Only a pinned input or output is unsigned, or has a zero point at 16 bits."""
     given, to = node.inputs[0].encoding, node.encoding
     middle = 0 if to.codes.signed else 1 << (to.bits - 1)
-    if to.bits == 16 and to.zero_point != middle:
+    # For uint16 a RESCALE could add 32,768, but Vela fuses it into a layer that Ethos-U55 then cannot run.
+    if to.bits == 16 and (to.zero_point or middle):
         return _offset_16_bits(emit, x, given, to)
     if to.codes.signed:
         return _signed(emit, x, given, to)
