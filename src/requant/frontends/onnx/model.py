@@ -16,9 +16,10 @@ import torch
 
 from requant.errors import DataError, UnsupportedError
 from requant.frontends.file import Port, Runtime, Translation
+from requant.frontends.file_refusal import refusal
 from requant.frontends.onnx import reader
 from requant.frontends.onnx.codes import decoded, pinned_encoding, stated_encoding
-from requant.frontends.onnx.refusal import RefusedError, causes_in, refusal
+from requant.frontends.onnx.refusal import RefusedError, causes_in
 from requant.frontends.onnx.tensors import element_of, empty, sizes, typed
 from requant.frontends.onnx.translate import Walk, read_by
 from requant.frontends.onnx_runtime import onnxruntime, session_options
@@ -82,7 +83,7 @@ class OnnxFile:
             walk.values[tensor] = typed(quantized(x, port.encoding) if port.encoding else x, tensor.dtype or 0)
         results = walk.run(graph, graph.outputs)
         if causes := causes_in(results):
-            raise refusal(causes, self._cut_before_refusals(walk.values))
+            raise refusal(self.path, causes, self._cut_before_refusals(walk.values))
         return Translation([self._output(*pair) for pair in zip(graph.outputs, results, strict=True)])
 
     def _output(self, tensor: ir.Value, y: Any) -> tuple[Port, Value]:
@@ -99,7 +100,7 @@ class OnnxFile:
         refused = (node for node in graph if any(isinstance(values.get(y), RefusedError) for y in node.outputs))
         read = (*(x for node in refused for x in read_by(node) if x.graph is graph), *graph.outputs)
         computed = (x for x in read if isinstance(y := values.get(x), Value) and x.producer() and y.node.inputs)
-        return list(dict.fromkeys(str(x.name) for x in computed))
+        return [str(x.name) for x in computed]
 
     @contextmanager
     def _as_file(self) -> Iterator[Path]:

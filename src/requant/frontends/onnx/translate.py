@@ -15,9 +15,10 @@ import onnx_ir as ir
 
 from requant.errors import DataError, Error
 from requant.frontends.file import at_node
+from requant.frontends.file_refusal import Cause
 from requant.frontends.onnx import bodies
 from requant.frontends.onnx.call import CONVERTERS, Call, qualified
-from requant.frontends.onnx.refusal import Cause, RefusedError, causes_in
+from requant.frontends.onnx.refusal import RefusedError, causes_in
 from requant.frontends.onnx.tensors import constant
 from requant.frontends.value import DataDependentError, NoCounterpartError, Value
 from requant.ir import Builder

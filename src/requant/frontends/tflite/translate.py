@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from requant.errors import DataError, UnsupportedError
 from requant.frontends.file import at_node
+from requant.frontends.file_refusal import Cause, refusal
 from requant.frontends.fourier import Complex
 from requant.frontends.quantized import dequantized
 from requant.frontends.tflite import converters  # noqa: F401  # It fills the table.
@@ -22,7 +22,6 @@ from requant.ir import Builder, DType
 from requant.ir.limits import LimitError
 from requant.numerics.encoding import Encoding
 
-_PLACES_SHOWN = 5
 _DEEPEST = 16  # Subgraphs within subgraphs.
 _MOST_OPERATORS = 200_000  # With loops unrolled.
 _POST_PROCESSING = "TFLite_Detection_PostProcess", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"
@@ -49,7 +48,7 @@ class Translator:
         self.builder, self._graphs, self._file = builder, graphs, file
         self.variables = Variables(builder, graphs, {tensor.name for tensor in graphs[0].inputs})
         self._constants: dict[Tensor, Value | Complex] = {}
-        self._failures: dict[tuple[str, str], dict[str, None]] = {}  # By operator and reason, the nodes' names.
+        self._failures: list[Cause] = []
         self._depth = self._count = 0
 
     def run(self, arguments: Sequence[Value]) -> list[Value]:
@@ -57,7 +56,7 @@ class Translator:
         graph = self._graphs[0]
         values, skipped = self._walk(graph, arguments)
         if self._failures:
-            raise UnsupportedError(self._refusal(graph, values, skipped))
+            raise refusal(self._file, self._failures, _cut_before(skipped, graph, values))
         try:
             outputs = [self._value(tensor, values) for tensor in graph.outputs]
         except NoCounterpartError as error:
@@ -107,7 +106,7 @@ class Translator:
             except _INVALID as error:
                 reason = f"its operands or options are not valid ({str(error).partition(chr(10))[0]})"
             if reason is not None:
-                self._failures.setdefault((operator.name, reason), {})[name] = None
+                self._failures.append((operator.name, reason, name))
             skipped.append(operator)
             missing.update(operator.outputs)
         return values, skipped
@@ -138,19 +137,12 @@ class Translator:
             return Complex(*(lift(self.builder, torch.tensor(part)) for part in (data.real, data.imag)))
         return Value(self.builder, self.builder.constant(data, tensor.encoding, dtype_for(tensor)))
 
-    def _refusal(self, graph: Subgraph, values: dict[Tensor, Any], skipped: Sequence[Operator]) -> str:
-        lines = [f"requant cannot compile these operators of {self._file}:"]
-        for (kind, reason), names in self._failures.items():
-            lines += [f"  {kind}: {reason}", *(f"    in node {name}" for name in list(names)[:_PLACES_SHOWN])]
-            lines += [f"    and in {len(names) - _PLACES_SHOWN} more places"] * (len(names) > _PLACES_SHOWN)
-        # What the rest of the model reads, and the outputs that come before it.
-        read = [*(tensor for operator in skipped for tensor in operator.inputs), *graph.outputs]
-        last = [x.name for x in read if x and isinstance(y := values.get(x), Value) and not y.is_constant]
-        way_out = "Convert the model again without them."
-        if not {tensor.name for tensor in graph.inputs}.issuperset(last):
-            cut = json.dumps(list(dict.fromkeys(last)), ensure_ascii=False)
-            way_out = f"To compile what comes before them, pass cut_at={cut}, and do the rest on the host."
-        return "\n".join([*lines, way_out])
+
+def _cut_before(skipped: Sequence[Operator], graph: Subgraph, values: dict[Tensor, Any]) -> list[str]:
+    """The computed tensors that those operators read, and the outputs that can be computed."""
+    read = (*(tensor for operator in skipped for tensor in operator.inputs), *graph.outputs)
+    computed = (x for x in read if x and isinstance(y := values.get(x), Value) and not y.is_constant)
+    return [tensor.name for tensor in computed if tensor not in graph.inputs]
 
 
 def _why_no_converter(name: str) -> str:

@@ -8,8 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from requant.frontends.file_refusal import Cause
 from requant.frontends.onnx.call import Call, converts
-from requant.frontends.onnx.refusal import Cause, RefusedError
+from requant.frontends.onnx.refusal import RefusedError
 from requant.frontends.onnx.tensors import integer
 from requant.frontends.value import DataDependentError, NoCounterpartError, Value, stack
 from requant.ir import DType
