@@ -47,14 +47,29 @@ def placement(model, compiled, target):
     compiled.reset()
 
 
+def outputs_and_state(model, function):
+    """Each is stacked over the evaluation samples."""
+    states = []
+
+    def recording(*inputs):
+        results = function(*inputs)
+        states.append([results[index].clone() for index in model.state.values()])
+        return results
+
+    return model.run(recording), [torch.stack(column) for column in zip(*states, strict=True)]
+
+
 def float_file(model, target, effort):
     compiled, seconds = compiled_in_time(model, target, effort=effort)
     yield seconds
     yield from placement(model, compiled, target)
     # Only XNNPACK has MediaPipe's operators.
-    pairs = zip(model.run(model.reference("AUTO")), model.run(compiled), strict=True)
-    worst = min(sqnr(exact.numpy(), actual.numpy()) for exact, actual in pairs)
-    yield Figure(f"SQNR of the worst output, {target}, dB", worst, at_least=20)
+    runs = (outputs_and_state(model, function) for function in (model.reference("AUTO"), compiled))
+    outputs, state = ([sqnr(a.numpy(), b.numpy()) for a, b in zip(*x, strict=True)] for x in zip(*runs, strict=True))
+    yield Figure(f"SQNR of the worst output{' but the state' * bool(state)}, {target}, dB", min(outputs), at_least=20)
+    if state:  # It is only fed back, so it has no bound.
+        clamped = ", clamped" * ("state:clamp" in compiled.report.techniques)
+        yield Figure(f"SQNR of the worst state{clamped}, {target}, dB", min(state))
     if compiled.report.cycles:
         yield Figure(f"cycles, {target}", compiled.report.cycles)
 

@@ -221,6 +221,7 @@ class Calibrated:
     policy: RangePolicy = RangePolicy()  # noqa: RUF009
     applied: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # Of what those did that the user must know.
+    warnings: tuple[str, ...] = ()  # The same, where it changes a result that the caller gets.
 
     def plan(self, precisions: Precisions, scheme: Scheme) -> Plan:
         plan = make_plan(self.graph, precisions.of(self.graph), self.statistics, scheme, self.policy)

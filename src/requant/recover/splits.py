@@ -18,7 +18,7 @@ from requant.options import Options
 from requant.quantize.plan import Plan, make_plan
 from requant.quantize.ranges import RangePolicy
 from requant.recover.quiet import quiet_samples
-from requant.recover.work import samples_within
+from requant.recover.work import samples_within, to_score
 from requant.simplify import mask_input_candidates, simplify
 
 # Where none are held out, so many calibration samples are scored: the fewer, the more multiplications each takes.
@@ -42,8 +42,9 @@ class Splits:
         if evaluation is not None or samples is None:
             return cls(graph, samples, evaluation, "calibration" if evaluation is samples else "evaluation", evaluation)
         if not options.searches or (shares := samples.split()) is None:
-            affordable = samples_within(graph, _SCORED_WORK // 2 if options.effort == "fast" else _SCORED_WORK)
-            scored = samples.spread(min(max(affordable, _FEWEST_SCORED), _MOST_SCORED))
+            share = 0.5 if options.effort == "fast" else 1.0
+            affordable = samples_within(graph, int(share * _SCORED_WORK))
+            scored = samples.spread(to_score(graph, min(max(affordable, _FEWEST_SCORED), _MOST_SCORED), share))
             return cls(graph, samples, scored, "calibration", samples)
         try:  # Here a refusal can still give the sample's own number.
             samples.check_finite()

@@ -10,6 +10,7 @@ from requant.options import Effort
 
 _PRODUCTS = {"normal": 1 << 37, "thorough": 1 << 41}
 _PER_OPERATION, _PER_ELEMENT = 1 << 21, 128  # What calling PyTorch, and a histogram, cost in products.
+_MOST_FRAMES = 1024
 _FREE_IN_PROGRAM, _FREE_IN_SAMPLE = 32, 16  # The size that is assumed for a free axis.
 
 
@@ -36,6 +37,11 @@ def passes(graph: Graph, effort: Effort) -> int:
     """How many samples may be run through `graph` for one technique."""
     each = (multiplications(x, _FREE_IN_SAMPLE) + _PER_ELEMENT * elements(x, _FREE_IN_SAMPLE) for x in graph.operations)
     return _PRODUCTS[effort] // (_PER_OPERATION * (len(graph.operations) + 1) + sum(each))
+
+
+def to_score(graph: Graph, samples: int, share: float = 1.0) -> int:
+    """With state, errors add up from call to call. So more than `samples` are scored, as far as the work allows."""
+    return max(samples, int(share * min(passes(graph, "normal"), _MOST_FRAMES))) if graph.state else samples
 
 
 def _size(shape: Shape, free: int) -> int:

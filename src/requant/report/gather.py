@@ -107,7 +107,8 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
         advice = (doubt, *advice)
     # A budget that so few samples meet is not known to be met.
     unproven = doubt if options.min_sqnr is not None else None
-    warnings = *diagnosis.warnings, emulator.warning, warning if shortfall else unproven
+    changed = result.decision.exact.warnings
+    warnings = *diagnosis.warnings, *changed, emulator.warning, warning if shortfall else unproven
     return report.model_copy(update={"warning": " ".join(filter(None, warnings)) or None, "advice": advice})
 
 

@@ -20,6 +20,7 @@ from requant.ir import Graph
 from requant.ir.evaluate import Feed
 from requant.ir.graph import tagged
 from requant.numerics.encoding import Array
+from requant.ops import Clamp
 from requant.recover.quiet import signals
 from requant.recover.scores import probabilities
 from requant.recover.tally import OutputAccuracy, Pieces, Tallies
@@ -63,10 +64,14 @@ def measure(
     """`graph` is the program's float graph. The `quiet` samples count only towards the SQNR of quiet samples."""
     tallies, count = Tallies({state.output for state in graph.state}, probabilities(graph)), 0
     called = set()
+    # State that the program clamps has a warning of its own. Its SQNR is that of the rounding alone.
+    limits = {x.output: op for x in graph.state if isinstance(op := graph.outputs[x.output].op, Clamp)}
     for feed, outputs in _compared(runner, model, samples, engine):
         count += 1
         called.add(graph.entry_called_with(feed))
         for name, pieces in outputs.items():
+            if clamp := limits.get(name):
+                pieces = [(expected.clip(clamp.low, clamp.high), actual) for expected, actual in pieces]
             tallies.add(name, pieces, signals(feed, graph))
     for feed, outputs in _compared(runner, model, quiet, engine) if quiet else ():
         for name, pieces in outputs.items():
