@@ -21,10 +21,11 @@ __all__ = [
     "load",
     "prepare_qat",
     "register_pointwise",
+    "sweep",
 ]
 
 if TYPE_CHECKING:
-    from requant.api import compile, prepare_qat
+    from requant.api import compile, prepare_qat, sweep
     from requant.compiled import Compiled
     from requant.frontends.torch import register_pointwise
     from requant.llm.compile import compile_llm
@@ -36,6 +37,7 @@ else:
     _HOMES = {
         "compile": "api",
         "prepare_qat": "api",
+        "sweep": "api",
         "compile_llm": "llm.compile",
         "load": "llm.load",
         "LanguageModel": "llm.model",

@@ -1,4 +1,4 @@
-"""`compile`, `prepare_qat` and `load`."""
+"""`compile`, `sweep`, `prepare_qat` and `load`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from requant.request import Request
 from requant.runtime.folder import REPORT, parse, read_folder
 from requant.runtime.runner import Runner
 from requant.sensor import Input, Output
+from requant.sweeps import Sweep, matching_targets, sweep_model
 
 
 def compile(
@@ -117,6 +118,29 @@ def compile(
         requant.AccuracyWarning: If the program is far from the float model, or the samples cannot set its ranges.
     """
     return compile_model(Request.checked(dict(locals())))
+
+
+def sweep(
+    model: nn.Module | ExportedProgram | str | os.PathLike[str],
+    calibration: Iterable[Any] | None = None,
+    targets: str | Iterable[str] | None = None,
+    **options: Any,
+) -> Sweep:
+    """Compile a model for several targets, given by name or by globs such as "ethos-u*".
+
+    The options are those of `compile`, and so is each program. Work that does not depend on the chip is done once.
+
+    Returns:
+        A mapping from each target to its program, or to the `requant.Error` that refused it. It prints as a table, and
+        its `smallest` names the smallest chip that meets the budgets.
+    """
+    if "target" in options:
+        raise Error('sweep takes several targets. Pass targets=, such as ["ethos-u*"].')
+    if isinstance(model, Prepared):
+        raise Error("A prepared module rounds for one target. Sweep the float model, and then prepare it for a chip.")
+    call = inspect.signature(compile).bind(model, calibration, **options)
+    call.apply_defaults()
+    return sweep_model(call.arguments, matching_targets(targets))
 
 
 def prepare_qat(

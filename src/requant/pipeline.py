@@ -57,15 +57,17 @@ from requant.train import Distiller
 _LARGE_MODEL = 1 << 22  # With more weights than this, errors are traced on one sample.
 
 
-def compile_model(request: Request) -> Compiled:
-    model, splits = request.capture()
+def compile_model(request: Request, captured: tuple[Model, Splits] | None = None) -> Compiled:
+    """A sweep has `captured` the model for all its targets."""
+    model, splits = captured or request.capture()
     options = request.options_for(model)
     if isinstance(module := request.arguments["model"], Prepared):  # Everything is decided.
         validator = Validator(model, splits, options, request.metric)
         result = _realizer(request, model, validator)(module.decision(options), True)
         enforce_budget(result, splits, options, searched=False)
     else:
-        result, validator = _best_program(request, model, splits)
+        with request.target.reusing_tools():
+            result, validator = _best_program(request, model, splits)
 
     # Report, and add the files that let a board test the program and a later compile repeat it.
     report = gather(result, _diagnose(result, validator, splits), model, splits, options)
@@ -89,6 +91,8 @@ def prepare_model(request: Request) -> Prepared:
 def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Result, Validator]:
     # Refuse what can be refused before the long work.
     target, options, trace = request.target, request.options_for(model), request.trace
+    if request.recipe is not None:
+        request.recipe.check(model.graph, target)
     check_model(model.graph, options)
     if request.recipe and (request.recipe.trained or request.recipe.cuts) and splits.training is None:
         raise Error('The recipe was made with training samples. Pass them again, or delete its "trained" and "cuts".')
@@ -101,16 +105,18 @@ def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Resul
     if splits.calibration is None:
         graph = trace.run(pin_implied, graph)
     check_supported(graph, target, options)
+    graph = request.memo.first_like(graph)
     validator = Validator(model, splits, options, request.metric)
     realize = _realizer(request, model, validator)
 
-    layers = Layers(target, options)
+    layers = Layers(target, options, request.memo)
     recipe = request.recipe if request.recipe and request.recipe.decides_for(options) else None
     searched = options.searches and recipe is None and splits.calibration is not None
 
     def program(graph: Graph, pruned: bool = False) -> Result:
         """Calibrate, and choose precisions and techniques: by a search, or as the options or the recipe give them."""
-        start = calibrated(graph, splits.calibration, masks, target, request.device, trace)
+        calibrating = partial(calibrated, graph, splits.calibration, masks, target, request.device, trace)
+        start = request.memo.once((calibrated, graph, layers.has_floats, target.integer_bits), calibrating)
         if searched:
             return cheapest(start, layers, splits, realize, pruned=pruned)
         return realize(decide(start, layers, splits, recipe))

@@ -31,6 +31,7 @@ from requant.prepared import Prepared
 from requant.quantize.executors import checked_device
 from requant.recover.splits import Splits
 from requant.runtime.validator import Metric, check_metric
+from requant.search.memo import ALONE, Memo
 from requant.search.recipe import Recipe, read_recipe
 from requant.targets.base import Target
 from requant.targets.registry import find_target
@@ -45,9 +46,16 @@ class Request:
     metric: Metric | None
     device: torch.device
     trace: Trace
+    memo: Memo = ALONE
 
     @classmethod
     def checked(cls, arguments: Mapping[str, Any]) -> Request:
+        (request := cls.read(arguments)).check_target()
+        return request
+
+    @classmethod
+    def read(cls, arguments: Mapping[str, Any]) -> Request:
+        """With the checks that every target would fail alike."""
         if isinstance(arguments["model"], Prepared):
             arguments = arguments["model"].arguments(arguments)
         recipe = None if arguments["recipe"] is None else read_recipe(arguments["recipe"], Recipe)
@@ -57,11 +65,13 @@ class Request:
         if arguments["entries"] is not None:
             check_entries(arguments)
         target = find_target(options.target)
-        check_options(target, options)
-        if arguments["dynamic_shapes"] is not None and not target.free_axes:
-            raise Error(f'{target.name} needs static shapes. Leave out dynamic_shapes, or use target="cpu".')
         trace = Trace(None if arguments["debug"] is None else Path(arguments["debug"]))
         return cls(arguments, options, target, recipe, arguments["metric"], checked_device(arguments["device"]), trace)
+
+    def check_target(self) -> None:
+        check_options(self.target, self.options)
+        if self.arguments["dynamic_shapes"] is not None and not self.target.free_axes:
+            raise Error(f'{self.target.name} needs static shapes. Leave out dynamic_shapes, or use target="cpu".')
 
     def capture(self) -> tuple[Model, Splits]:
         calibration, evaluation, example = (self.arguments[name] for name in ("calibration", "evaluation", "example"))
@@ -82,8 +92,6 @@ class Request:
             warnings.warn(warning.message, stacklevel=4)
         remarks = (str(x.message) for x in caught if Path(x.filename).is_relative_to(Path(__file__).parent))
         model = replace(model, notes=(*model.notes, *remarks))
-        if self.recipe is not None:
-            self.recipe.check(model.graph, self.target)
 
         feeder = Router(model.graph, model.feeders) if model.graph.entries else model.feeders[MAIN]
         samples = None if calibrating is None else feeder.dataset(calibrating)

@@ -47,9 +47,7 @@ main.command_class = Command
 @options.together(*options.LANGUAGE.values())
 @options.model_and_data
 @options.training
-@options.mapping(
-    "--entries", options.named_path, "NAME=DATA", "An entry, and the calibration data that has its shapes."
-)
+@options.entries
 @prints
 def compile_model(**arguments: Any) -> Result:
     """Compile a model, save it, and print the report.
@@ -60,6 +58,34 @@ def compile_model(**arguments: Any) -> Result:
     from requant.cli.compile import compile_and_save
 
     return compile_and_save(**arguments)
+
+
+@main.command(epilog=DATA_HELP)
+@click.argument("model")
+@click.option(
+    "--targets",
+    "--target",
+    type=options.names,
+    metavar="GLOBS",
+    multiple=True,
+    required=True,
+    help="Names or globs, such as 'ethos-u*'. Repeatable.",
+)
+@click.option("-o", "--output", type=PATH, metavar="OUT", help="Save each program in OUT/TARGET.")
+@options.together(*(option for name, option in options.COMPILE.items() if name != "target"))
+@options.negations
+@options.model_and_data
+@options.training
+@options.entries
+@prints
+def sweep(**arguments: Any) -> Result:
+    """Compile a model for several targets, and print one table. Exits with 1 if all refuse it.
+
+    MODEL and the flags are those of `requant compile`.
+    """
+    from requant.cli.sweep import sweep_targets
+
+    return sweep_targets(**arguments)
 
 
 @main.command(epilog=DATA_HELP)

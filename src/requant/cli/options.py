@@ -234,6 +234,7 @@ training = together(
     flag("--loss", str, "MODULE:NAME", "A loss for its labels, such as torch.nn.functional:cross_entropy."),
 )
 
+entries = mapping("--entries", named_path, "NAME=DATA", "An entry, and the calibration data that has its shapes.")
 classes = flag("--classes", names, "NAMES", "The labels, in the order of the model's scores.")
 weights = flag("--weights", FILE, "FILE", "A state dict or .safetensors, for a model given as code.")
 encoding = flag("--encoding", str, "NAME", "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from requant.codegen.checks import refuse, unsupported
 from requant.data.dataset import Dataset
@@ -58,8 +59,16 @@ def decide(calibrated: Calibrated, layers: Layers, splits: Splits, recipe: Recip
         return replace(Decision.of(layers, chosen, calibrated, calibrated), notes=notes)
     if recipe is not None and layers.options.searches:
         return _replayed(calibrated, layers, splits.calibration, recipe)
+    improve = partial(_improved, calibrated, layers, splits, recipe)
+    return Decision.of(layers, layers, *layers.once(_improved, calibrated, improve))
 
+
+def _improved(
+    calibrated: Calibrated, layers: Layers, splits: Splits, recipe: Recipe | None
+) -> tuple[Calibrated, Calibrated]:
+    """Equalized, and then with its weights rounded too."""
     scheme, effort, samples = layers.target.scheme, layers.options.effort, splits.calibration
+    assert samples is not None
     kept, held = samples.split() or (samples, samples)
     only = None if recipe is None else recipe.techniques
     evaluator = None if recipe else Evaluator(calibrated.graph, held, scheme, EVALUATED[effort], splits.quiet)
@@ -70,13 +79,14 @@ def decide(calibrated: Calibrated, layers: Layers, splits: Splits, recipe: Recip
         only = rounded.applied
     if refits:
         rounded = round_weights(exact, layers, scheme, samples, None, only=only, effort=effort)
-    return Decision.of(layers, layers, exact, rounded)
+    return exact, rounded
 
 
 def _replayed(calibrated: Calibrated, layers: Layers, samples: Dataset, recipe: Recipe) -> Decision:
     chosen, rough = _named(layers, recipe, calibrated.graph), EqualizingPrecisions(layers, recipe.balanced_wide)
     scheme, effort = layers.target.scheme, layers.options.effort
-    exact = equalize_ranges(calibrated, rough, scheme, samples, None, only=recipe.techniques, effort=effort)
+    equalize = partial(equalize_ranges, calibrated, rough, scheme, samples, None, only=recipe.techniques, effort=effort)
+    exact = layers.once(_replayed, calibrated, equalize)
     rounded = Roundings(exact, layers, samples, techniques=recipe.techniques).under(chosen)
     unused = idle(layers.open(exact.graph), recipe.precisions)
     notes = tuple(f"The recipe's entry {name!r} names no layer whose precision is open." for name in unused)
@@ -112,9 +122,11 @@ class Roundings:
             # Beside 16-bit activations a bias has the least room, and the evaluator sees the weights' error alone.
             wide = {node.name: layers.widened(node) or NARROW for node in layers.open(self.exact.graph)}
             of = ChosenPrecisions(layers, {name: Precision(x.activations or 8, bits) for name, x in wide.items()})
-            rounded = round_weights(
-                self.exact, of, scheme, self.calibration, self.evaluator, only=self.techniques, effort=effort
+            only = None if self.techniques is None else tuple(self.techniques)
+            fit = partial(
+                round_weights, self.exact, of, scheme, self.calibration, self.evaluator, only=only, effort=effort
             )
+            rounded = layers.once((round_weights, bits, only), self.exact, fit)
             self.techniques = rounded.applied
             self._by_width[bits] = {node.name: node for node in rounded.graph.operations}
         return self._by_width[bits]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from requant.codegen.checks import asked_precisions, unsupported
@@ -12,8 +12,10 @@ from requant.ops import ChannelAffine, Conv, Join, Linear, Normalize, Pin
 from requant.ops.boundary import parts_of
 from requant.options import Options, chosen
 from requant.precision import DYNAMIC, FLOAT, Precision
+from requant.quantize.plan import Calibrated
 from requant.quantize.precisions import assign_precisions, overridden
 from requant.quantize.widths import activations, follows, returned, sources_of
+from requant.search.memo import ALONE, Memo, Value
 from requant.targets.base import Target
 
 NARROW, WIDE = Precision(8, 8), Precision(16, 8)
@@ -28,6 +30,15 @@ class Layers:
 
     target: Target
     options: Options
+    memo: Memo = ALONE
+
+    def once(self, step: Hashable, start: Calibrated, compute: Callable[[], Value]) -> Value:
+        """For a step that builds nothing. Targets share it if they have one scheme, and take the same of its layers."""
+        if not self.memo.keeps:
+            return compute()
+        target, precisions = self.target, [FLOAT, *map(Precision.parse, self.target.precisions)]
+        lacking = tuple(bool(target.why_unsupported(node, x)) for node in start.graph.operations for x in precisions)
+        return self.memo.once((step, start, target.scheme, lacking), compute)
 
     def of(self, graph: Graph) -> dict[Node, Precision]:
         """With "auto" as a8w8. A search changes no node that is FLOAT here, or overridden."""

@@ -71,10 +71,11 @@ def cheapest(
     quick = effort == "thorough" or samples_within(calibrated.graph, _QUICK_MODEL) > 0
     most = EVALUATED["thorough" if quick and splits.confidence == "full" else effort]
     evaluator = partial(Evaluator, calibrated.graph, scheme=layers.target.scheme, most=most)
-    second = evaluator(splits.calibration) if splits.kind == "held-out" and quick else None
-    first = evaluator(splits.validation.spread(most), quiet=splits.quiet)
+    on_calibration, scored = partial(evaluator, splits.calibration), splits.validation.spread(most)
+    second = layers.once("second", calibrated, on_calibration) if splits.kind == "held-out" and quick else None
+    first = layers.once("first", calibrated, partial(evaluator, scored, quiet=splits.quiet))
     job = Job(layers, splits.calibration, first, budget, second, splits)
-    exact, wide = _equalized(job, calibrated)
+    exact, wide = layers.once(_equalized, calibrated, partial(_equalized, job, calibrated))
     result = Search(job, exact, wide, realize).run()
     far = (result.figures.cycles or 0) > _NEARLY * budget.cycle_limit(result.figures)
     if budget.met(result.figures) or exact is calibrated or far:

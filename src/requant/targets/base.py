@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -143,6 +144,7 @@ class Target(ABC):
     free_axes = False  # It takes `dynamic_shapes`.
     tabulates = False  # Every function of one tensor becomes a TOSA table, which the report plots.
     integer_bits = 32  # In which it works on int64 tensors.
+    macs_per_cycle: int | None = None  # The chip's size, by which a sweep finds the smallest.
     channel_multiple = 1  # A convolution is slower if its channels are no multiple of this.
 
     def takes(self, precision: Precision) -> bool:
@@ -150,6 +152,10 @@ class Target(ABC):
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse bad settings, before any long work."""
+
+    def reusing_tools(self) -> AbstractContextManager[None]:
+        """Many builds follow within this, so the vendor's compiler may stay loaded."""
+        return nullcontext()
 
     def drops_unread_rows(self, options: Options) -> bool:
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 
 from requant.ir.program import Part
@@ -12,7 +13,7 @@ from requant.numerics.encoding import Array
 from requant.options import Options
 from requant.progress import step
 from requant.targets.base import Built, Engine
-from requant.targets.ethos_u import deploy
+from requant.targets.ethos_u import deploy, vela_process
 from requant.targets.ethos_u.autotune import fastest
 from requant.targets.ethos_u.devices import DEVICES, Device
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
@@ -34,11 +35,15 @@ class EthosU(Tosa):
 
     def __init__(self, device: Device) -> None:
         self.device, self.name, self.chip = device, device.name, device.chip
+        self.macs_per_cycle = device.macs
         self.skips_two_of_four = device.family == "u85"
         self.defaults = {"system_config": device.system_config, "memory_mode": device.memory_mode}
 
     def check(self, options: Options) -> None:
         Settings.of(self.device, options)
+
+    def reusing_tools(self) -> AbstractContextManager[None]:
+        return vela_process.one_import()
 
     def drops_unread_rows(self, options: Options) -> bool:
         """Not where the SRAM is a cache.

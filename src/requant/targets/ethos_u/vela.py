@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
-import os
 import re
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +20,7 @@ import numpy as np
 from requant.errors import TooLargeError, ToolError
 from requant.ir import Type
 from requant.targets.base import Cost, LayerCost
+from requant.targets.ethos_u import vela_process
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.vela_settings import MARGIN, Settings
 from requant.targets.tosa.deserialize import boundary, operator_results
@@ -173,20 +171,11 @@ def _vela(tosa: bytes, settings: Settings, *flags: str) -> Iterator[Path]:
             *(f"--disable-{feature}" for feature in settings.disabled),
             *flags,
         ]
-        # -P: a module in the user's working folder must not stand in for one of Vela's.
-        done = subprocess.run(
-            [sys.executable, "-P", "-X", "utf8", "-m", "ethosu.vela", *arguments],
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
-        if done.returncode:
+        status, log = vela_process.run(arguments, folder)
+        if status:
             # The frames of Vela's own traceback tell the user nothing.
-            lines = [line for line in done.stdout.splitlines() if line.strip() and not line.startswith(_FRAMES)]
-            how = f"crashed (signal {-done.returncode})" if done.returncode < 0 else "failed"
+            lines = [line for line in log.splitlines() if line.strip() and not line.startswith(_FRAMES)]
+            how = f"crashed (signal {-status})" if status < 0 else "failed"
             raise ToolError(f"Vela {how} for {settings.device.name}. Its log ends:\n" + "\n".join(lines[-_LOG_LINES:]))
         yield folder
 
