@@ -95,7 +95,8 @@ def fixed_input(text: str) -> tuple[str, float]:
 
 def pinned_input(text: str) -> tuple[str, dict[str, Any]]:
     """`x:dtype=uint8,mean=1,2,3,std=4`, or for short `x:uint8`, as a name and the fields of a `requant.Input`."""
-    if not (match := re.fullmatch(r"([^:=]+)[:=]\s*([a-z]+\d+)?(.*)", text.strip())):
+    # A file's names have colons of their own: serving_default_x:0, onnx::Conv_0.
+    if not (match := re.fullmatch(r"([^=]+(?=:(?!\d))|[^=]+(?==))[:=]\s*([a-z]+\d+)?(.*)", text.strip())):
         raise ValueError(f"{text!r} is not like x:uint8,mean=127.5,std=127.5 or x:int8,scale=0.1,zero_point=0.")
     stray, *words = (word.strip(" ,;") for word in re.split(r"([a-z_]+)\s*=", match[3]))
     fields = dict(zip(words[::2], words[1::2], strict=True))

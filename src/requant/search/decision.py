@@ -9,17 +9,19 @@ from functools import partial
 from requant.codegen.checks import refuse, unsupported
 from requant.data.dataset import Dataset
 from requant.ir import Builder, Graph, Node, Role, rewrite
+from requant.options import Effort
 from requant.precision import Precision
 from requant.prune.cuts import LayerCut
 from requant.quantize.plan import Calibrated, Precisions
 from requant.recover.evaluator import Evaluator
 from requant.recover.improve import equalize_ranges, round_weights
 from requant.recover.splits import Splits
-from requant.recover.work import weight_count
+from requant.recover.work import to_score, weight_count
 from requant.search.layers import NARROW, ChosenPrecisions, EqualizingPrecisions, Layers
 from requant.search.recipe import NamedPrecisions, Recipe, idle, written
 
-EVALUATED = {"normal": 32, "thorough": 128}  # Samples.
+_EVALUATED = {"normal": 32, "thorough": 128}  # Samples.
+_CANDIDATE_SHARE = 1 / 8  # Of the frames on which a program is scored, since many candidates are.
 _REFITTED_WEIGHTS = 1 << 22  # Up to this many are rounded again on all the samples, once the techniques are chosen.
 
 
@@ -49,6 +51,11 @@ class Decision:
         return cls(recipe, layers if chosen is layers else NamedPrecisions(layers, entries), exact, rounded)
 
 
+def evaluated(graph: Graph, effort: Effort) -> int:
+    """On how many samples a candidate is scored."""
+    return to_score(graph, _EVALUATED[effort], _CANDIDATE_SHARE)
+
+
 def decide(calibrated: Calibrated, layers: Layers, splits: Splits, recipe: Recipe | None) -> Decision:
     """For precisions that the options or the recipe give."""
     if layers.options.effort == "fast" or splits.calibration is None:
@@ -71,7 +78,8 @@ def _improved(
     assert samples is not None
     kept, held = samples.split() or (samples, samples)
     only = None if recipe is None else recipe.techniques
-    evaluator = None if recipe else Evaluator(calibrated.graph, held, scheme, EVALUATED[effort], splits.quiet)
+    most = evaluated(calibrated.graph, effort)
+    evaluator = None if recipe else Evaluator(calibrated.graph, held, scheme, most, splits.quiet)
     exact = equalize_ranges(calibrated, layers, scheme, samples, evaluator, only=only, effort=effort)
     refits = effort == "thorough" or sum(map(weight_count, calibrated.graph.operations)) <= _REFITTED_WEIGHTS
     if evaluator is not None or not refits:

@@ -31,7 +31,7 @@ from requant.recover.splits import Splits
 from requant.recover.work import samples_within, weight_count
 from requant.search.bisection import PACES, Emulation, Job, bisect, point, top_of
 from requant.search.cost_model import CostModel, CycleModel, Profile
-from requant.search.decision import EVALUATED, Decision, Roundings
+from requant.search.decision import Decision, Roundings, evaluated
 from requant.search.greedy import GreedyOrder, Limits, footprint, has_free_weights
 from requant.search.layers import (
     NARROW,
@@ -69,7 +69,7 @@ def cheapest(
     assert splits.calibration is not None and splits.validation is not None
     budget, effort = replace(Budget.of(layers.options), pruned=pruned), layers.options.effort
     quick = effort == "thorough" or samples_within(calibrated.graph, _QUICK_MODEL) > 0
-    most = EVALUATED["thorough" if quick and splits.confidence == "full" else effort]
+    most = evaluated(calibrated.graph, "thorough" if quick and splits.confidence == "full" else effort)
     evaluator = partial(Evaluator, calibrated.graph, scheme=layers.target.scheme, most=most)
     on_calibration, scored = partial(evaluator, splits.calibration), splits.validation.spread(most)
     second = layers.once("second", calibrated, on_calibration) if splits.kind == "held-out" and quick else None
