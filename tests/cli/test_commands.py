@@ -197,6 +197,7 @@ def test_inspect_report_and_targets_describe():
         ("compile user_nets.py:cnn --calibration x.npy --target tosa -o no --debug no/passes", "--debug would write"),
         ("compile user_nets.py:cnn --calibration x.npy --target tosa --state h=last -o no", "not a whole number"),
         (f"compile user_nets.py:cnn --calibration x.npy {CHIP} --name kws -o no", "Add --format c"),
+        (f"compile absent.py:cnn --calibration x.npy {CHIP} --format pte --inputs x:uint16 -o no", "no uint16"),
         (f"compile absent.py:cnn --calibration x.npy {CHIP} --format c --name 'k s' -o no", "'k s'"),
         (f"compile user_nets.py:cnn --calibration x.npy {CHIP} --tap 1 --no-tap -o no", "contradict"),
         ("inspect out/model.tosa", "it is a file"),

@@ -48,7 +48,8 @@ def compile_and_save(
         save = compiled.save
     else:
         stored = read_recipe(flags["recipe"], Recipe).options if flags["recipe"] else {}
-        _check_formats(output, chosen, name, find_target(flags["target"] or stored.get("target", "")))
+        pinned = {input: fields.get("dtype") for input, fields in (flags["inputs"] or stored.get("inputs", {})).items()}
+        _check_formats(output, chosen, name, find_target(flags["target"] or stored.get("target", "")), pinned)
         if stray := [key for key in options.LANGUAGE if flags.pop(key) is not None]:
             raise Error(f"--{stray[0].replace('_', '-')} is for language models. Add --llm, or leave it out.")
         arguments = arguments_of(model, stored, flags)
@@ -91,7 +92,9 @@ def _prompts(path: Path, reading: Reading) -> Iterator[str | Path]:
     return (text for file in files for text in read(file))
 
 
-def _check_formats(output: Path, chosen: Sequence[str] | None, name: str | None, target: Target) -> None:
+def _check_formats(
+    output: Path, chosen: Sequence[str] | None, name: str | None, target: Target, pinned: Mapping[str, str | None]
+) -> None:
     """`save` would refuse these too, but only after the long work."""
     written = formats_in(listed_files(output)) if chosen is None else {*chosen}
     if not written <= set(target.formats):
@@ -103,4 +106,4 @@ def _check_formats(output: Path, chosen: Sequence[str] | None, name: str | None,
         )
     if name is not None and "c" not in written:
         raise Error("--name names the C files, and none are written. Add --format c, or leave it out.")
-    target.check_formats(written, name)
+    target.check_formats(written, name, pinned)

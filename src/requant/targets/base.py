@@ -164,8 +164,8 @@ class Target(ABC):
         """The scheme for a language model whose cache has this width."""
         return self.scheme
 
-    def check_formats(self, formats: Iterable[str], name: str | None) -> None:  # noqa: B027
-        """Refuse, before any long work, what `export` would."""
+    def check_formats(self, formats: Iterable[str], name: str | None, pinned: Mapping[str, str | None]) -> None:  # noqa: B027
+        """Refuse, before any long work, what `export` would. `pinned` has the dtypes that `inputs=` names."""
 
     def export(self, format: str, manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
         """The files of one of `formats`, from those of a saved folder. `name` is that of the C files."""

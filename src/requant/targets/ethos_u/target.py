@@ -72,8 +72,8 @@ class EthosU(Tosa):
             check=check,
         )
 
-    def check_formats(self, formats: Iterable[str], name: str | None) -> None:
-        deploy.check(formats, name)
+    def check_formats(self, formats: Iterable[str], name: str | None, pinned: Mapping[str, str | None]) -> None:
+        deploy.check(formats, name, pinned)
 
     def export(self, format: str, manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str, bytes]:
         return deploy.export(format, manifest, files, name)

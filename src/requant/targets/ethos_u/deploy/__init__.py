@@ -15,9 +15,11 @@ from requant.targets.ethos_u.stream_check import check_stream, probe_inputs
 from requant.targets.tosa.deserialize import deserialize
 
 
-def check(formats: Iterable[str], name: str | None) -> None:
+def check(formats: Iterable[str], name: str | None, pinned: Mapping[str, str | None]) -> None:
     if "pte" in formats and not find_spec("executorch"):
         raise Error('The format pte needs ExecuTorch. In requant\'s checkout, run: pip install ".[executorch]"')
+    if "pte" in formats and (unsigned := [input for input, dtype in pinned.items() if dtype == "uint16"]):
+        raise Error(f"The format 'pte' takes no uint16, as the input {unsigned[0]} is. Pin it to int16.")
     if name is not None:
         c.check_name(name)
 
