@@ -41,6 +41,8 @@ def test_an_old_language_model_still_generates_reports_and_saves(folder, tmp_pat
         assert sqnr(expected, llm.logits([known["ids"]])[0, :, : expected.shape[1]]) > 25
         assert llm.generate(known["prompt"], 6) == known["text"]
         assert f"{llm.report.kl:.4f}" in str(llm.report)
+    entries = json.loads((tmp_path / "manifest.json").read_text())["entries"]
+    assert [x["outputs"][0]["shape"][1] for x in entries.values()] == [llm.report.chunk, 1]
 
 
 def test_an_old_recipe_replays_to_the_same_program():
