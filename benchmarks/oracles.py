@@ -80,7 +80,17 @@ class Reference:
         """The file's integer outputs, by name, for the leaves of the model's arguments."""
         entries = zip(self.manifest["inputs"], leaves, strict=True)
         inputs = self.state | {entry["name"]: integers(entry, leaf) for entry, leaf in entries if entry["name"]}
+        lines = [(entry, line) for entry in self.manifest["state"] for line in entry.get("lines", ())]
+        whole = {entry["input"]: in_model_order(entry, inputs[entry["input"]]) for entry, _ in lines}
+        views = [(line, frames_of(line, whole[entry["input"]])) for entry, line in lines]
+        inputs |= {line["input"]: view.take(line["reads"], line["axis"]) for line, view in views if line["input"]}
         outputs = self.run(inputs)
+        for line, view in views:
+            if line["output"]:
+                joined = np.concatenate([view, outputs[line["output"]]], line["axis"])
+                view[...] = np.delete(joined, range(line["writes"]), line["axis"])
+        for entry, _ in lines:
+            outputs[entry["output"]] = whole[entry["input"]].transpose(axes(entry))
         self.state = {entry["input"]: outputs[entry["output"]] for entry in self.manifest["state"]}
         return outputs
 
@@ -102,9 +112,22 @@ class Reference:
         )
 
 
+def axes(entry: dict) -> Sequence[int]:
+    return entry["permutation"] or range(len(entry["shape"]))
+
+
 def start(state: dict) -> np.ndarray:
-    shape = [state["shape"][axis] for axis in state["permutation"] or range(len(state["shape"]))]
-    return np.resize(np.array(state["initial"], state["dtype"]), shape)
+    return np.resize(np.array(state["initial"], state["dtype"]), [state["shape"][axis] for axis in axes(state)])
+
+
+def in_model_order(state: dict, held: np.ndarray) -> np.ndarray:
+    return np.array(held.transpose(np.argsort(axes(state))), order="C")
+
+
+def frames_of(line: dict, whole: np.ndarray) -> np.ndarray:
+    """A delay line, as a view of its state."""
+    strides = [stride * whole.itemsize for stride in line["strides"]]
+    return np.ndarray(line["shape"], whole.dtype, whole, line["offset"] * whole.itemsize, strides)
 
 
 def parts(entries: Sequence[dict], leaves: Sequence[np.ndarray]) -> list[tuple[dict, np.ndarray]]:

@@ -29,6 +29,7 @@ from requant.ir.graph import MAIN
 from requant.numerics.encoding import Array
 
 FORMAT_VERSION = 2
+RING_POSITION_BYTES = 4  # What a firmware keeps of a delay line besides its frames.
 
 # No separator and no leading dot: a name cannot lead out of the folder.
 FileName: TypeAlias = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.\-]*$", max_length=200)]
@@ -166,6 +167,41 @@ class Fixed(BaseModel, frozen=True):
     value: bool | int | float | str | None
 
 
+class DelayLine(BaseModel, frozen=True):
+    """A part of a state that only shifts. It is a strided view of the state's flat elements, in the model's order."""
+
+    shape: tuple[PositiveInt, ...]
+    offset: NonNegativeInt
+    strides: tuple[int, ...]
+    axis: NonNegativeInt  # It counts frames, the oldest first.
+    input: str | None  # The graphs' tensor that takes the frames `reads`.
+    reads: tuple[NonNegativeInt, ...]
+    output: str | None  # The graphs' tensor that gives the `writes` new frames.
+    writes: NonNegativeInt
+
+    @model_validator(mode="after")
+    def _frames_fit(self) -> Self:
+        if not self.axis < len(self.shape) == len(self.strides):
+            raise ValueError(f"the axis and strides do not fit the shape {list(self.shape)}")
+        if max(self.reads, default=0) >= self.frames or self.writes > self.frames:
+            raise ValueError(f"it reads or writes more than its {self.frames} frames")
+        if (self.input is None) == bool(self.reads) or (self.output is None) == bool(self.writes):
+            raise ValueError("a tensor and its frames come together")
+        return self
+
+    @property
+    def frames(self) -> int:
+        return self.shape[self.axis]
+
+    def shape_of(self, frames: int) -> tuple[int, ...]:
+        return *self.shape[: self.axis], frames, *self.shape[self.axis + 1 :]
+
+    def lies_within(self, size: int) -> bool:
+        reaches = [stride * (count - 1) for stride, count in zip(self.strides, self.shape, strict=True)]
+        first, last = (self.offset + sum(end(reach, 0) for reach in reaches) for end in (min, max))
+        return first >= 0 and last < size and math.prod(self.shape) <= size
+
+
 class State(Port, frozen=True):
     """An output that becomes an input of the next call."""
 
@@ -173,6 +209,7 @@ class State(Port, frozen=True):
     output: str | None  # None in an entry that only reads this buffer.
     kind: Literal["buffer", "argument"]  # The model keeps a buffer to itself; the caller passes an argument.
     initial: int | float | tuple[int | float, ...]  # The file's elements in the file's order, or one for them all.
+    lines: tuple[DelayLine, ...] = ()  # With these, no graph has `input` or `output`.
 
     @model_validator(mode="after")
     def _initial_fits(self) -> Self:
@@ -182,7 +219,29 @@ class State(Port, frozen=True):
             raise ValueError("a buffer has no free axis")
         if static and isinstance(self.initial, tuple) and len(self.initial) != math.prod(sizes):
             raise ValueError(f"the starting value does not fill the shape {list(self.shape)}")
+        if not all(static and line.lies_within(math.prod(sizes)) for line in self.lines):
+            raise ValueError(f"a delay line lies outside the shape {list(self.shape)}")
         return self
+
+    def places(self, line: DelayLine) -> Array:
+        """Where each element of the line lies among the state's, in the file's order."""
+        shape = [int(size) for size in self.file_shape]
+        in_model = (
+            np.arange(math.prod(shape)).reshape(shape).transpose(np.argsort(self.permutation or range(len(shape))))
+        )
+        steps = np.ix_(*(stride * np.arange(size) for size, stride in zip(line.shape, line.strides, strict=True)))
+        return np.asarray(in_model.take(line.offset + sum(steps)))
+
+    def reader(self, line: DelayLine) -> Port:
+        """The frames that the graphs read, in the state's own encoding."""
+        return self._alike(line.input, line.shape_of(len(line.reads)))
+
+    def writer(self, line: DelayLine) -> Port:
+        """Likewise the new frames."""
+        return self._alike(line.output, line.shape_of(line.writes))
+
+    def _alike(self, name: str | None, shape: Shape) -> Port:
+        return Port(name=name, shape=shape, dtype=self.dtype, scale=self.scale, zero_point=self.zero_point)
 
     def start(self) -> Array:
         shape = [int(size) for size in self.file_shape]
@@ -257,19 +316,27 @@ class Manifest(BaseModel, frozen=True):
         result = sorted(indices(self.nesting.result))
         if (arguments, result) != (list(range(len(self.inputs))), list(range(len(self.outputs)))):
             raise ValueError("the nesting does not hold each input and output once")
-        known = {port.name for port in (*self.tensors, *self.state)}
+        apart = {name for x in self.state if x.lines for name in (x.input, x.output)}
+        lines = [line for state in self.state for line in state.lines]
+        known = {port.name for port in (*self.tensors, *self.state)} - apart | {line.input for line in lines}
         for graph in self.graphs:
             if missing := [port.name for port in graph.inputs if port.name not in known]:
                 raise ValueError(f"nothing gives {graph.file} its input {missing[0]!r}")
             known |= {port.name for port in graph.outputs}
-        for name in (*(port.name for port in (*self.results, *self.taps)), *(x.output for x in self.state if x.output)):
-            if name is None or name not in known:
+        carried = (x.output for x in (*self.state, *lines) if x.output)
+        for name in (*(port.name for port in (*self.results, *self.taps)), *carried):
+            if name is None or name not in known | apart:
                 raise ValueError(f"no graph gives the output {name!r}")
         # Each edge is written twice, so a damaged figure shows.
         edges = {port.key for graph in self.graphs for port in (*graph.inputs, *graph.outputs)}
+        edges |= {(name, *x.key[1:]) for x in self.state if x.lines for name in (x.input, x.output)}
         for port in (*self.tensors, *self.results, *self.state, *self.taps):
             if port.name is not None and port.key not in edges:
                 raise ValueError(f"{port.name!r} is not as its graph has it")
+        shapes = {x.input: x.shape_of(len(x.reads)) for x in lines} | {x.output: x.shape_of(x.writes) for x in lines}
+        for port in (port for graph in self.graphs for port in (*graph.inputs, *graph.outputs)):
+            if shapes.get(port.name, port.shape) != port.shape:
+                raise ValueError(f"{port.name!r} is not as its delay line has it")
 
     @property
     def views(self) -> dict[str, Manifest]:
@@ -290,7 +357,7 @@ class Manifest(BaseModel, frozen=True):
         """A reader of version 1 would pass over these keys, and give wrong numbers."""
         leaves = [leaf for leaf in (*self.inputs, *self.outputs) if isinstance(leaf, Leaf)]
         newer = any(x.model_scale is not None or (isinstance(x, Joined) and x.order) for x in leaves)
-        return 2 if newer or self.entries else 1
+        return 2 if newer or self.entries or any(state.lines for state in self.state) else 1
 
     @property
     def tensors(self) -> list[Tensor]:

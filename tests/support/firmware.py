@@ -66,13 +66,24 @@ def _driver(commands, size, addresses, sizes, regions):
 
 
 class BareMetal:
-    """`own` is the firmware's own C, such as its callbacks."""
+    """`own` is the firmware's own C, such as its callbacks. `flags` go to the compiler."""
 
-    def __init__(self, folder, build, own=""):
+    def __init__(self, folder, build, own="", flags=()):
         sizes = "const size_t sizes[] = {MODEL_ARENA_SIZE, MODEL_FAST_ARENA_SIZE, MODEL_STATE_SIZE};"
         (build / "own.c").write_text(f'#include "model.h"\n{sizes}\n{own}')
         sources = [folder / "model.c", build / "own.c", DRIVER / "driver_double.c"]
-        command = [tool("gcc"), *STRICT, f"-I{folder}", "-shared", "-fPIC", *sources, "-lm", "-o", build / "model.so"]
+        command = [
+            tool("gcc"),
+            *STRICT,
+            *flags,
+            f"-I{folder}",
+            "-shared",
+            "-fPIC",
+            *sources,
+            "-lm",
+            "-o",
+            build / "model.so",
+        ]
         subprocess.run(command, check=True)
         self.library = ctypes.CDLL(str(build / "model.so"))
         self.arena, *_ = self._parts = [aligned(size) for size in (c_size_t * 3).in_dll(self.library, "sizes")]
@@ -141,3 +152,21 @@ class Micro:
                 interpreter.invoke()
                 arena[:] = interpreter.get_output(0)
         return [view(index).copy() for index in outputs]
+
+
+class CountingCopies(BareMetal):
+    """`copied` is how many bytes the last call gave to memcpy."""
+
+    def __init__(self, folder, build):
+        own = """#include <string.h>
+        size_t copied;
+        void *counted(void *to, const void *from, size_t size) { copied += size; return memmove(to, from, size); }
+        """
+        super().__init__(folder, build, own, ["-Dmemcpy=counted", "-U_FORTIFY_SOURCE"])
+
+    def call(self, function):
+        counter = c_size_t.in_dll(self.library, "copied")
+        counter.value = 0
+        status = super().call(function)
+        self.copied = counter.value
+        return status

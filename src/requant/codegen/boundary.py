@@ -33,6 +33,19 @@ class Joined:
 
 
 @dataclass(frozen=True)
+class Line:
+    """A delay line, as the manifest's but for `places`: each element's index in the flat state."""
+
+    places: Array
+    axis: int
+    input: str | None
+    reads: tuple[int, ...]
+    output: str | None
+    writes: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class Boundary:
     """How tensors cross the edges of a program's files, by the files' own names."""
 
@@ -42,6 +55,7 @@ class Boundary:
     joins: Mapping[str, Joined] = field(default_factory=dict)  # By the model's output.
     taps: Mapping[str, str] = field(default_factory=dict)  # Each extra output's module.
     buffers: Mapping[str, Array] = field(default_factory=dict)  # As they start. Some may be for other entries only.
+    lines: Mapping[str, tuple[Line, ...]] = field(default_factory=dict)  # By the input of the state that they replace.
 
     def with_cuts(self, whole: Graph, parts: Sequence[Graph], *, nhwc: bool) -> Boundary:
         """With the tensors that the model does not return: cuts and taps. They are integers wherever encoded."""
@@ -53,6 +67,15 @@ class Boundary:
     def sensed(self, feed: Feed) -> dict[str, Tensor]:
         """The model's inputs as the files' graphs take them."""
         return {**feed, **{name: sensor.evaluate(feed[name].float()) for name, sensor in self.sensors.items()}}
+
+    def delayed(self, values: Feed) -> dict[str, Tensor]:
+        """What the graphs read of the delay lines, from the whole states."""
+        return {
+            line.input: values[state].flatten()[line.places.take(line.reads, line.axis)]
+            for state, lines in self.lines.items()
+            for line in lines
+            if line.input is not None
+        }
 
     def applied_to(self, part: Part) -> Part:
         tensors = {**part.graph.inputs, **part.graph.outputs}

@@ -11,6 +11,7 @@ import torch
 from requant.budget import Figures
 from requant.codegen.boundary import Boundary, build_in_order, detach_boundary, refuse_lost_taps
 from requant.codegen.checks import asked_precisions, refuse_uncalibrated, unsupported
+from requant.codegen.delay_lines import Entries, detach_delay_lines, ring_bytes
 from requant.codegen.host import build_on_host, falls_back, host_notes
 from requant.codegen.partition import cut_entries
 from requant.errors import Error, TooLargeError
@@ -72,11 +73,13 @@ def build(
     refuse_uncalibrated(plan.uncalibrated)
     quantized = trace.run(materialize, plan)
     refuse_lost_taps(quantized, plan.graph, options.tap)
-    entries = {}
-    for entry in quantized.views:
-        graph, boundary = detach_boundary(quantized, plan.graph, entry, options)
+    entries: Entries = {entry: detach_boundary(quantized, plan.graph, entry, options) for entry in quantized.views}
+    for graph, _ in entries.values():
         trace("detach_boundary", graph)
-        entries[entry] = trace.run(drop_unread_rows, graph) if target.drops_unread_rows(options) else graph, boundary
+    if target.keeps_delay_lines and (apart := detach_delay_lines(entries, plan.graph)) is not entries:
+        entries = {entry: (trace("detach_delay_lines", graph), edges) for entry, (graph, edges) in apart.items()}
+    if target.drops_unread_rows(options):
+        entries = {entry: (trace.run(drop_unread_rows, graph), edges) for entry, (graph, edges) in entries.items()}
     causes = _host_causes(plan, quantized, target, options) if falls_back(target, options) else None
     artifact = build_entries(entries, target, options, trace, feeds or {}, causes, draft)
     if options.max_sram and (needed := peak_sram(artifact.costs) or 0) > options.max_sram:
@@ -89,7 +92,7 @@ def build(
 
 
 def build_entries(
-    entries: Mapping[str, tuple[Graph, Boundary]],
+    entries: Entries,
     target: Target,
     options: Options,
     trace: Trace,
@@ -105,13 +108,14 @@ def build_entries(
     cut = cut_entries(graphs, host_causes, options.shards)
     buffers = {name: torch.tensor(x) for _, boundary in entries.values() for name, x in boundary.buffers.items()}
     types = {name: node.type for graph in graphs.values() for name, node in graph.inputs.items() if name in buffers}
-    state_bytes = sum(type.bytes for type in types.values() if type.static)
+    state_bytes = sum(type.bytes for type in types.values() if type.static) + ring_bytes(entries)
 
     def parts_of(entry: str) -> Iterator[Part]:
         (whole, boundary), pieces = entries[entry], cut[entry]
         nhwc = target.lays_out_tensors and any(isinstance(node.op, Spatial) for node in whole.nodes)
         edges = boundary.with_cuts(whole, [graph for _, graph in pieces], nhwc=nhwc)
         values = boundary.sensed(feeds[entry]) | buffers if target.checks_builds and entry in feeds else None
+        values = values and values | boundary.delayed(values)
         for index, (device, graph) in enumerate(pieces):
             name = ("model" if entry == MAIN else entry) + f"_{index}" * (len(pieces) > 1)
             sample = None if values is None else {name: values[name].numpy() for name in graph.inputs}

@@ -13,6 +13,7 @@ import torch
 
 from requant import ops
 from requant.call import FORWARD
+from requant.codegen.boundary import Line
 from requant.codegen.build import Artifact
 from requant.data.nesting import Nesting
 from requant.data.samples import Feeder
@@ -23,6 +24,7 @@ from requant.ir.graph import tagged
 from requant.ir.program import Leaf, Part
 from requant.manifest import (
     Calibrated,
+    DelayLine,
     Entry,
     Fixed,
     GraphFile,
@@ -35,9 +37,11 @@ from requant.manifest import (
     Tensor,
 )
 from requant.numerics.encoding import Array
+from requant.ops.spatial import CHANNELS_LAST
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import passes_through
 from requant.runtime.convert import array_of, to_file
+from requant.simplify.delay_lines import strides_of
 from requant.targets.base import Built, BuiltPort, StreamCheck
 
 _DIGITS = 3
@@ -82,6 +86,11 @@ def _entry(artifact: Artifact, files: Sequence[GraphFile], name: str, interface:
     graphs = [graph for graph in files if graph.entry == name]
     read = {port.name: port for graph in reversed(graphs) for port in graph.inputs}
     written = {port.name: port for graph in reversed(graphs) for port in graph.outputs}
+    fed_back = {pair.input: pair.output for pair in whole.state}
+    for input in boundary.lines:
+        read[input] = _whole_state(whole.inputs[input], input in boundary.channels_last)
+        if output := fed_back.get(input):
+            written[output] = read[input].model_copy(update={"name": output})
 
     def argument(leaf: Leaf) -> Tensor | Fixed:
         if leaf.name is None:
@@ -111,9 +120,9 @@ def _entry(artifact: Artifact, files: Sequence[GraphFile], name: str, interface:
 
     def state(input: str, output: str | None) -> State:
         start = boundary.buffers[input] if input in boundary.buffers else array_of((example or {})[input])
-        return _state(input, output, read.get(input) or written[output], start, input in boundary.buffers)
+        plain = _state(input, output, read.get(input) or written[output], start, input in boundary.buffers)
+        return plain.model_copy(update={"lines": tuple(map(_delay_line, boundary.lines.get(input, ())))})
 
-    fed_back = {pair.input: pair.output for pair in whole.state}
     only_read = {input: None for input in boundary.buffers if input in read and input not in fed_back}
     return Entry(
         method=artifact.quantized.entries.get(name, FORWARD),
@@ -153,6 +162,18 @@ def _shape(node: Node) -> Shape:
 
 def _port(name: str, node: Node, port: BuiltPort) -> Port:
     return Port(name=name, shape=_shape(node), **asdict(port))
+
+
+def _whole_state(node: Node, channels_last: bool) -> Port:
+    """As a file would hold it, where the files hold only frames of it."""
+    encoding, order = node.encoding, CHANNELS_LAST if channels_last and node.rank == 4 else None
+    return _port(node.name, node, BuiltPort(encoding.codes.dtype.name, encoding.scale, encoding.zero_point, order))
+
+
+def _delay_line(line: Line) -> DelayLine:
+    places = line.places
+    view = {"shape": places.shape, "offset": int(places.flat[0]), "strides": strides_of(places)}
+    return DelayLine.model_validate(vars(line) | view)
 
 
 def _state(input: str, output: str | None, port: Port, start: Array, is_buffer: bool) -> State:

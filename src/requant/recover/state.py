@@ -12,6 +12,7 @@ from requant.ir import Builder
 from requant.ops import Clamp
 from requant.quantize.plan import Calibrated
 from requant.quantize.ranges import has_outliers
+from requant.simplify.delay_lines import find_delay_lines
 from requant.simplify.edit import remake
 
 _KEPT = 1 / 16  # Of the peak.
@@ -20,7 +21,8 @@ _KEPT = 1 / 16  # Of the peak.
 def clamp_state(start: Calibrated) -> Calibrated:
     """This changes the graph's meaning, so only a measurement can justify it. The statistics are left as they were."""
     graph = start.graph
-    seen = {state.output: start.statistics.get(graph.outputs[state.output].name) for state in graph.state}
+    adding = [x for x in graph.state if not find_delay_lines(graph, x.input)]  # Errors do not add up in a delay line.
+    seen = {state.output: start.statistics.get(graph.outputs[state.output].name) for state in adding}
     limits = {name: _KEPT * max(-x.low, x.high) for name, x in seen.items() if x and not x.whole and has_outliers(x)}
     if not limits:
         return start

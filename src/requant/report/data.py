@@ -63,6 +63,20 @@ class GraphCost(BaseModel, frozen=True):
     flash_bytes: int | None = None
 
 
+class StateCopies(BaseModel, frozen=True):
+    """The delay lines hold `history_bytes`. The other sizes are what the CPU copies in one call."""
+
+    delay_lines: int
+    history_bytes: int
+    read_bytes: int  # The frames that the NPU reads.
+    new_bytes: int  # Those that it writes.
+    other_bytes: int  # The rest of the state, in and out.
+
+    @property
+    def copied_bytes(self) -> int:
+        return self.read_bytes + self.new_bytes + self.other_bytes
+
+
 class Facts(BaseModel, frozen=True):
     target: str
     precision: str
@@ -91,6 +105,7 @@ class Facts(BaseModel, frozen=True):
     flash_bytes: int | None = None
     figures: dict[str, int] = {}
     graphs: tuple[GraphCost, ...] = ()
+    state: StateCopies | None = None
 
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

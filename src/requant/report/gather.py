@@ -22,6 +22,7 @@ from requant.recover.tally import OutputAccuracy
 from requant.report.data import Facts, Layer
 from requant.report.layers import layers_of, outliers, worst_of
 from requant.report.report import Report
+from requant.report.state import state_copies
 from requant.report.text import basis
 from requant.runtime.emulator import EmulatorCheck
 from requant.runtime.tables import TablePlot
@@ -88,6 +89,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "worst_layers": () if as_given else worst_of(layers),
             "layers": layers,
             "tables": diagnosis.tables,
+            "state": state_copies(manifest) if target.keeps_delay_lines else None,
             "graphs": [
                 {"file": built.file, "device": part.device, "entry": part.entry, **vars(built.cost)}
                 for part, built in zip(artifact.parts, artifact.built, strict=True)

@@ -100,6 +100,13 @@ def program(facts: Facts) -> list[tuple[str, str]]:
         rows.append(("Layers", ", ".join(f"{count} {name}" for name, count in counts.most_common())))
     if facts.stream_check:
         rows.append(("Command stream", str(facts.stream_check)))
+    if (state := facts.state) is not None:
+        if state.delay_lines:
+            kept = f"{state.delay_lines}, which hold {state.history_bytes:,} bytes"
+            rows.append(("Delay lines", f"{kept}. The C keeps rings; in tflite and pte the CPU shifts them whole."))
+        parts = {"frames read": state.read_bytes, "new frames": state.new_bytes, "other state": state.other_bytes}
+        copies = ", ".join(f"{count:,} of {name}" for name, count in parts.items() if count)
+        rows.append(("CPU copies", f"{state.copied_bytes:,} bytes in a call, beside Vela's cycles: {copies}"))
     if facts.techniques:
         rows.append(("Techniques", ", ".join(facts.techniques)))
     for graph in facts.graphs if len(facts.graphs) > 1 else ():

@@ -6,9 +6,11 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from requant.errors import Error
 from requant.ir.graph import MAIN
-from requant.manifest import GraphFile, Manifest, Port
+from requant.manifest import GraphFile, Manifest, Port, State
 from requant.numerics.encoding import Array
 from requant.runtime.convert import between
 from requant.targets.base import Engine
@@ -55,6 +57,13 @@ class Runner:
         for state in manifest.buffers:
             ports[state.input], values[state.input] = self._buffers.get(state.input) or (state, state.start()[None])
         values.update(inputs.items())
+        delayed = [(x, between(ports[x.input], x, values[x.input])) for x in manifest.state if x.lines]
+        for state, whole in delayed:
+            for line in (line for line in state.lines if line.reads):
+                values[line.input] = whole.reshape(len(whole), -1).take(
+                    state.places(line).take(line.reads, line.axis), 1
+                )
+                ports[line.input] = state.reader(line)
         for graph in manifest.graphs:
             if graph.entry == MAIN:
                 feed = {str(port.name): between(ports[port.name], port, values[port.name]) for port in graph.inputs}
@@ -65,6 +74,9 @@ class Runner:
                         output = output.view(port.dtype)
                     # A graph that reads nothing gives one sample for them all.
                     ports[port.name], values[port.name] = port, output if feed else output.repeat(samples, 0)
+        for state, whole in delayed:
+            if state.output is not None:
+                ports[state.output], values[state.output] = state, _shifted(state, whole, ports, values)
         for state in manifest.buffers:
             if state.output is not None:
                 self._buffers[state.input] = ports[state.output], values[state.output].copy()
@@ -85,3 +97,14 @@ class Runner:
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens its own engines, which may hold a vendor's handles."""
         return {**self.__dict__, "_engines": {}}
+
+
+def _shifted(state: State, whole: Array, ports: Mapping[str | None, Port], values: Mapping[str | None, Array]) -> Array:
+    """The next state: each delay line without its oldest frames, and with the new ones."""
+    flat = whole.reshape(len(whole), -1).copy()
+    for line in (line for line in state.lines if line.writes):
+        new = between(ports[line.output], state.writer(line), values[line.output])
+        places = state.places(line)
+        kept = flat.take(places.take(range(line.writes, line.frames), line.axis), 1)
+        flat[:, places] = np.concatenate([kept, new], 1 + line.axis)
+    return flat.reshape(whole.shape)

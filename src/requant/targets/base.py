@@ -139,6 +139,7 @@ class Target(ABC):
     compresses_weights = False  # Weights with more zeros take less flash, and less time to fetch.
     skips_two_of_four = False  # It can be faster where two of each four consecutive input channels weigh nothing.
     checks_builds = False  # It runs what it builds, and wants each part's sample for that.
+    keeps_delay_lines = False  # Its runtime shifts history, so that the files need not.
     lays_out_tensors = False  # It chooses every tensor's order of axes, so it makes the boundary's channels-last too.
     float_boundary = False  # Its files can take and give floats. Otherwise every encoded tensor crosses as integers.
     free_axes = False  # It takes `dynamic_shapes`.

@@ -31,7 +31,7 @@ class EthosU(Tosa):
     }
     engines: Mapping[str, str] = {**Tosa.engines, "stream": "requant's interpreter of Vela's command stream"}
     formats = ("pte", "tflite", "c")
-    estimates_cycles = compresses_weights = checks_builds = True
+    estimates_cycles = compresses_weights = checks_builds = keeps_delay_lines = True
 
     def __init__(self, device: Device) -> None:
         self.device, self.name, self.chip = device, device.name, device.chip

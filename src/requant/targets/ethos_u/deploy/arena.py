@@ -75,7 +75,7 @@ def lay_out(entry: Entry) -> Layout:
 def warn_of_sram(file: str, manifest: Manifest, image: Image, needed: int) -> None:
     """`needed` has the arena and the state. A compile holds only each command stream to max_sram."""
     limit, settings = manifest.tools.get("max_sram"), image.settings
-    if limit is None or len(manifest.graphs) == len(image.entries):
+    if limit is None or all(len(entry.operations) == 1 for entry in image.entries.values()):
         return
     memory = Ini(text=settings.config).section("Memory_Mode", settings.memory_mode, "memory_mode")
     constants, arena, cache = (memory.get(f"{use}_mem_area", "Axi0") for use in ("const", "arena", "cache"))
@@ -83,7 +83,8 @@ def warn_of_sram(file: str, manifest: Manifest, image: Image, needed: int) -> No
     if arena == cache and needed > limit:
         warnings.warn(
             f"{file} needs {needed:,} bytes of SRAM, and max_sram was {limit:,}: its arena also holds the host's "
-            f"tensors and those that pass between graphs. For a board with {limit:,} bytes, try a lower max_sram.",
+            f"tensors, those that pass between graphs, and any state that is passed whole. "
+            f"For a board with {limit:,} bytes, try a lower max_sram.",
             stacklevel=2,
         )
 

@@ -7,7 +7,6 @@ import string
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -16,6 +15,7 @@ from requant.errors import Error
 from requant.manifest import GraphFile, Manifest
 from requant.numerics.encoding import Array
 from requant.targets.ethos_u.deploy.arena import Layout, lay_out, warn_of_sram
+from requant.targets.ethos_u.deploy.c_state import StateMemory
 from requant.targets.ethos_u.deploy.c_statements import TYPES, float_literal, statements
 from requant.targets.ethos_u.deploy.expected import Expected, simulate
 from requant.targets.ethos_u.deploy.host import read_host
@@ -74,12 +74,13 @@ class _Function:
     entry: Entry
     layout: Layout
     sides: Mapping[str, list[Tensor]]  # What the caller fills and reads.
+    frames: list[Tensor]  # The new frames of the delay lines.
     feedback: Mapping[str, tuple[int, list[int]]]  # For an input: the output that feeds it, and its starting values.
     callbacks: Mapping[str, Operation]
     body: list[str]
     # In the order in which the self-test takes them: the inputs, each callback's inputs and outputs, the outputs.
     stored: bytes
-    stored_state: bytes
+    stored_state: bytes  # Then the new frames, and the other buffers.
 
 
 class _Source:
@@ -91,9 +92,7 @@ class _Source:
         # Only entries have weights in common.
         samples = {file: x for each in expected.values() if len(expected) > 1 for file, (x, _) in each.graphs.items()}
         self.streams = {file: self.weights.add(x, samples.get(file)) for file, x in image.streams.items()}
-        self.initial = {x.name: x.initial for entry in image.entries.values() for x in entry.buffers}
-        sizes = [array.nbytes for array in self.initial.values()]
-        self.state_offsets = dict(zip(self.initial, accumulate(sizes, initial=0), strict=False))
+        self.state = StateMemory(x for entry in image.entries.values() for x in entry.buffers)
 
     def function(self, prefix: str, entry: Entry, expected: Expected) -> _Function:
         layout, hidden = lay_out(entry), {x for buffer in entry.buffers for x in (buffer.input, buffer.output)}
@@ -113,15 +112,21 @@ class _Source:
             *(array for side in passed for array in side.values()),
             *(expected.outputs[x.name] for x in outputs),
         ]
-        state = self.initial | {x.name: expected.outputs[x.output.name] for x in entry.buffers if x.output}
+        frames = [x.output for x in entry.buffers if x.output and x.line]
+        plain = {x.name: expected.outputs[x.output.name] for x in entry.buffers if x.output and not x.line}
+        state = _join([*(expected.outputs[x.name] for x in frames), *(self.state.plain | plain).values()])
         feedback = {
             x.input.name: (outputs.index(x.output), np.unique(x.initial).tolist())
             for x in entry.feedback
             if x.input and x.output
         }
-        body = [line for operation in layout.operations for line in self._lines(operation, layout, callbacks)]
+        body = [
+            *self.state.loads(entry.buffers, layout),
+            *(line for operation in layout.operations for line in self._lines(operation, layout, callbacks)),
+            *self.state.stores(entry.buffers, layout),
+        ]
         sides = {"input": inputs, "output": outputs}
-        return _Function(prefix, entry, layout, sides, feedback, callbacks, body, _join(stored), _join(state.values()))
+        return _Function(prefix, entry, layout, sides, frames, feedback, callbacks, body, _join(stored), state)
 
     def _lines(self, operation: Operation, layout: Layout, callbacks: Mapping[str, Operation]) -> list[str]:
         name, upper = self.name, self.name.upper()
@@ -167,8 +172,8 @@ def write(manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str
         source.function(name if key is None else f"{name}_{key}", entry, expected[key])
         for key, entry in image.entries.items()
     ]
-    arena_size, initial_state = max(function.layout.size for function in functions), _join(source.initial.values())
-    warn_of_sram(f"{name}.c", manifest, image, arena_size + len(initial_state))
+    arena_size = max(function.layout.size for function in functions)
+    warn_of_sram(f"{name}.c", manifest, image, arena_size + source.state.size)
     values = {
         "name": name,
         "NAME": name.upper(),
@@ -178,7 +183,7 @@ def write(manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str
         "source": source,
         "functions": functions,
         "arena_size": arena_size,
-        "initial_state": initial_state,
+        "state": source.state,
     }
     templates = Environment(
         loader=PackageLoader(__package__),

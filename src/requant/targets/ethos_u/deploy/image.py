@@ -15,10 +15,11 @@ from safetensors.numpy import load
 
 from requant.errors import DataError, UnsupportedError
 from requant.ir.graph import tagged
-from requant.manifest import GraphFile, Joined, Manifest, Port, State
+from requant.manifest import DelayLine, GraphFile, Joined, Manifest, Port, State
 from requant.numerics.encoding import Array
 from requant.targets.ethos_u.deploy.host import read_host
 from requant.targets.ethos_u.deploy.steps import NoKernelError, Operation, Steps, Tensor
+from requant.targets.ethos_u.deploy.whole_state import frames_read, shifted
 from requant.targets.ethos_u.devices import DEVICES
 from requant.targets.ethos_u.stream import StreamProgram
 from requant.targets.ethos_u.stream.memory import ARENA, FAST_ARENA, WEIGHTS
@@ -38,6 +39,7 @@ class Buffer:
     input: Tensor | None
     output: Tensor | None
     initial: Array
+    line: DelayLine | None = None  # It is a ring, and its tensors are the frames that are read and the new ones.
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,16 @@ class Image:
         return whole_lines(max((stream.fast_arena_size or 0 for stream in self.streams.values()), default=0))
 
     @classmethod
-    def of(cls, manifest: Manifest, files: Mapping[str, bytes], host: HostReader, steps: type[Steps] = Steps) -> Image:
+    def of(
+        cls,
+        manifest: Manifest,
+        files: Mapping[str, bytes],
+        host: HostReader,
+        steps: type[Steps] = Steps,
+        *,
+        rings: bool = True,
+    ) -> Image:
+        """With `rings` each delay line is a buffer, whoever passes its state. Without, operations shift the whole."""
         try:
             streams = {graph.file: _stream(graph, files) for graph in manifest.graphs if graph.device == "npu"}
             views, examples = manifest.views, load(files["example.safetensors"])
@@ -81,7 +92,7 @@ class Image:
                 keys = {x.name: tagged(x.name, name) if manifest.entries else x.name for x in view.tensors if x.name}
                 walk = _Walk(steps(), host, streams, files)
                 example = {input: examples[key] for input, key in keys.items()}
-                entries[name if manifest.entries else None] = walk.entry(view, kept, example)
+                entries[name if manifest.entries else None] = walk.entry(view, kept, example, rings)
             # A program that runs wholly on the host has no settings of Vela's, and needs none.
             settings = settings_of(manifest.tools) if streams else _default_settings(manifest.target)
             return cls(settings, entries, streams)
@@ -98,30 +109,54 @@ class _Walk:
         self._steps, self._host, self._streams, self._files = steps, host, streams, files
         self._known: dict[str | None, tuple[Port, Tensor]] = {}
 
-    def entry(self, view: Manifest, kept: Mapping[str, State], example: Mapping[str, Array]) -> Entry:
-        read = {port.name for graph in view.graphs for port in graph.inputs}
+    def entry(self, view: Manifest, kept: Mapping[str, State], example: Mapping[str, Array], rings: bool) -> Entry:
+        delayed = [state for state in view.state if state.lines]
+        in_rings, passed = (delayed, []) if rings else ([], delayed)
+        lines = [(state, line) for state in in_rings for line in state.lines]
+        read = {port.name for graph in view.graphs for port in graph.inputs} | {state.input for state in passed}
         given = [*view.tensors, *(kept[x.input] for x in view.buffers if x.input in kept)]
+        given += [state.reader(line) for state, line in lines]
         inputs = {port.name: self._define(port, self._steps.tensor(port)) for port in given if port.name in read}
+        for state in passed:
+            self._take_frames(state)
         for graph in view.graphs:
             self._run(graph)
-        outputs = {port.name: self._output(port, port.name) for port in (*view.results, *view.taps)}
-        for state in (x for x in view.buffers if x.output is not None):
+        for state in (x for x in passed if x.output is not None):
+            self._shift(state)
+        absent = {None, *(state.output for state in in_rings)}
+        outputs = {x.name: self._output(x, x.name) for x in (*view.results, *view.taps) if x.name not in absent}
+        for state in (x for x in view.buffers if x.output not in absent):
             form = kept.get(state.input) or self._known[state.output][0]
             outputs[state.output] = self._output(form, state.output)
+        outputs |= {line.output: self._output(state.writer(line), line.output) for state, line in lines if line.writes}
         buffers, feedback = (
             tuple(
                 Buffer(x.input, inputs.get(x.input), outputs.get(x.output), self._initial(kept[x.input]))
                 for x in view.state
-                if x.kind == kind and x.input in kept
+                if x.kind == kind and x.input in kept and x not in in_rings
             )
             for kind in ("buffer", "argument")
         )
         values = {**example, **{x.name: x.initial for x in buffers}}
+        for state in in_rings:
+            for index, line in enumerate(state.lines):
+                start = self._initial(state).take(state.places(line))
+                ends = inputs.get(line.input), outputs.get(line.output)
+                buffers += (Buffer(f"{state.input}@{index}", *ends, start, line),)
+                values |= {line.input: start.take(line.reads, line.axis)} if line.input else {}
         first_call = {x: values[x.name].astype(x.dtype).reshape(x.shape) for x in inputs.values()}
         operations = _needed(self._steps.operations, outputs.values())
         return Entry(
             (*inputs.values(),), (*outputs.values(),), buffers, feedback, operations, first_call, _places(view)
         )
+
+    def _take_frames(self, state: State) -> None:
+        for line in (line for line in state.lines if line.reads):
+            self._define(state.reader(line), frames_read(self._steps, state, self._read(state, state.input), line))
+
+    def _shift(self, state: State) -> None:
+        new = {line: self._read(state.writer(line), line.output) for line in state.lines if line.writes}
+        self._known[state.output] = state, shifted(self._steps, state, self._read(state, state.input), new)
 
     def _define(self, port: Port, tensor: Tensor) -> Tensor:
         self._known[port.name] = port, tensor

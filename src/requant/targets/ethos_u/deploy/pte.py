@@ -40,7 +40,7 @@ _ELEMENTWISE: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def write(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    image = Image.of(manifest, files, as_operations("pte"))
+    image = Image.of(manifest, files, as_operations("pte"), rings=False)
     operations = (operation for entry in image.entries.values() for operation in entry.operations)
     if unsigned := [x.name for operation in operations for x in operation.inputs if x.dtype == np.uint16]:
         raise UnsupportedError(

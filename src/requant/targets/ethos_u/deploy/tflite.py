@@ -39,7 +39,7 @@ _LINUX_MOST_TENSORS = 16  # The driver's ETHOSU_FD_MAX.
 def write(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """TensorFlow Lite Micro runs only a file's first subgraph, so entries cannot share a file."""
     try:
-        image = Image.of(manifest, files, as_operations("tflite"), MicroSteps)
+        image = Image.of(manifest, files, as_operations("tflite"), MicroSteps, rings=False)
     except NoKernelError as error:
         raise UnsupportedError(f"The format 'tflite' cannot hold {error}. Use the format \"c\".") from None
     written = {}
