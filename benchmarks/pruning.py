@@ -56,8 +56,9 @@ def subject_of(case):
     zoo = importlib.import_module("zoo")
     file = zoo.load(KEYWORDS)
     (port,), reference = zoo.litert(file.path).get_input_details(), file.reference()
-    codes = [(torch.quantize_per_tensor(x, *port["quantization"], torch.qint8).int_repr(),) for (x,) in samples]
-    samples = [(x.reshape(*port["shape"]),) for (x,) in codes]
+    scale, zero_point = port["quantization"]
+    codes = ((x / scale).round().add(zero_point).clamp(-128, 127).to(torch.int8) for (x,) in samples)
+    samples = [(x.reshape(*port["shape"]),) for x in codes]
     own, _ = oracles.vela_on_tflite(file.path, case.chip)
     return load, file.path, lambda x: reference(x)[0], samples, own.cycles
 

@@ -15,12 +15,13 @@ from requant.prune.sites import Site
 from requant.prune.units import Group, Units
 
 Positions = Mapping[Node, float]  # The share that strides leave, where that is not all.
+Picks = tuple[int, ...]  # An option of each site.
 _NOTHING = 1e-9
 
 
 @dataclass(frozen=True)
 class Solution:
-    picks: tuple[int, ...]  # An option of each site.
+    picks: Picks
     error: float
     load: float
 
@@ -29,7 +30,7 @@ class Knapsack:
     """A layer's cost depends on the sites on both sides of it. So a move has its neighbours costed again."""
 
     def __init__(self, units: Units, sites: Sequence[Site], costs: Costs) -> None:
-        self._nodes, self._sites, self._costs = units.graph.operations, sites, costs
+        self._nodes, self.sites, self._costs = units.graph.operations, sites, costs
         # By node, each site that narrows it, and the share of its channels in one unit.
         self._shares: defaultdict[Node, list[tuple[int, float]]] = defaultdict(list)
         self._forms: dict[Node, int] = {}
@@ -47,9 +48,9 @@ class Knapsack:
 
     def extent(self, node: Node, picks: Sequence[int], positions: Positions) -> Extent:
         def kept(x: Node) -> float:
-            return 1 - sum(share * len(self._sites[at].options[picks[at]].removed) for at, share in self._shares[x])
+            return 1 - sum(share * len(self.sites[at].options[picks[at]].removed) for at, share in self._shares[x])
 
-        form = DENSE if (at := self._forms.get(node)) is None else self._sites[at].options[picks[at]].form
+        form = DENSE if (at := self._forms.get(node)) is None else self.sites[at].options[picks[at]].form
         return Extent(kept(node.inputs[0]) if node.inputs else 1.0, kept(node), positions.get(node, 1.0), form)
 
     def load(self, picks: Sequence[int], positions: Positions, limits: Limits) -> float:
@@ -57,12 +58,12 @@ class Knapsack:
 
     def solve(self, positions: Positions, limits: Limits, aim: float) -> Solution:
         """With the least load that there is, if `aim` is out of reach."""
-        picks = [0] * len(self._sites)
+        picks = [0] * len(self.sites)
         load = self.load(picks, positions, limits)
 
         def moves_at(at: int) -> list[tuple[float, float, int, int]]:
             """Each adds an error and a load."""
-            options, now = self._sites[at].options, picks[at]
+            options, now = self.sites[at].options, picks[at]
             loads = []
             for picks[at] in range(len(options)):
                 loads.append(self._load(self._touched[at], picks, positions, limits))
@@ -80,7 +81,7 @@ class Knapsack:
                 chosen = min((x for x in every if x[0] < 0 and x[1] < -over - _NOTHING), default=None)
             if chosen is None:
                 return Solution(
-                    tuple(picks), sum(x.options[at].error for x, at in zip(self._sites, picks, strict=True)), load
+                    tuple(picks), sum(x.options[at].error for x, at in zip(self.sites, picks, strict=True)), load
                 )
             _, added, at, picks[at] = chosen
             load += added

@@ -22,11 +22,11 @@ from requant.progress import bar
 from requant.prune.cuts import DENSE, Cuts, Form, LayerCut, is_dense, refittable
 from requant.prune.regression import Regression, kept_weights, low_rank, sparse
 from requant.prune.strides import Grids, strided
-from requant.prune.teacher import ROWS_PER_INPUT, Teacher, count
+from requant.prune.teacher import ROWS_PER_INPUT, Teacher
 from requant.prune.units import Units
 from requant.recover.rows import extent, rows_of
 from requant.simplify.axes import channel_axis
-from requant.train.network import Network, Use
+from requant.train.network import Network, Use, size_of
 
 _FEWEST_ROWS = 1 << 14  # Where the samples have as many.
 _SPARSE_ALREADY = 0.4  # A layer that came with this share of zeros keeps them.
@@ -127,7 +127,7 @@ class Student:
                 if added is not None and added in own and (twin := uncut.get(added.name)) in given:
                     missing += self._seen_as(added, given[twin], own[added]) - own[added]
                 weights = None if self.grids.get(layer.name) else teacher.row_weights[index].get(layer.name)
-                add_rows(regression, layer, own[layer.inputs[0]], missing, weights, sum(map(count, ours.batches)))
+                add_rows(regression, layer, own[layer.inputs[0]], missing, weights, sum(map(size_of, ours.batches)))
             if not regression.usable:
                 continue
             fitted[layer.name] = new = _fitted(layer, regression, self.forms.get(layer.name, DENSE))

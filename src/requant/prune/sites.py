@@ -20,11 +20,11 @@ from requant.progress import bar
 from requant.prune.cuts import DENSE, Form, is_dense
 from requant.prune.refit import add_rows, in_form, taps
 from requant.prune.regression import Elimination, Regression, eliminate
-from requant.prune.teacher import Teacher, count
+from requant.prune.teacher import Teacher
 from requant.prune.units import Group, Units
 from requant.recover.work import elements
 from requant.simplify.axes import channel_axis
-from requant.train.network import Network
+from requant.train.network import Network, size_of
 
 _FEWEST_PROBED, _MOST_PROBED, _PROBED_ELEMENTS = 16, 256, 1 << 27
 _EIGHTHS = range(7, 0, -1)
@@ -82,7 +82,7 @@ class _Probes:
         self._found: list[dict[Node, tuple[Tensor, Tensor]]] = []
         for seed, batch in enumerate(cycle(teacher.judging)):
             self._found.append(teacher.gradients(batch, layers, seed))
-            if (wanted := wanted - count(batch)) <= 0:
+            if (wanted := wanted - size_of(batch)) <= 0:
                 break
 
     def importance(self, layer: Node) -> Tensor:
@@ -112,7 +112,7 @@ def _moments(teacher: Teacher, layers: Sequence[Node]) -> dict[Node, Regression]
         values = network(batch)
         for regression, layer in {regression: layer for layer, regression in moments.items()}.items():
             add_rows(
-                regression, layer, values[layer.inputs[0]], None, weights.get(layer.name), sum(map(count, batches))
+                regression, layer, values[layer.inputs[0]], None, weights.get(layer.name), sum(map(size_of, batches))
             )
     return moments
 

@@ -12,16 +12,18 @@ from requant.data.dataset import Dataset
 from requant.data.training import TrainingSet, without_labels
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
-from requant.ops import Linear
+from requant.ops import Edge, Linear, Pin
 from requant.options import Effort
 from requant.prune.cuts import refittable
 from requant.quantize.statistics import SATURATED
 from requant.recover.rows import extent
+from requant.recover.scores import logits
 from requant.recover.work import elements, multiplications
+from requant.simplify.axes import is_view
 from requant.train.augment import augmentations
 from requant.train.examples import Examples
 from requant.train.losses import classifier
-from requant.train.network import Network
+from requant.train.network import Network, size_of
 
 ROWS_PER_INPUT = 8
 _WORK = {"fast": 1 << 37, "normal": 1 << 39, "thorough": 1 << 41}  # In multiplications of one pass.
@@ -58,7 +60,7 @@ class Teacher:
             values = network(batch)
             pairs = zip(scored, expected, strict=True)
             noise += torch.stack([_centred(_usable(values[x] - y, y), axis).square().sum() for (x, axis), y in pairs])
-        return float((noise / self._signals).mean().nan_to_num(1e6, 1e6)) / sum(map(count, chosen))
+        return float((noise / self._signals).mean().nan_to_num(1e6, 1e6)) / sum(map(size_of, chosen))
 
     def gradients(self, batch: Feed, layers: Collection[Node], seed: int) -> dict[Node, tuple[Tensor, Tensor]]:
         """Each layer's operand, and the gradient at its result of a random projection of the outputs.
@@ -104,7 +106,7 @@ class Teacher:
             [_centred(_usable(x, x), at).square().sum() for x, at in zip(xs, axes, strict=True)]
             for xs in self._expected
         )
-        return torch.stack([torch.stack(x) for x in each]).sum(0).clamp(min=1e-20) / sum(map(count, self.judging))
+        return torch.stack([torch.stack(x) for x in each]).sum(0).clamp(min=1e-20) / sum(map(size_of, self.judging))
 
     def _feeds(self, samples: Dataset, most: int) -> list[Feed]:
         """In a random order."""
@@ -127,10 +129,6 @@ def can_be_judged(graph: Graph) -> bool:
     return bool(_scored(graph))
 
 
-def count(batch: Feed) -> int:
-    return max(map(len, batch.values()))
-
-
 def positions(layer: Node) -> int:
     """The rows that a layer multiplies by its weights in one call."""
     return max(elements(layer) // len(layer.inputs[1].data), 1)
@@ -138,8 +136,16 @@ def positions(layer: Node) -> int:
 
 def _scored(graph: Graph) -> list[tuple[Node, int | None]]:
     """Probabilities and classes are judged by their logits, which come with their axis."""
-    found = (classifier(node) or (node, None) for node in graph.outputs.values())
+    found = (classifier(node) or (_margins(node, graph), None) for node in graph.outputs.values())
     return [(node, axis) for node, axis in found if node.is_real and not node.is_constant]
+
+
+def _margins(output: Node, graph: Graph) -> Node:
+    """A softmax over two classes has become the sigmoid of their differences."""
+    node = output
+    while isinstance(node.op, Edge | Pin) or is_view(node):
+        node = node.inputs[0]
+    return next((x for x in node.inputs if 2 in x.shape and x in logits(graph)), output)
 
 
 def _usable(x: Tensor, expected: Tensor) -> Tensor:
