@@ -119,7 +119,7 @@ def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Resul
         start = request.memo.once((calibrated, graph, layers.has_floats, target.integer_bits), calibrating)
         if searched:
             return cheapest(start, layers, splits, realize, pruned=pruned)
-        return realize(decide(start, layers, splits, recipe))
+        return realize(decide(start, layers, splits, recipe), True)
 
     # With training samples, the model may be cut first, and is then trained through the program's rounding.
     if splits.training is None:
@@ -138,7 +138,7 @@ def _realizer(request: Request, model: Model, validator: Validator) -> Realize:
     samples = {entry: feeds[0] for entry, feeds in validator.calls.items()}
     interfaces = {entry: Interface.of(feeder) for entry, feeder in model.feeders.items()}
 
-    def realize(decision: Decision, final: bool = True) -> Result:
+    def realize(decision: Decision, final: bool) -> Result:
         """The one way from a recipe to measured files: plan, build, describe, run."""
         given, passes = (options, trace) if final else (options.model_copy(update={"effort": "fast"}), Trace())
         exact = passes("equalize_ranges", decision.exact.graph)
