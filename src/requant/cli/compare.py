@@ -29,8 +29,8 @@ def compare_outputs(
     device_output: Path,
     device_input: Path | None,
     tolerance: int,
-    entry: str | None,
-    encoding: str | None,
+    entry: str | None = None,
+    encoding: str | None = None,
 ) -> Result:
     manifest, files = read_folder(folder)
     if LAYOUT in manifest.files:

@@ -78,7 +78,7 @@ class _Function:
     feedback: Mapping[str, tuple[int, list[int]]]  # For an input: the output that feeds it, and its starting values.
     callbacks: Mapping[str, Operation]
     body: list[str]
-    # In the order in which the self-test takes them: the inputs, each callback's inputs and outputs, the outputs.
+    # In the order in which the self-test takes them: each callback's inputs and outputs, then the outputs.
     stored: bytes
     stored_state: bytes  # Then the new frames, and the other buffers.
 
@@ -108,7 +108,6 @@ class _Source:
                 )
         passed = (side for x in callbacks.values() for side in expected.graphs[x.attributes["graph"].file])
         stored = [
-            *(entry.first_call[x] for x in inputs),
             *(array for side in passed for array in side.values()),
             *(expected.outputs[x.name] for x in outputs),
         ]
@@ -182,6 +181,7 @@ def write(manifest: Manifest, files: Mapping[str, bytes], name: str) -> dict[str
         "types": TYPES,
         "source": source,
         "functions": functions,
+        "stored_inputs": _join(each.entry.first_call[x] for each in functions for x in each.sides["input"]),
         "arena_size": arena_size,
         "state": source.state,
     }
