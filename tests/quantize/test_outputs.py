@@ -70,10 +70,11 @@ def test_a_scale_that_clips_is_named():
 
 
 @pytest.mark.parametrize(
-    ("index", "message"), [(1, "is state"), (2, r"not the index of a float output. Choose from: 0 \("), (3, "not the")]
+    ("index", "message"),
+    [(1, "is state"), (2, r"not the index of a float output. Choose from: 0 \("), (3, "a constant"), (4, "not the")],
 )
 def test_what_cannot_be_pinned_is_refused(index, message):
-    model = module(lambda m, x, h: (x + h, h * 0.5 + x, x.argmax(1)))
+    model = module(lambda m, x, h: (x + h, h * 0.5 + x, x.argmax(1), torch.ones(2)))
     with pytest.raises(requant.Error, match=message):
         compiled(model, {index: Output("int8")}, samples=[(x, x) for x in SAMPLES], state={"h": 1})
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class _Saved:
     @property
     def tensors(self) -> dict[tuple[str, str, str], Fields]:
         """All that a caller relies on, by entry, role and name. `index` is the place among those of its role."""
-        found = {}
+        found: dict[tuple[str, str, str], Fields] = {}
         for entry, view in self.manifest.views.items():
             roles = {"input": view.inputs, "output": view.outputs, "tap": view.taps, "state": view.state}
             for role, leaves in roles.items():
@@ -83,7 +83,7 @@ def diff_folders(old: Path, new: Path) -> Result:
         for name, x in _changes(before.files, after.files).items()
     }
     several = len({*before.manifest.views, *after.manifest.views}) > 1
-    sections = {
+    sections: dict[str, Sequence[tuple[str, ...]]] = {
         "Inputs, outputs and state": [row for tensor in tensors for row in _tensor_rows(tensor, several)],
         "Figures": _rows(_changes(_readable(before.figures), _readable(after.figures))),
         "Settings": _rows(settings),

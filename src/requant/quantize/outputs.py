@@ -23,7 +23,7 @@ from requant.sensor import Output
 
 def named_outputs(model: Model, outputs: Mapping[int, Output]) -> dict[str, Output]:
     """By the graph's names. An index counts as in `state`, and applies to each entry that has real numbers there."""
-    graph, named = model.graph, {}
+    graph, named = model.graph, dict[str, Output]()
     results = {entry: feeder.signature.outputs for entry, feeder in model.feeders.items()}
     real = [
         (index, index - len(leaves), name)
@@ -49,6 +49,8 @@ def named_outputs(model: Model, outputs: Mapping[int, Output]) -> dict[str, Outp
 
 def pin_outputs(graph: Graph, outputs: Mapping[str, Output], samples: Dataset | None, device: torch.device) -> Graph:
     """The samples give the range of an output that has only a dtype."""
+    if fixed := [name for name in outputs if graph.outputs[name].is_constant]:
+        raise Error(f"outputs pins {fixed[0]}, which is a constant: no layer writes it. Leave it out.")
     seen: Mapping[str, Statistics] = {}
     if unscaled := [name for name, given in outputs.items() if given.scale is None]:
         if samples is None:
@@ -56,11 +58,8 @@ def pin_outputs(graph: Graph, outputs: Mapping[str, Output], samples: Dataset | 
         seen = calibrate(BySample(graph, samples, device), description="Finding the outputs' ranges")
 
     def encoding(name: str) -> Encoding:
-        node = graph.outputs[name]
-        if name not in unscaled:
-            return given_encoding(outputs[name], None)
-        own = Statistics.of(torch.tensor(node.values), None) if node.is_constant else seen[node.name]
-        return given_encoding(outputs[name], (own.low, own.high))
+        own = seen.get(graph.outputs[name].name)
+        return given_encoding(outputs[name], own and (own.low, own.high))
 
     builder = Builder(graph.stage)
     made = builder.replay(graph, builder.copy)
