@@ -13,7 +13,7 @@ import requant
 from benchmarks.oracles import Reference
 from requant.llm.layout import DECODE
 from requant.targets.htp import qnn
-from tests.support.decoders import CHAT, compiled, decoder, settings, texts, tokenizer, tokens
+from tests.support.decoders import CHAT, compiled, decoder, settings, texts, tokenizer, tokens, with_key_bias
 
 HTP, U85 = "htp-sm8650", "ethos-u85-256"
 program = cache(compiled)
@@ -104,6 +104,13 @@ def test_the_emulator_agrees_and_the_context_is_shared(options):
 def test_the_htp_takes_keys_with_no_rotary_embedding():
     llm = compiled(HTP, decoder("gpt2", num_hidden_layers=1), context=32)
     assert decibels(llm.logits(IDS), llm.logits(IDS, prefill=18, engine="htp")) > 30
+
+
+def test_a_large_key_bias_gets_a_wider_cache():
+    model = with_key_bias(decoder("qwen2", num_hidden_layers=1), 50)
+    chosen, narrow, wide = (compiled("tosa", model, cache_bits=bits).report for bits in (None, 8, 16))
+    assert chosen.kl <= 2 * wide.kl < narrow.kl
+    assert chosen.cache_bits == 16 and "The cache has 16 bits" in chosen.notes[0]
 
 
 def test_ethos_u_prefills_fewer_tokens_at_once():

@@ -68,3 +68,18 @@ def float_graph(model):
 
 def settings(target, **arguments):
     return Settings.checked({"target": target, "context": CONTEXT, "device": "cpu"} | arguments)
+
+
+def with_key_bias(model, times):
+    """Each key layer's bias becomes so many times the spread of its results."""
+    layers = [module for name, module in model.named_modules() if name.endswith("k_proj")]
+
+    def set_bias(layer, inputs, result):
+        layer.bias.copy_(torch.randn_like(layer.bias) * times * (result - layer.bias).std())
+
+    hooks = [layer.register_forward_hook(set_bias) for layer in layers]
+    with torch.no_grad():
+        model(torch.tensor([tokens()]))
+    for hook in hooks:
+        hook.remove()
+    return model

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,8 @@ def compile_llm(
         shards: Cut each entry into this many graphs.
         tokenizer: A tokenizer or Whisper's processor, or its id or folder, for a model that was not loaded by name.
         evaluation: Text on which accuracy is measured, up to 16 contexts. By default some of `texts` is held out.
-        cache_bits: On an NPU, 8 or 16. The default is 8, or 16 with an encoder. On cpu the cache is float.
+        cache_bits: On an NPU, 8 or 16. By default 8, unless that measures much worse, and 16 with an encoder.
+            On cpu the cache is float.
         calibration_tokens: How much of `texts` is used. The default is 2,048 tokens, or 8,192 for 4-bit weights.
             With an encoder, it counts the float model's answers, and is a quarter of that.
         device: Where to calibrate and round, such as "cuda". One block at a time is there.
@@ -131,6 +133,7 @@ def _compile_decoder(
 
     chat = as_chat(calibration[0], tokenizer, context)
     quantized = quantize(decoder, filled(calibration + chat, context), settings, trace)
+    settings = replace(settings, cache_bits=quantized.cache_bits)
     memory.release()
     files = source.tokenizer_files(tokenizer)
     ends = source.stop_tokens(decoder, tokenizer)

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from requant.codegen.checks import refuse_uncalibrated, unsupported
 from requant.errors import UnsupportedError
 from requant.ir import Graph
@@ -16,7 +19,7 @@ from requant.llm.export import WRAPPER, agree, check, evaluate, export
 from requant.llm.heads import equalize_keys, key_peaks, rotate_values
 from requant.llm.layout import LOGITS, Layout
 from requant.llm.positions import tabulate_positions
-from requant.llm.resize import by_block
+from requant.llm.resize import by_block, resized
 from requant.llm.rotate import UnsuitedError, rotate_stream
 from requant.llm.rows import as_rows
 from requant.llm.settings import Settings
@@ -36,6 +39,8 @@ from requant.simplify import simplify
 
 _KEY_PASSAGES = 2
 _SENSITIVITY_PASSAGES = 4
+_COMPARED_TOKENS = 128
+_MOST_CACHE_LOSS = 2.0  # The KL with a cache of bytes, over that with a wider one.
 # One pass serves every layer, since a block's Hessians are dropped before the next block's are gathered.
 LIMITS = Limits(moment_bytes=math.inf, weights=1 << 22, every_row=True)
 
@@ -47,6 +52,7 @@ class Quantized:
     architecture: str
     rewrites: tuple[str, ...]
     kept: tuple[str, ...]  # The layers that keep 8 bits where the others have 4.
+    cache_bits: int | None
     notes: tuple[str, ...]
 
 
@@ -67,7 +73,7 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
     # Both names, to free the earlier weights.
     graph = legal = trace.run(target.legalize, trace.run(as_rows, graph))
 
-    on, scheme = partial(by_block, graph, layout, device=settings.device), target.decoder_scheme(bits)
+    on = partial(by_block, graph, layout, device=settings.device)
     kept: set[str] = set()
     if settings.precision.weights == 4 and settings.layers_at_8_bits is not None:
         kept = named_layers(graph, settings.layers_at_8_bits)
@@ -77,24 +83,46 @@ def quantize(decoder: Any, passages: Sequence[Passage], settings: Settings, trac
     used = set(precisions_for(graph, settings, kept).values())
     statistics: dict[str, Statistics] = {}
 
-    def plan(graph: Graph) -> Plan:
-        return make_plan(graph, precisions_for(graph, settings, kept), statistics, scheme, RangePolicy())
+    def plan(graph: Graph, cache_bits: int | None = None) -> Plan:
+        scheme, seen = target.decoder_scheme(cache_bits), statistics
+        if cache_bits is not None:
+            graph, seen = pin_cache(graph, [(x.input, x.output) for x in layout.cache], seen, scheme, cache_bits)
+        return make_plan(graph, precisions_for(graph, settings, kept), seen, scheme, RangePolicy())
 
     if plan(graph).uncalibrated:  # A CPU seldom needs a range.
         # 16-bit activations are never clipped, so their ends matter most. The cache is seen whole.
         thinned = {node.name for node in graph.nodes} - {graph.outputs[x.output].name for x in layout.cache}
         statistics = calibrate(on(passages), thinned=() if any(x.activations == 8 for x in used) else thinned)
-    if bits is not None:
-        graph, statistics = pin_cache(graph, [(x.input, x.output) for x in layout.cache], statistics, scheme, bits)
-        trace("pin_cache", graph)
     exact = plan(graph)
     # At 8 bits half of the passages will do. The last is the chat.
     rounding = passages if any(x.weights == 4 for x in used) else passages[::-2]
-    final = plan(trace.run(with_rounded, exact, fit(exact, on(rounding), limits=LIMITS)))
-    refuse_uncalibrated(final.uncalibrated)
+    rounded = trace.run(with_rounded, exact, fit(exact, on(rounding), limits=LIMITS))
+    refuse_uncalibrated((final := plan(rounded, bits)).uncalibrated)
+    if wider := settings.wider_cache:
+        with step("Choosing the cache's width"):
+            narrow, wide = divergences(
+                graph, [final, other := plan(rounded, wider)], layout, passages[-2::-2] or passages
+            )
+        if narrow > _MOST_CACHE_LOSS * wide:
+            note = f"The cache has {wider} bits: on a sample the KL is {wide:.2g}, and {narrow:.2g} with {bits}."
+            final, bits, left_out = other, wider, (*left_out, f"{note} Pass cache_bits={bits} to halve it anyway.")
+    trace("pin_cache", final.graph)
     names = tuple(name for node, name in layer_names(graph).items() if node in kept)
     notes = (*left_out, *final.notes, *plan_notes(final, settings))
-    return Quantized(trace.run(materialize, final), layout, digest, rewrites, names, notes)
+    return Quantized(trace.run(materialize, final), layout, digest, rewrites, names, bits, notes)
+
+
+def divergences(exact: Graph, plans: Sequence[Plan], layout: Layout, passages: Sequence[Passage]) -> list[float]:
+    """The KL from the float graph to each plan's emulation, on the first tokens of the passages."""
+    length = min(layout.context, _COMPARED_TOKENS)
+    feeds = [layout.first_feed(x[:length]) for x in passages[: math.ceil(_COMPARED_TOKENS / length)]]
+
+    def chances(graph: Graph) -> Tensor:
+        whole = resized(graph, layout, length)
+        return torch.cat([torch.from_numpy(evaluate(whole, x)[LOGITS][0]) for x in feeds]).double().log_softmax(1)
+
+    expected = chances(exact)
+    return [float((expected.exp() * (expected - chances(materialize(x)))).sum(1).mean()) for x in plans]
 
 
 def rewrite_for_accuracy(

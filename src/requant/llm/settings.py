@@ -54,6 +54,7 @@ class Settings:
     architecture: str | None
     source_length: int | None = None  # Of an encoder that reads text. None stands for the context.
     trusts: bool = False  # The code in the model's repository.
+    wider_cache: int | None = None  # What a measurement may choose in place of `cache_bits`.
 
     @property
     def chunk(self) -> int:
@@ -101,9 +102,10 @@ class Settings:
         # Another target keeps another share of its layers at 8 bits.
         kept = recipe.llm.layers_at_8_bits if recipe.options.get("target") == options.target else None
         check_count("source_length", length := passed.get("source_length", recipe.llm.source_length), 2)
+        wider = max(allowed) if bits is None and allowed[1:] and not has_encoder else None
         bits = bits or (max if has_encoder else min)(allowed, default=None)
         device, trusts = checked_device(arguments["device"]), bool(arguments.get("trust_remote_code"))
-        return cls(target, options, context, bits, tokens, device, kept, recipe.architecture, length, trusts)
+        return cls(target, options, context, bits, tokens, device, kept, recipe.architecture, length, trusts, wider)
 
     def check(self, exported: Graph) -> None:
         Recipe(options={}, architecture=self.architecture).check_architecture(exported)
