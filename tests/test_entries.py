@@ -134,11 +134,49 @@ def test_a_file_compiles_for_two_sizes_of_a_free_axis(tmp_path):
         np.testing.assert_allclose(compiled(x), np.tanh(x), atol=0.02)
 
 
+@pytest.mark.parametrize("start", [None, torch.ones(1, 8, 1, 1)])
+def test_what_a_method_leaves_in_a_plain_attribute_is_refused(start):
+    class Plain(Tracker):
+        def remember(self, template):
+            self.template = self(template).mean((2, 3), keepdim=True)
+            return self.template
+
+    model, calls = Plain().eval(), tracks(0)
+    del model.template
+    model.template = start
+    with pytest.raises(requant.Error, match=r"find reads what another has left in a plain attribute \(template\)"):
+        requant.compile(model, calls, "tosa", entries={"remember": calls[0], "find": calls[1]}, **FAST)
+    assert model.template is start
+
+
+def test_a_counter_starts_where_the_models_does_and_a_metric_can_reset_it():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(1, 1))
+
+        def forward(self, x):
+            self.count += 1
+            return x + self.count
+
+    def metric(model):
+        call = model.entries["a"]
+        call(x)
+        model.reset()
+        return -float((call(x) - x - 1).abs().max())
+
+    model, x = Counter().eval(), torch.linspace(-1, 1, 8)[None]
+    samples = [x, -x, RESET] * 4
+    compiled = requant.compile(model, samples, "tosa", entries={"a": x}, metric=metric, max_drop=0.1, **FAST)
+    assert model.count == 0 and (compiled(x) - x - 1).abs().max() < 0.1
+
+
 @pytest.mark.parametrize(
     ("entries", "samples", "message"),
     [
         ({"a b": None}, None, "needs another name"),
         ({"a": Call("absent", 1)}, None, "Tracker has no method 'absent'"),
+        ({"a": Call("eval")}, None, "The call of eval has no tensor"),
         (None, None, "The samples call methods"),
         ({"remember": tracks(0)[0]}, None, "remember returns no tensor"),
         ({"find": tracks(0)[1]}, None, "sample 0 calls remember, and the entries call find"),

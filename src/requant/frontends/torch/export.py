@@ -27,7 +27,7 @@ from torch.utils import _pytree as pytree
 
 from requant.errors import DataError, Error, UnsupportedError
 from requant.frontends.torch.source import recording_helpers, users_line
-from requant.frontends.torch.stand_in import inference, run, stand_in, with_own
+from requant.frontends.torch.stand_in import copies, held_tensors, inference, run, stand_in, with_own
 from requant.frontends.torch.weights import is_packed
 from requant.ir import Source
 from requant.ir.limits import check_call
@@ -111,7 +111,9 @@ def export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dyna
     # Export cannot ask for gradients of weights that were made in inference mode.
     frozen = {id(w): nn.Parameter(w.detach(), requires_grad=False) for w in model.parameters() if w.is_inference()}
     with _quietly(), inference():
-        check_call(stand_in(model, frozen | blanks), args, kwargs)
+        # Even there, `self.count += 1` writes to the real tensor.
+        written = copies(x for x in held_tensors(model) if x.ndim < 2 or not isinstance(x, nn.Parameter))
+        check_call(stand_in(model, frozen | written | blanks), args, kwargs)
     traced = stand_in(model, frozen | blanks)
     # Copies, because export takes one tensor that is passed twice for a single input.
     args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone().contiguous(), (args, kwargs))

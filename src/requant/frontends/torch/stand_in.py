@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from requant.call import FORWARD
 from requant.errors import Error
+from requant.frontends.torch.weights import is_packed
 
 
 def stand_in(model: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Module:
@@ -34,6 +35,21 @@ def stand_in(model: nn.Module, replacements: Mapping[int, Tensor]) -> nn.Module:
     for module in result.modules():
         module.training = False  # Not eval(): an override of it may write to the weights, or refuse.
     return result
+
+
+def held_tensors(model: nn.Module) -> Iterator[Tensor]:
+    """Parameters, buffers and plain attributes."""
+    return (leaf for leaf in flat(vars(module) for module in model.modules()) if isinstance(leaf, Tensor))
+
+
+def copies(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    """The replacements that keep a stand-in's writes from these tensors."""
+    return {id(tensor): copy_of(tensor) for tensor in tensors if not is_packed(tensor)}
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    clone = tensor.detach().clone()
+    return nn.Parameter(clone, requires_grad=False) if isinstance(tensor, nn.Parameter) else clone
 
 
 def with_own(model: nn.Module, names: Collection[str]) -> nn.Module:
