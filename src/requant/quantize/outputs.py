@@ -59,7 +59,7 @@ def pin_outputs(graph: Graph, outputs: Mapping[str, Output], samples: Dataset | 
 
     def encoding(name: str) -> Encoding:
         own = seen.get(graph.outputs[name].name)
-        return given_encoding(outputs[name], own and (own.low, own.high))
+        return given_encoding(outputs[name], None if own is None else (own.low, own.high))
 
     builder = Builder(graph.stage)
     made = builder.replay(graph, builder.copy)
