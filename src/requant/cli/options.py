@@ -223,7 +223,7 @@ negations = together(
 LANGUAGE = {
     "context": flag("--context", int, "N", "--llm: the most tokens in a prompt and its answer. Default: 256."),
     "source_length": flag("--source-length", int, "N", "--llm: the most tokens that an encoder of text reads."),
-    "cache_bits": flag("--cache-bits", int, "BITS", "--llm, on an NPU: 8 or 16. Default: 8, or 16 with an encoder."),
+    "cache_bits": flag("--cache-bits", int, "BITS", "--llm, NPUs: 8 or 16. Default: measured, 16 with an encoder."),
     "calibration_tokens": flag("--calibration-tokens", int, "N", "--llm: how much text to calibrate on."),
     "trust_remote_code": click.option(
         "--trust-remote-code", is_flag=True, default=None, help="--llm: run the code in the model's repository."
