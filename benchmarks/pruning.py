@@ -69,7 +69,7 @@ def pruned(case, seeds):
     expected = [call(reference, sample) for sample in scored]
     answers = torch.cat(expected).argmax(1)
     rows = []
-    for seed in range(seeds if tflite else 1):
+    for seed in range(seeds if tflite else 1):  # Only the tiny models have a TFLite route.
         training = random.Random(seed).sample(
             samples[: case.trained], case.trained
         )  # Its order decides what is held out.

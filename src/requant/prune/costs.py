@@ -14,6 +14,7 @@ from requant.prune.cuts import DENSE, Form, is_dense
 from requant.recover.work import elements, weight_count
 
 _TRAFFIC = 0.25  # The share of a layer's time that follows its tensors' sizes, and not their product.
+_CODED = 0.6  # Compressed weights shrink as this power of their density.
 _SRAM_POWER = 4  # Makes a sum over the nodes follow their peak.
 _OVERFLOW, _ROOM = 1.5, 0.85  # A build that overflows the SRAM has no figure. These steer the next one.
 
@@ -115,7 +116,8 @@ def _kind(extent: Extent) -> tuple[bool, bool]:
 def _share(layer: Node, extent: Extent) -> float:
     """Of a dense layer's weights, those that the form stores."""
     outputs, inputs = len(layer.inputs[1].data) * extent.outputs, layer.inputs[1].data[0].size * extent.inputs
-    return extent.form.rank * (1 / outputs + 1 / inputs) if extent.form.rank else extent.form.density**0.6
+    form = extent.form
+    return float(form.rank * (1 / outputs + 1 / inputs) if form.rank else form.density**_CODED)
 
 
 def _work(node: Node, extent: Extent) -> float:

@@ -181,12 +181,9 @@ def add_rows(
 
     assert isinstance(layer.op, Conv | Linear)
     given = rows(layer.op, x)
-    wanted = (
-        given[..., :0]
-        if y is None
-        else rows(Linear(), y.movedim(channel_axis(layer) + 1, -1)).unflatten(2, (groups, -1))[:, 0]
-    )
-    regression.add(given, wanted, None if weights is None else rows(Linear(), weights[..., None]).flatten())
+    wanted = given[..., :0] if y is None else rows(Linear(), y.movedim(channel_axis(layer) + 1, -1))
+    weights = None if weights is None else rows(Linear(), weights[..., None]).flatten()
+    regression.add(given, wanted.reshape(len(given), groups, wanted.shape[2] // groups), weights)
 
 
 def in_form(matrix: Tensor, hessian: Tensor, form: Form, layer: Node) -> tuple[Tensor, ...]:
@@ -200,7 +197,7 @@ def _fitted(layer: Node, regression: Regression, form: Form) -> Weights:
     """The regression is of what the layer's present weights miss. So its damping draws towards those."""
     change, missing = regression.solve()
     old, bias = tensor_of(layer.inputs[1]).to(change).reshape(change.shape), tensor_of(layer.inputs[2]).to(change)
-    factors = ((old + change).flatten(0, 1),)
+    factors: tuple[Tensor, ...] = ((old + change).flatten(0, 1),)
     if form == DENSE and is_dense(layer) and (zeros := old[0] == 0).float().mean() >= _SPARSE_ALREADY:
         factors = (sparse(factors[0], regression.hessian[0], lambda *_: ~zeros),)
     elif form != DENSE:

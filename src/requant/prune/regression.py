@@ -79,12 +79,11 @@ class Regression:
 
 def _factor(hessian: Tensor) -> Tensor:
     """Where float32 finds a group's Hessian indefinite, its inputs are taken as independent."""
+    lower: Tensor
     lower, failed = torch.linalg.cholesky_ex(hessian)
-    return (
-        lower.where(failed[..., None, None] == 0, hessian.diagonal(0, -2, -1).sqrt().diag_embed())
-        if failed.any()
-        else lower
-    )
+    if not failed.any():
+        return lower
+    return lower.where(failed[..., None, None] == 0, hessian.diagonal(0, -2, -1).sqrt().diag_embed())
 
 
 def inverse_of(hessian: Tensor) -> Tensor:

@@ -61,8 +61,9 @@ def survey(units: Units, teacher: Teacher, forms: Mapping[Node, Sequence[Form]])
     if not layers:
         return []
     moments, probes = _moments(teacher, layers), _Probes(teacher, layers)
+    places: list[Group | Node] = [*units.groups, *forms]
     sites = []
-    for place in bar([*units.groups, *forms], "Weighing the cuts"):
+    for place in bar(places, "Weighing the cuts"):
         if not all(moments[x].usable for x in (place.readers if isinstance(place, Group) else [place])):
             continue
         if isinstance(place, Group):

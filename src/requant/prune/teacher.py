@@ -121,8 +121,8 @@ class Teacher:
         """Where samples are too few, the mildest changes that move a signal make more."""
         kinds, examples = list(augmentations(self.graph, feeds).values())[:2], Examples([feed] for feed in feeds)
         for start in range(0, wanted if kinds else 0, self._size):
-            drawn = examples.draw(min(self._size, wanted - start), 3, self._generator)
-            yield kinds[-1](*(batch for (batch,) in drawn), self._generator)
+            (batch,), (other,), (third,) = examples.draw(min(self._size, wanted - start), 3, self._generator)
+            yield kinds[-1](batch, other, third, self._generator)
 
 
 def can_be_judged(graph: Graph) -> bool:

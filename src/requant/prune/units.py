@@ -116,7 +116,8 @@ class Units:
                 return None
             shape = tuple(np.max([x.shape for x in labelled.values()], 0))
             sizes = (with_size(shape, op.axis, x.shape[op.axis]) for x in node.inputs)
-            return np.concatenate([np.broadcast_to(labelled.get(at, _FIXED), x) for at, x in enumerate(sizes)], op.axis)
+            parts: list[Array] = [np.broadcast_to(labelled.get(at, _FIXED), x) for at, x in enumerate(sizes)]
+            return np.concatenate(parts, op.axis)
         first, *others = (self._carried(node, at, labels) for at, labels in labelled.items())
         for other in others:
             first = self._unite(first, other)

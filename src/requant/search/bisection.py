@@ -121,8 +121,8 @@ class Emulation:
                 return found
 
     def sample(self, steps: Sequence[Step], count: int) -> None:
-        """Emulate choices at even costs from the first step to the last, for the curve."""
-        for total in np.linspace(steps[0].total, steps[-1].total, count):
+        """Emulate choices from the first step to the last, for the curve. The first steps gain most."""
+        for total in steps[0].total + (steps[-1].total - steps[0].total) * np.linspace(0, 1, count) ** 1.5:
             self.score(choice_at(steps, int(np.argmin([abs(step.total - total) for step in steps]))))
 
     def curve(self) -> list[SearchPoint]:

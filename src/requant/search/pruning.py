@@ -112,7 +112,9 @@ class Pruning:
             return limits if draft.overflows else None
 
         def beside(widths: SearchPoint) -> Limits:
-            return replace(limits, cycles=limits.cycles * draft.cycles / widths.cost)
+            """Narrow weights save a share of the cycles. Wide tensors mostly lie where no cut reaches."""
+            extra, scaled = widths.cost - draft.cycles, limits.cycles * draft.cycles / widths.cost
+            return replace(limits, cycles=max(limits.cycles - extra, 1) if extra > 0 else scaled)
 
         def error(widths: SearchPoint) -> float:
             cuts = self._pruner.expected_error(beside(widths)) if beside(widths).excess(draft) > 1 else 0.0

@@ -58,7 +58,7 @@ _CONFIRMATIONS = 3
 _NEARLY, _FULL = 1.05, 0.99  # Of a cycle budget: a miss that may be mended, and what leaves nothing to spend.
 _SPARE_DB, _UNSEEN_ROOM_DB = 3.0, 1.0  # Above NARROWING_DB: where narrowing is tried, and where it stops.
 _WORTH_NARROWING = 0.95  # Of the cycles before.
-_CURVE_POINTS = 5
+_CURVE_POINTS = 7
 _ALIKE_DB, _UNSEEN_DB = 2.0, 10.0  # Between the emulation's weakest figure and the real program's.
 
 
