@@ -323,7 +323,7 @@ class Manifest(BaseModel, frozen=True):
             if missing := [port.name for port in graph.inputs if port.name not in known]:
                 raise ValueError(f"nothing gives {graph.file} its input {missing[0]!r}")
             known |= {port.name for port in graph.outputs}
-        carried = (x.output for x in (*self.state, *lines) if x.output)
+        carried = filter(None, [*(state.output for state in self.state), *(line.output for line in lines)])
         for name in (*(port.name for port in (*self.results, *self.taps)), *carried):
             if name is None or name not in known | apart:
                 raise ValueError(f"no graph gives the output {name!r}")

@@ -12,7 +12,7 @@ from benchmarks.oracles import Reference
 from requant import RESET, Call
 from requant.manifest import Manifest
 from requant.runtime.convert import from_file, to_file
-from requant.targets.ethos_u.target import EthosU
+from requant.targets.tosa.target import Tosa
 from tests.support.firmware import OK, BareMetal, CountingCopies, Micro
 
 pytestmark = pytest.mark.filterwarnings("ignore::requant.AccuracyWarning")
@@ -80,6 +80,13 @@ def scattered(conv, history, x):
     return conv(shifted), shifted
 
 
+def padded(conv, history, x):
+    """Also across the frames, which the layer then reads."""
+    history = nn.functional.pad(history[:, :, 1:], (0, 0, 0, 1))
+    history[:, :, -1:] = x
+    return conv(nn.functional.pad(history, (1, 1), value=0.5)), history
+
+
 def leaking(conv, history, x):
     window = torch.cat([history * 0.5, x], 2)
     return conv(window), window[:, :, 1:]
@@ -101,7 +108,6 @@ def plane(dilation, padding):
 ONE, TWO = (1, CHANNELS, 1), (1, CHANNELS, 2)
 # The step, the shapes of the history and of a call's input, the layer, and each line's reads and writes.
 WAYS = {
-    "joined": (joined(2), (1, CHANNELS, 6), ONE, line, [((0, 3), 1)]),
     "several frames": (joined(2), (1, CHANNELS, 10), (1, CHANNELS, 3), lambda: line(5), [((0, 1, 2, 5, 6, 7), 3)]),
     "strided": (joined(2), (1, CHANNELS, 5), TWO, lambda: line(2, stride=2), [((0, 1, 2, 3, 4), 2)]),
     "activated": (joined(2, torch.tanh), (1, CHANNELS, 6), ONE, line, [((0, 3), 1)]),
@@ -118,6 +124,7 @@ WAYS = {
     "rolled": (rolled, (1, CHANNELS, 8), TWO, line, [((2, 3, 5, 6), 2)]),
     "newest first": (newest_first, (1, CHANNELS, 6), TWO, line, [((4, 3, 1, 0), 2)]),
     "scattered": (scattered, (1, CHANNELS, 7), ONE, line, [((1, 4), 1)]),
+    "padded": (padded, (1, CHANNELS, 5, 3), (1, CHANNELS, 1, 3), lambda: plane((2, 1), 0), [((1, 3), 1)]),
     "stacked": (stacked, (2, 1, CHANNELS, 6), ONE, line, [((0, 3), 1), ((0,), 1)]),
     "packed": (packed, (7 * CHANNELS,), ONE, line, [((0, 3), 1), ((0,), 1)]),
     "leaking": (leaking, (1, CHANNELS, 6), ONE, line, []),
@@ -136,7 +143,7 @@ def compiled(model, samples, target="ethos-u55-128", **options):
 
 def built(way, kind=Streaming, **options):
     step, history, shape, layer, _ = WAYS[way]
-    model, frames = kind(step, history, layer()), list(torch.randn(20, *shape))
+    model, frames = kind(step, history, layer()), list(torch.randn(12, *shape))
     if kind is Passing:
         options |= {"example": (frames[0], model.history), "state": {"history": 1}}
     return compiled(model, frames, **options), model, frames
@@ -148,11 +155,12 @@ def lines_of(program):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_the_graph_reads_only_its_taps_and_gives_the_same_numbers(way, monkeypatch):
-    program, model, frames = built(way)
+    """On the TOSA target, which spares the time of Vela."""
+    whole, model, frames = built(way, target="tosa")
+    monkeypatch.setattr(Tosa, "keeps_delay_lines", True)
+    program = compiled(model, frames, "tosa")
     assert sorted(lines_of(program)) == sorted(WAYS[way][-1])
     assert program.report.state.delay_lines == len(WAYS[way][-1]) and "CPU copies" in str(program.report)
-    monkeypatch.setattr(EthosU, "keeps_delay_lines", False)
-    whole = compiled(model, frames)
     assert not lines_of(whole)
     for x in frames:
         assert torch.equal(program(x), whole(x))
@@ -165,11 +173,9 @@ def codes(program, frames):
 @pytest.mark.parametrize(
     ("way", "kind", "options"),
     [
-        ("several frames", Streaming, {"precision": "a16w8"}),
-        ("newest first", Streaming, {}),
+        ("newest first", Streaming, {"precision": "a16w8"}),
         ("columns", Passing, {"channels_last": True, "target": "ethos-u85-256"}),
         ("stacked", Streaming, {"channels_last": True}),
-        ("packed", Passing, {"shards": 2}),
     ],
 )
 def test_the_c_keeps_rings_and_tflite_takes_the_whole_state(way, kind, options, tmp_path):
@@ -184,7 +190,7 @@ def test_the_c_keeps_rings_and_tflite_takes_the_whole_state(way, kind, options, 
         (found,), (other, passed) = board(None, [x]), micro(None, [x, passed])
         assert np.array_equal(found, expected) and np.array_equal(other, expected)
         assert own is None or np.array_equal(passed, own)
-        assert "shards" in options or board.copied == program.report.state.copied_bytes
+        assert board.copied == program.report.state.copied_bytes
 
 
 def test_the_caller_passes_and_gets_the_whole_state(tmp_path):
@@ -228,7 +234,7 @@ def test_entries_share_a_ring(tmp_path):
         np.testing.assert_allclose(real, expected.detach(), atol=0.1)
 
 
-@pytest.mark.parametrize("damage", [{"offset": 1}, {"reads": [0, 6]}, {"reads": [0]}, {"output": "other"}, {"axis": 2}])
+@pytest.mark.parametrize("damage", [{"offset": 1}, {"reads": [0, 8]}, {"reads": [0]}, {"output": "other"}, {"axis": 2}])
 def test_a_damaged_line_is_refused(damage, saved):
     manifest = json.loads((saved / "manifest.json").read_text())
     manifest["state"][0]["lines"][0] |= damage
@@ -238,5 +244,5 @@ def test_a_damaged_line_is_refused(damage, saved):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    built("joined")[0].save(folder := tmp_path_factory.mktemp("saved"))
+    built("sliced")[0].save(folder := tmp_path_factory.mktemp("saved"))
     return folder

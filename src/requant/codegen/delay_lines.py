@@ -218,7 +218,7 @@ class _Rewriter:
         cuts = {axis: at for axis in range(names.ndim) if (at := _changes(pieces, axis))}
         if not cuts:
             ((source, _),) = origins.values()
-            whole = self._inputs[pieces.flat[0] % ORIGIN] if source in self._held else self._made[source]
+            whole = self._inputs[pieces.flat[0] % ORIGIN] if source in self._held else self._made.get(source, source)
             return _select(self._builder, whole, indices)
         axis = min(cuts, key=lambda axis: len(cuts[axis]))
         if len(cuts[axis]) >= _MOST_PIECES:

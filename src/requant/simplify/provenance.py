@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from requant import ops
-from requant.ir import Convert, Graph, Node
+from requant.ir import Constant, Convert, Graph, Node
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Array
 
@@ -38,6 +38,8 @@ class Provenance:
             names = [self.of(x) for x in operands]
             if _is_unary(node):
                 self.names[node] = self._stepped(names[0], node)
+            elif isinstance(node.op, ops.Pad):
+                self.names[node] = np.pad(names[0], node.op.amounts, constant_values=self.of(_fill(node, node.op)))
             else:
                 given = dict(zip(operands, map(torch.from_numpy, names), strict=True))
                 moved = node.op.evaluate(*(given[x] if x in given else tensor_of(x) for x in node.inputs))
@@ -76,7 +78,7 @@ def followed(node: Node) -> tuple[Node, ...]:
     if not (node.is_real and all(x.type.static for x in node.inputs)):
         return ()
     match node.op:
-        case ops.Slice() | ops.Concat() | ops.Reshape() | ops.Permute() | ops.Flip():
+        case ops.Slice() | ops.Concat() | ops.Reshape() | ops.Permute() | ops.Flip() | ops.Pad():
             return node.inputs
         case ops.Gather() | ops.GatherElements() if node.inputs[1].is_constant:
             return node.inputs[:1]
@@ -92,6 +94,11 @@ def reaches(root: Node, node: Node) -> bool:
         pending += (operands := set(followed(pending.pop())) - seen)
         seen |= operands
     return root in seen
+
+
+def _fill(node: Node, pad: ops.Pad) -> Node:
+    value, encoding = np.array([pad.value], np.float32), node.type.encoding
+    return Node(Constant(encoding.quantize(value) if encoding else value), (), node.type.shaped([1]), node.name)
 
 
 def _is_unary(node: Node) -> bool:
