@@ -77,6 +77,14 @@ def test_wide_layers_on_cpu_have_long_blocks_and_a_short_last_one():
         assert decibels(model(IDS).logits, llm.logits(IDS, prefill=10)) > 32
 
 
+def test_a_tied_head_in_blocks_shares_its_codes_with_the_lookup():
+    model = decoder("gemma2", num_hidden_layers=1, vocab_size=4096)  # Its stream is not rotated.
+    llm = compiled("cpu", model)
+    assert llm.report.files["weights.data"] < 1.5 * model.lm_head.weight.numel()
+    with torch.no_grad():
+        assert decibels(model(IDS).logits, llm.logits(IDS, prefill=10)) > 30
+
+
 def test_the_htps_attention_reads_the_cache_as_it_comes():
     graph = onnx.load_from_string(program(HTP)._runner.files["decode.onnx"]).graph
     values = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer if not x.external_data}
