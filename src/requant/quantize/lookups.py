@@ -54,11 +54,12 @@ class ByteTable:
         if not scheme.scales_rows_in_float:
             scales = builder.convert(scales, scheme.activation(16, 0.0, float(self.scales.max())))
             wide = scheme.adopt(Encoding.per_tensor(Codes.full(16), self.gain / 256))
-        rows, gains = builder.convert(builder.add(node.op, table, indices), wide), builder.add(node.op, scales, indices)
+        rows, gains = builder.add(node.op, table, indices), builder.add(node.op, scales, indices)
         if blocks > 1:
             rows = builder.add(Reshape((node.shape[0], blocks, node.shape[1] // blocks)), rows)
             gains = builder.add(Reshape((node.shape[0], blocks, 1)), gains)
-        product = builder.add(Mul(), rows, gains, encoding=wide and result)
+        # Converted last: onnxruntime fails as it moves a dequantization of signed bytes past a reshape.
+        product = builder.add(Mul(), builder.convert(rows, wide), gains, encoding=wide and result)
         return builder.convert(builder.add(Reshape(node.shape), product), result)
 
 

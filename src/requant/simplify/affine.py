@@ -17,7 +17,7 @@ from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.simplify.axes import along, channel_axis, compact, is_view, per_channel, to_operand, to_result, varying
 from requant.simplify.edit import MASK_THRESHOLD, is_plain, per_input, remake, remake_chain, response, times
-from requant.simplify.lookups import large_tables
+from requant.simplify.lookups import tied_layers
 
 # How many operators a gain may pass. It bounds the recursion.
 _REACH = 12
@@ -212,7 +212,7 @@ def fold_into_readers(graph: Graph) -> Graph:
     A layer that is tied to a table takes no gain for each channel, so that it can share its codes with the lookup.
     """
     folds: dict[str, tuple[int, Affine]] = {}
-    tied = {layer.name for table in large_tables(graph) for layer in graph.layers_by_weight.get(table, ())}
+    tied = {layer.name for layer in tied_layers(graph)}
     for node in graph.operations:
         if (affine := Affine.of(node)) is not None and _is_even(node, affine):
             layers = _reading_layers(graph, node, affine)

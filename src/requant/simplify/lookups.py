@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from requant.ir import Graph, Node
+from requant.numerics.encoding import Array
 from requant.ops import Gather
 from requant.simplify.edit import is_plain
 
@@ -19,3 +22,18 @@ def large_tables(graph: Graph) -> dict[Node, list[Node]]:
         if rows and is_plain(table := node.inputs[0]) and table.data.size >= least and table.shape[1] >= _NARROWEST_ROW:
             tables.setdefault(table, []).append(node)
     return tables
+
+
+def tied_layers(graph: Graph) -> list[Node]:
+    """Those whose weight is a large table, or has become a multiple of one by taking in a scalar gain."""
+    tables = large_tables(graph)
+    return [
+        layer
+        for weight, layers in graph.layers_by_weight.items()
+        if any(is_plain(weight) and x.shape == weight.shape and _parallel(x.data[-1], weight.data[-1]) for x in tables)
+        for layer in layers
+    ]
+
+
+def _parallel(first: Array, second: Array) -> bool:
+    return bool(np.allclose(first * np.abs(second).max(), second * np.abs(first).max(), rtol=1e-4, atol=0))
