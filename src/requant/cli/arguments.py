@@ -9,10 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import click
+
 from requant.cli import options
 from requant.cli.job import Job, open_job
 from requant.cli.models import load_loss
 from requant.cli.picture_steps import steps_file
+from requant.cli.sound_steps import check_one_format, describe_frames, sound_file
 from requant.cli.top_one import class_names, top_one_metric
 from requant.compiled import Compiled
 from requant.errors import DataError, Error
@@ -26,7 +29,7 @@ class Arguments:
 
     def finished(self, compiled: Compiled) -> Compiled:
         """With the file that tells `run` and `eval` how the data was prepared."""
-        compiled.runner.files = {**compiled.runner.files, **steps_file(self.job)}
+        compiled.runner.files = {**compiled.runner.files, **steps_file(self.job), **sound_file(self.job.sources)}
         return compiled
 
 
@@ -60,6 +63,10 @@ def arguments_of(model: str, stored: Mapping[str, Any], flags: dict[str, Any]) -
         if job.training is not None:
             named["training"] = job.training.labelled() if loss else job.training
     first = next(iter(jobs.values()))
+    check_one_format([source for job in jobs.values() for source in job.sources])
+    for job in jobs.values():
+        if job.calibration and job.calibration.dataset.source.kind == "sounds":
+            click.echo(describe_frames(job.calibration.dataset), err=True)
     if "max_drop" in named:
         scored = {entry: data for entry, job in jobs.items() if (data := job.evaluation or job.calibration)}
         if not scored:

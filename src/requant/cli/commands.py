@@ -15,8 +15,9 @@ from requant.cli.options import FILE, PATH, Command, flag
 from requant.cli.output import Result, prints
 from requant.errors import Error
 
-DATA_HELP = """DATA is .npy, .npz, .pt or .safetensors; a picture; text as .txt, .csv, .tsv or .jsonl; or a folder of
-any of those."""
+DATA_HELP = """DATA is .npy, .npz, .pt or .safetensors; a picture; sound; text as .txt, .csv, .tsv or .jsonl; or a
+folder of any of those."""
+RESULT_HELP = ".npy, .npz, .pt or .safetensors. For sound, also a sound file or a folder."
 FORMAT_HELP = "Ethos-U: also write pte, tflite or c, or none. Repeatable. Default: those that OUT has."
 
 folder_argument = click.argument("folder", metavar="OUT", type=PATH)
@@ -91,7 +92,7 @@ def sweep(**arguments: Any) -> Result:
 @main.command(epilog=DATA_HELP)
 @folder_argument
 @data_argument
-@click.option("-o", "--output", type=PATH, metavar="RESULT", required=True, help=".npy, .npz, .pt or .safetensors.")
+@click.option("-o", "--output", type=PATH, metavar="RESULT", required=True, help=RESULT_HELP)
 @click.option("--raw", is_flag=True, help="Read and write the file's own integers, in its own order of axes.")
 @engine_option
 @entry_option

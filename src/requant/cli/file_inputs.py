@@ -30,6 +30,8 @@ def file_inputs(
     elif free := [name for name in required if known[name] is None]:
         if source is None:
             raise DataError(f"The input {free[0]} has free axes. Give --calibration or --shape, which fixes them.")
+        if source.kind == "sounds" and state:
+            raise DataError(f"The input {free[0]} has free axes, and takes sound in frames. Give one's --shape.")
 
         def try_call(arrays: Mapping[str, Array]) -> None:
             for name, array in arrays.items():

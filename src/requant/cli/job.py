@@ -66,7 +66,7 @@ class Samples:
             if batch.restarts:
                 yield RESET
             own, sample = list(islice(rows, batch.rows)), self.arrange(batch.arrays)
-            label = torch.stack(own + own[-1:] * (len(next(iter(batch.arrays.values()))) - len(own)))
+            label = torch.stack(own + own[-1:] * (next(iter(self.dataset.inputs.slots.values())).rows - len(own)))
             yield {**sample, "label": label} if isinstance(sample, dict) else (*sample, label)
 
 
@@ -121,15 +121,15 @@ def open_job(
     if fix:
         raise DataError("--fix is for ONNX and TFLite files. Give a PyTorch model's argument a default value.")
 
-    fixed = None
+    fixed, sound = None, any(source and source.kind == "sounds" for source in sources)
     if isinstance(model, ExportedProgram):
         if shape or example:
             raise DataError(f"{name} was exported with its inputs' shapes. Leave --shape and --example out.")
         inputs, arrange = _exported_inputs(model)
     else:
         inputs, arrange = _module_inputs(model, from_hub)
-        if example_source:
-            inputs, start = _from_example(example_source, inputs)
+        if example_source or (sound and state):
+            inputs, start = _from_example(example_source, inputs) if example_source else _zeros(inputs, shape, state)
             fixed, complete = arrange(start), arrange
 
             def arrange(arrays: Mapping[str, Array]) -> Sample:
@@ -152,8 +152,10 @@ def open_job(
             samples.append(None)
             continue
         dataset = Dataset(source, settled, from_start=True)
-        if stateful is None and (source.reading.limit or len(source.files) > 1):
+        if stateful is None and (sound or source.reading.limit or len(source.files) > 1):
             stateful = _changes_buffers(model, arrange(next(iter(dataset)).arrays))
+        if sound and stateful and not (shape or example or isinstance(model, ExportedProgram)):
+            raise DataError("The model has state, so it takes sound in frames. Give one's --shape, such as 1,160.")
         if fixed is None and source is sources[0] and len(settled.slots) > needed:
             fixed = arrange(next(iter(dataset)).arrays)  # So that an optional input is not taken for a label.
         samples.append(Samples(Dataset(source, settled, stateful=bool(stateful)), arrange))
@@ -264,6 +266,19 @@ def _exported_inputs(program: ExportedProgram) -> tuple[Inputs, Arrange]:
     args, kwargs = pytree.tree_unflatten(names, tree)
     own = {key: name for key, name in (*zip(parameters, args, strict=False), *kwargs.items()) if isinstance(name, str)}
     return Inputs(tuple(slots), tuple(slots), slots, own), arrange
+
+
+def _zeros(
+    inputs: Inputs, shapes: Sequence[tuple[int, ...]], state: Collection[str]
+) -> tuple[Inputs, dict[str, Array]]:
+    """Sound files hold no state, so it has the shapes that the user gives, and starts at 0."""
+    if unknown := [name for name in state if name not in inputs.names]:
+        raise DataError(f"--state names {unknown[0]!r}, which is not an input: {', '.join(inputs.names)}.")
+    names = tuple(name for name in inputs.names if name in (*(inputs.required or inputs.names[:1]), *state))
+    if len(shapes) != len(names):
+        raise DataError(f"Give one --shape for each input, in this order: {', '.join(names)}. Or give an --example.")
+    slots = {name: Slot(shape, "float32") for name, shape in zip(names, shapes, strict=True)}
+    return Inputs(names, names, slots), {name: np.zeros(slot.shape, np.float32) for name, slot in slots.items()}
 
 
 def _from_example(source: Source, inputs: Inputs) -> tuple[Inputs, dict[str, Array]]:

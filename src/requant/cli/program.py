@@ -15,6 +15,7 @@ import requant
 from requant.call import FORWARD
 from requant.cli.job import open_sources, slot_of
 from requant.cli.picture_steps import with_saved_steps
+from requant.cli.sound_steps import check_pcm, with_saved_sound
 from requant.data.files.dataset import Batch, Dataset
 from requant.data.files.fitting import Inputs
 from requant.data.files.shapes import settle
@@ -74,7 +75,7 @@ class Stepper:
 
         keys = {port.name: str(port.name) if self.raw else entry.label for entry in entries for port in ports_of(entry)}
         self._state = {s.input: outputs[keys[s.output]].copy() for s in manifest.state if s.input in self._state}
-        return {name: array[: batch.rows] if manifest.batch else array for name, array in outputs.items()}
+        return {name: batch.own(array) if manifest.batch else array for name, array in outputs.items()}
 
 
 def chosen_entry(manifest: Manifest, name: str | None) -> str:
@@ -121,6 +122,8 @@ class Program:
         if self.raw and source.kind == "pictures" and any(entry.scale and not entry.mean for entry in tensors):
             raise DataError(f"{self.folder} does not take a camera's raw pixels. Leave out --raw for pictures.")
         shapes = {entry.label: entry.file_shape if self.raw else entry.shape for entry in tensors}
+        if source.kind == "sounds":  # A free batch axis takes one frame.
+            shapes = {name: (1, *x[1:]) if x[1:] and isinstance(x[0], str) else x for name, x in shapes.items()}
         fed_back = {state.input for state in self.manifest.state}
         required = tuple(entry.label for entry in tensors if entry.name is not None and entry.name not in fed_back)
         dtypes = {entry.label: entry.dtype if self.raw else entry.model_dtype for entry in tensors}
@@ -141,9 +144,14 @@ class Program:
         }
         parameters = {key: leaf.label for key, leaf in leaves.items() if isinstance(leaf, Tensor)}
         inputs = Inputs(tuple(shapes), required, slots, parameters)
-        source = with_saved_steps(
-            source, inputs, self.folder, self._files, raw=self.raw, named_processor=bool(preprocessor)
-        )
+        named = bool(preprocessor)
+        if source.kind != "sounds":
+            source = with_saved_steps(source, inputs, self.folder, self._files, raw=self.raw, named_processor=named)
+        else:
+            source = with_saved_sound(source, self.folder, self._files, named_processor=named)
+            for entry in tensors if self.raw else ():
+                if entry.label in required:
+                    check_pcm(entry, source)
         return Dataset(
             source, settle(source, inputs, try_call), self.manifest.batch is not None, bool(self.manifest.state)
         )

@@ -5,8 +5,10 @@ from __future__ import annotations
 import secrets
 import warnings
 import zipfile
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +18,11 @@ import torch
 
 from requant.cli.output import Result, table
 from requant.cli.program import Program
+from requant.cli.sound_output import SoundOutput, destinations
+from requant.data.files import sound
+from requant.data.files.dataset import Dataset
+from requant.data.files.frames import counted_channels
+from requant.data.files.listing import KINDS, data_files
 from requant.data.files.reading import first_line
 from requant.data.files.source import Source
 from requant.errors import Error
@@ -52,18 +59,26 @@ def run_program(
     **flags: Any,
 ) -> Result:
     suffix = output.suffix.lower()
-    if suffix not in WRITERS:
-        raise Error(f"The result's name, {output}, must end in one of {', '.join(WRITERS)}.")
+    as_sound = suffix in sound.SUFFIXES or ((not suffix or output.is_dir()) and data_files(data)[0] == "sounds")
+    if suffix not in WRITERS and not as_sound:
+        raise Error(
+            f"The result's name, {output}, must end in one of {', '.join(WRITERS)}. "
+            "For sound it may also be a .wav, .flac, .ogg or .mp3 file, or a folder."
+        )
     program = Program(folder, engine, entry, raw)
     if output.resolve() in {(folder / name).resolve() for name in program.manifest.files}:
         raise Error(f"{output} is part of the saved program. Choose another name.")
     dataset = replace(program.dataset(data, preprocessor, flags), from_start=True)
-    _check_apart(output, dataset.source)
+    if as_sound:
+        return _run_to_sound(program, dataset, output)
+    _check_apart([output], dataset.source)
 
+    frames: Counter[str] = Counter()
     results, samples, lead = [], 0, next(iter(dataset.inputs.slots.values())).rows
     for batch in bar(dataset, "Running"):
         results.append(program.step(batch))
         samples += batch.rows
+        frames.update(str(span.file) for span in batch.spans)
         if suffix == ".npy" and len(results[0]) > 1:
             raise Error(f"The program has {len(results[0])} outputs, and .npy holds one. Write to .npz instead.")
 
@@ -72,7 +87,7 @@ def run_program(
         return np.concatenate(pieces) if program.manifest.batch or pieces[0].shape[:1] == (lead,) else np.stack(pieces)
 
     outputs = {name: joined([result[name] for result in results]) for name in results[0]}
-    _write(output, outputs)
+    _write(output, lambda file: WRITERS[suffix](file, outputs))
     described = [{"name": name, "shape": list(a.shape), "dtype": a.dtype.name} for name, a in outputs.items()]
     saturation, rows = program.saturation()
     lines = [
@@ -81,25 +96,47 @@ def run_program(
         *map("  ".join, rows),
     ]
     facts = {"file": str(output), "samples": samples, "engine": program.engine, "outputs": described}
-    return Result(facts | saturation, "\n".join(lines))
+    return Result(facts | saturation | ({"frames": dict(frames)} if frames else {}), "\n".join(lines))
 
 
-def _check_apart(output: Path, source: Source) -> None:
+def _run_to_sound(program: Program, dataset: Dataset, output: Path) -> Result:
+    paths = destinations(output, dataset.source)
+    _check_apart(paths.values(), dataset.source)
+    written, lines = [], []
+    for path, result, contents in SoundOutput(program, dataset).files(paths):
+        _write(path, methodcaller("write", contents))
+        channels, length = result.samples.shape
+        written.append({"file": str(path), "sample_rate": result.rate, "channels": channels, "length": length})
+        seconds = f"{length / result.rate:,.3f} s at {result.rate:,} Hz"
+        lines.append(f"Wrote {path}: {seconds}, {counted_channels(channels)}, on the {program.engine}")
+    saturation, rows = program.saturation()
+    facts = {"file": str(output), "engine": program.engine, "sounds": written}
+    return Result(facts | saturation, "\n".join([*lines, *map("  ".join, rows)]))
+
+
+def _check_apart(outputs: Iterable[Path], source: Source) -> None:
     """Also through links, and where the file system ignores case."""
-    if output.exists() and any(file and file.samefile(output) for file in (*source.files, source.labels_file)):
-        raise Error(f"Writing to {output} would replace the data. Choose another name, outside {source.path}.")
-    if source.kind == "arrays" and output.resolve().is_relative_to(source.path.resolve()):
-        warnings.warn(f"{output} lies in {source.path}, whose next reader will take it for samples.", stacklevel=1)
+
+    def identity(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_dev, status.st_ino
+
+    data = {identity(file) for file in (*source.files, source.labels_file) if file}
+    for output in outputs:
+        if output.exists() and identity(output) in data:
+            raise Error(f"Writing to {output} would replace the data. Choose another name, outside {source.path}.")
+        if source.kind == KINDS.get(output.suffix.lower()) and output.resolve().is_relative_to(source.path.resolve()):
+            warnings.warn(f"{output} lies in {source.path}, whose next reader will take it for samples.", stacklevel=1)
 
 
-def _write(path: Path, outputs: Outputs) -> None:
+def _write(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """Whole or not at all."""
     partial = path.parent / f".requant-{secrets.token_hex(8)}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as file:
-                WRITERS[path.suffix.lower()](file, outputs)
+                write(file)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 from requant.cli.models import load_model
 from requant.cli.output import Result, table
 from requant.cli.program import Program, Stepper
-from requant.cli.top_one import class_names, top_one
-from requant.data.files.reading import first_line
+from requant.cli.top_one import class_names, clips_of, top_one
+from requant.data.files.reading import Span, first_line
 from requant.errors import DataError
 from requant.frontends.file import ModelFile, capture_file
 from requant.frontends.file_example import file_example
@@ -72,8 +72,15 @@ def score_program(
     scores: dict[str, list[Array]] = defaultdict(list)
     labels: list[Any] = []
     dataset = program.dataset(data, preprocessor, flags, hub_model)
+    spans: list[Span] = []
+    # Sound is often kept in a folder for each speaker. Those are no classes of a model that returns sound.
+    returns_sound = (
+        dataset.source.kind == "sounds" and leaves[0].shape == next(iter(dataset.inputs.slots.values())).shape
+    )
+    unlabelled = returns_sound and reference is not None and not flags["labels"] and min_accuracy is None
     for batch in bar(dataset, "Scoring"):
-        labels += batch.labels
+        labels += [None] * batch.rows if unlabelled else batch.labels
+        spans += batch.spans
         if labels[0] is None and (reference is None or flags["labels"] or min_accuracy is not None):
             raise DataError(
                 f"{data} has no labels, one for each sample. Use class folders, or name an array, a column or a file "
@@ -84,7 +91,7 @@ def score_program(
             if labels[0] is not None:
                 scores[key].append(outputs[leaves[0].label])
         signals = [x for name, x in batch.arrays.items() if x.dtype.kind == "f" and name not in carried]
-        signals = [x[: batch.rows] if manifest.batch else x for x in signals]
+        signals = [batch.own(x) if manifest.batch else x for x in signals]
         for leaf in leaves if reference else ():
             actual, expected = (from_model(leaf, outputs[leaf.label]) for outputs in results.values())
             if actual.shape != expected.shape:
@@ -100,8 +107,12 @@ def score_program(
     if scores:
         if any(label is None for label in labels):
             raise DataError(f"Some samples in {data} have no label. Give each one, or leave those out.")
+        if clips := clips_of(spans, dataset):
+            facts["files"] = len(clips)
+            how = "its last frame" if dataset.stateful else "the mean of its frames"
+            rows.append((f"Files, each scored by {how}", len(clips)))
         for key, title in zip(scores, ("Top-1 accuracy", "Top-1 accuracy in float"), strict=False):
-            facts[key], order = top_one(scores[key], labels, classes or (), dataset.source.class_folders, _NO_SCORES)
+            facts[key], order = top_one(scores[key], labels, spans, dataset, classes or (), _NO_SCORES)
             rows.append((title, f"{facts[key]:.2%}"))
         if order and not classes:
             facts["classes"] = list(order)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from requant.data.files.fitting import Inputs, Slot, as_rows, bind, convert
-from requant.data.files.reading import Record
+from requant.data.files.reading import Record, Span
 from requant.data.files.source import Source
 from requant.errors import DataError
 from requant.numerics.encoding import Array
@@ -29,6 +29,12 @@ class Batch:
     labels: list[Any]  # One for each of those rows; None where the data gives none.
     restarts: bool = False  # Whether it starts a sequence other than the first.
     cut: int = 0  # How many of its rows are texts that lost their end.
+    spans: tuple[Span, ...] = ()  # For sound, where each of those rows is from.
+    batched: bool = True  # Whether the first axis counts the rows.
+
+    def own(self, array: Array) -> Array:
+        """Without the rows that fill the batch."""
+        return array[: self.rows] if self.batched else array
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Dataset:
 
     @cached_property
     def _lengths(self) -> list[tuple[Path, int]]:
-        """Each record's file and its number of rows. A picture or a text is one row."""
+        """Each record's file and its number of rows. A picture, a text or a frame of sound is one row."""
         arrays, first = self.source.kind == "arrays", self._lead[0]
         parts = self.source.parts(self.inputs)
         return [(file, len(self._stacks(read())[0][first]) if arrays else 1) for file, read in parts]
@@ -80,7 +86,7 @@ class Dataset:
         files: Counter[Path] = Counter()
         for file, length in self._lengths:
             files[file] += length
-        recordings = max(files.values()) > self._lead[1].rows
+        recordings = self.source.kind == "sounds" or max(files.values()) > self._lead[1].rows
         sequences = groupby(files, key=lambda file: file if recordings else file.parent)
         return set(accumulate(sum(map(files.__getitem__, sequence)) for _, sequence in sequences))
 
@@ -95,8 +101,8 @@ class Dataset:
             raise DataError(f"{record.where} holds unequal numbers of samples: {counts}.")
         return stacks, labels
 
-    def _rows(self) -> Iterator[tuple[int, dict[str, Array], Any, bool]]:
-        """Each chosen row of the first input: its number, what it has of each input, its label, and if it was cut."""
+    def _rows(self) -> Iterator[tuple[int, dict[str, Array], Any, Record]]:
+        """Each chosen row of the first input: its number, what it has of each input, its label and its record."""
         slots, reading, (first, lead) = self.inputs.slots.items(), self.source.array_reading, self._lead
         listed = self.source.listed_labels if isinstance(self.source.listed_labels, list) else None
         if listed is not None and len(listed) != (total := sum(length for _, length in self._lengths)):
@@ -119,15 +125,20 @@ class Dataset:
                     # Inputs whose first axes differ advance in proportion.
                     rows = stacks[name][index * slot.rows // lead.rows : (index + 1) * slot.rows // lead.rows]
                     row[name] = convert(rows, name, slot, reading, where)
-                yield count + index, row, labels[index] if labels else None, record.cut
+                yield count + index, row, labels[index] if labels else None, record
             count += length
         if not count:
             raise DataError(f"{self.source.path} holds no samples.")
 
     def _batches(self) -> Iterator[Batch]:
         slots, (first, lead), rows = self.inputs.slots.items(), self._lead, self._rows()
+        if self.stateful and self.source.kind == "sounds" and lead.rows > 1:
+            raise DataError(
+                f"The model has state and takes {first} as {list(lead.shape)}, which is {lead.rows} streams at once. "
+                "Sound files give one at a time: compile it with a batch of 1."
+            )
         while group := list(islice(rows, lead.rows)):
-            numbers, arrays, labels, cut = zip(*group, strict=True)
+            numbers, arrays, labels, records = zip(*group, strict=True)
             short, fillable = len(group) < lead.rows, len({slot.rows for _, slot in slots}) == 1
             if self._restarts.intersection(numbers[1:]) or (short and not (self.independent_rows and fillable)):
                 what = f"A sequence in {self.source.path}" if self._restarts else self.source.path
@@ -139,7 +150,9 @@ class Dataset:
                     stacklevel=1,
                 )
             filled = {name: _filled([row for held in arrays for row in held[name]], slot) for name, slot in slots}
-            yield Batch(filled, len(group), list(labels), numbers[0] > 0 and numbers[0] in self._restarts, sum(cut))
+            restarts, cut = numbers[0] > 0 and numbers[0] in self._restarts, sum(record.cut for record in records)
+            spans = tuple(record.span for record in records if record.span)
+            yield Batch(filled, len(group), list(labels), restarts, cut, spans, lead.batched)
 
 
 def spread(total: int, count: int) -> list[int]:

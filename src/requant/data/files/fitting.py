@@ -24,10 +24,11 @@ class Slot:
     shape: tuple[int, ...]
     dtype: str  # As NumPy names it.
     encoding: Encoding | None = None  # Where the model takes codes: real numbers are quantized for it.
+    batched: bool = True  # A frame of sound may start with its time or its channels, and is then one row.
 
     @property
     def rows(self) -> int:
-        return self.shape[0] if self.shape else 1
+        return self.shape[0] if self.shape and self.batched else 1
 
     @property
     def channel_axis(self) -> int:
@@ -111,6 +112,8 @@ def as_rows(array: Array, name: str, slot: Slot, reading: Reading, where: str) -
     """View an array as [any number, *slot.shape[1:]]. Nothing is read yet."""
     if array.dtype.kind not in "biuf":
         raise DataError(f"{where} holds {array.dtype} for {name}, not real numbers.")
+    if not slot.batched:
+        return array.reshape(1, *slot.shape)
     array = reorder(array, reading) if len(slot.shape) == 4 else array
     if _fits(array.shape, slot.shape):
         if reading.layout is None and len(slot.shape) == 4 and slot.shape[1] == slot.shape[2] == slot.shape[3] > 1:

@@ -15,6 +15,7 @@ from unittest.mock import patch
 import torch
 
 from requant.data.files import arrays
+from requant.data.files.features import Extractor
 from requant.data.files.reading import first_line
 from requant.data.files.sentence_model import WAY_OUT, SentenceModel, after_transformer
 from requant.errors import DataError, Error
@@ -154,6 +155,13 @@ class Preprocessors:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.source)
+
+    @cached_property
+    def feature_extractor(self) -> Extractor:
+        way_out = "Name another with --preprocessor, or give --full-scale 1 for the samples as they are."
+        with loading("feature extractor of", self.source, way_out) as transformers:
+            extractor = transformers.AutoFeatureExtractor.from_pretrained(self.source, trust_remote_code=False)
+        return Extractor(extractor, self.source)
 
     @cached_property
     def image_processor(self) -> Any:

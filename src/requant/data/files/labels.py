@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from requant.data.files import arrays, pictures, texts
+from requant.data.files import arrays, pictures, sound, texts
 from requant.data.files.reading import LABEL_NAMES, Reading, folded
 from requant.data.files.tables import Table, is_number, lines, read_table, read_text
 from requant.errors import DataError
@@ -82,7 +82,8 @@ def _with_tabs(text: str, files: Sequence[Path]) -> str:
 
 def _counts_samples(rows: int, files: Sequence[Path]) -> bool:
     """Whether the files may hold many samples each, and the rows are for those."""
-    return len(files) == 1 or (rows > len(files) + 1 and files[0].suffix.lower() not in pictures.SUFFIXES)
+    stacks = files[0].suffix.lower() not in (*pictures.SUFFIXES, *sound.SUFFIXES)
+    return len(files) == 1 or (rows > len(files) + 1 and stacks)
 
 
 def _places(cells: Sequence[str], files: Sequence[Path]) -> dict[Path, int]:

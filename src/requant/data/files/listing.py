@@ -21,7 +21,8 @@ SUFFIXES: dict[Kind, tuple[str, ...]] = {
 }
 KINDS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes}
 FORMATS = (
-    f"Data is {', '.join((*arrays.SUFFIXES, *texts.SUFFIXES))}, a picture such as .jpg or .png, or a folder of those."
+    f"Data is {', '.join((*arrays.SUFFIXES, *texts.SUFFIXES))}, a picture such as .jpg or .png, "
+    "sound such as .wav, .flac, .ogg or .mp3, or a folder of those."
 )
 ANNOTATIONS = {
     *("mask", "label", "annotation", "ann", "target", "gt", "groundtruth", "truth"),
@@ -39,6 +40,12 @@ def data_files(path: Path, besides: Path | None = None) -> tuple[Kind, list[Path
     if photos := [file for file in files if file.suffix.lower() in pictures.UNREADABLE]:
         warnings.warn(
             f"Leaving out {len(photos)} photo(s) that Pillow cannot read, such as {photos[0]}. Convert them to JPEG.",
+            stacklevel=1,
+        )
+    if recordings := [file for file in files if file.suffix.lower() in sound.UNREADABLE]:
+        warnings.warn(
+            f"Leaving out {len(recordings)} file(s) that libsndfile cannot read, such as {recordings[0]}. "
+            "Convert them, as with `ffmpeg -i IN OUT.wav`.",
             stacklevel=1,
         )
     skipped = besides and besides.resolve()

@@ -33,6 +33,18 @@ class Reading:
     header: bool | None = None
     delimiter: str | None = None
     encoding: str | None = None
+    sample_rate: int | None = None
+    mono: bool | None = None
+    full_scale: float | None = None
+
+
+@dataclass(frozen=True)
+class Span:
+    """The samples of a sound file that one frame holds."""
+
+    file: Path
+    start: int
+    length: int  # Less than the frame's at the end of the file.
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Record:
     arrays: Mapping[str | int, Array]
     labels: Array | None = None
     cut: bool = False  # Whether it is a text that had more tokens than the model takes.
+    span: Span | None = None
 
 
 @contextmanager

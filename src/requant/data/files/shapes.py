@@ -41,25 +41,55 @@ def settle(source: Source, inputs: Inputs, try_call: TryCall, shapes: Sequence[S
     """`inputs` with a slot for each one that the data gives. `shapes` are the user's, in the inputs' order."""
     if inputs.slots:
         given, _ = first_arrays(source, inputs)
-        return replace(inputs, slots={name: slot for name, slot in inputs.slots.items() if name in given})
+        return _with_slots(source, inputs, {name: slot for name, slot in inputs.slots.items() if name in given})
 
     failures = []
-    for slots, arrays, where in _candidates(source, inputs, shapes):
+    candidates = _sound_candidates if source.kind == "sounds" else _candidates
+    for slots, arrays, where in candidates(source, inputs, shapes):
         try:
             try_call({name: np.resize(arrays[name][:1].astype(s.dtype), s.shape) for name, s in slots.items()})
         except Exception as error:
             tried = ", ".join(f"{name} {list(slot.shape)}" for name, slot in slots.items())
             failures.append(f"The model does not run on {where}. With {tried} it fails: {first_line(error)}.")
         else:
-            return replace(inputs, slots=slots)
+            return _with_slots(source, inputs, slots)
     has_channels = any(array.ndim > 2 for array in arrays.values()) and source.reading.layout is None
     layout = " If the channels come last (NHWC, not NCHW), give --layout nhwc." if has_channels else ""
     way_out = {
         "arrays": f"Check the data, or give its input's --shape.{layout}",
         "pictures": "Give --resize, or its input's --shape.",
+        "sounds": "Give the --shape of one frame, --mono for one channel, or --preprocessor for features.",
         "texts": "Check --preprocessor and --max-length.",
     }
     raise DataError(f"{failures[0]} {way_out[source.kind]}")
+
+
+def _with_slots(source: Source, inputs: Inputs, slots: Mapping[str, Slot]) -> Inputs:
+    if source.kind == "sounds" and not source.sounds.extractor:
+        slots = {name: replace(slot, batched=source.sounds.layout(slot).batched) for name, slot in slots.items()}
+    return replace(inputs, slots=slots)
+
+
+def _sound_candidates(
+    source: Source, inputs: Inputs, shapes: Sequence[Shape]
+) -> Iterator[tuple[dict[str, Slot], dict[str, Array], str]]:
+    """A model that refuses floats is given 16-bit PCM."""
+    sounds, lead = source.sounds, source.sounds.lead(inputs)
+    if sounds.extractor:
+        # The first file may be shorter than a frame, so a frame of silence gives the shape.
+        window = sounds.layout(Slot(shapes[0], "float32") if shapes else None).length
+        shape = (
+            shapes[0] if shapes else sounds.extractor(np.zeros(window, np.float32), window, lead, inputs)[lead].shape
+        )
+        arrays, where = first_arrays(source, replace(inputs, slots={lead: Slot(shape, "float32")}))
+        yield {name: Slot((shape[0], *a.shape[1:]), slot_dtype(a)) for name, a in arrays.items()}, arrays, where
+        return
+    if shapes[1:]:
+        raise DataError(f"Give one --shape, for a frame of {lead}, or name the other inputs with --state.")
+    for dtype in ("float32", "int16"):
+        for shape in shapes or sounds.usual_shapes():
+            slots = {lead: Slot(shape, dtype)}
+            yield slots, *first_arrays(source, replace(inputs, slots=slots))
 
 
 def _candidates(

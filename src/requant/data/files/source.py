@@ -12,10 +12,11 @@ from PIL import Image
 
 from requant.data.files import arrays, pictures, texts
 from requant.data.files.fitting import Inputs, Slot
+from requant.data.files.frames import Layout, Sounds
 from requant.data.files.hub import Preprocessors, Tokenizer
 from requant.data.files.labels import labels_from_file
 from requant.data.files.listing import Kind, check_no_annotations, data_files
-from requant.data.files.reading import LABEL_NAMES, Reading, Record
+from requant.data.files.reading import LABEL_NAMES, Reading, Record, Span
 from requant.errors import DataError
 from requant.numerics.encoding import Array
 
@@ -23,20 +24,19 @@ from requant.numerics.encoding import Array
 FLAGS: dict[Kind, set[str]] = {
     "arrays": {"columns", "layout", "mean", "std", "pixel_range"},
     "pictures": {"resize", "mean", "std", "pixel_range"},
+    "sounds": {"sample_rate", "mono", "full_scale"},
     "texts": {"columns", "max_length", "header", "delimiter"},
 }
-Part = tuple[Path, Callable[[], Record]]  # A picture or a text is decoded only once its record is asked for.
+Part = tuple[Path, Callable[[], Record]]  # All but arrays are decoded only once their record is asked for.
 
 
 class Source:
     """The files of one DATA argument."""
 
     def __init__(self, path: Path, reading: Reading, preprocessors: Preprocessors | None = None) -> None:
-        self.path, self.reading, self._preprocessors = path, reading, preprocessors
+        self.path, self.reading, self.preprocessors = path, reading, preprocessors
         self.labels_file = Path(reading.labels) if reading.labels and Path(reading.labels).is_file() else None
         self.kind, self.files = data_files(path, self.labels_file)
-        if self.kind == "sounds":
-            raise DataError(f"{path} holds sound, which only --llm reads. Save the model's inputs as arrays.")
 
     def given(self, kind: Kind) -> dict[str, Any]:
         """The flags for that kind of data that are set."""
@@ -44,11 +44,23 @@ class Source:
 
     @cached_property
     def listed_labels(self) -> list[Any] | dict[Path, str] | None:
-        return labels_from_file(self.labels_file, self.reading, self.files) if self.labels_file else None
+        labels = labels_from_file(self.labels_file, self.reading, self.files) if self.labels_file else None
+        if self.kind == "sounds" and isinstance(labels, list) and len(labels) == len(self.files):
+            return dict(zip(self.files, labels, strict=True))
+        return labels
+
+    @cached_property
+    def sounds(self) -> Sounds:
+        extractor = self.preprocessors.feature_extractor if self.preprocessors and self.by_feature_extractor else None
+        return Sounds(self.files, self.reading, extractor)
+
+    @property
+    def by_feature_extractor(self) -> bool:
+        return self.preprocessors is not None and self.reading.full_scale is None
 
     @property
     def by_image_processor(self) -> bool:
-        return self._preprocessors is not None and not self.given("pictures")
+        return self.preprocessors is not None and not self.given("pictures")
 
     @property
     def unused_flags(self) -> set[str]:
@@ -78,6 +90,10 @@ class Source:
                 tokenizer = self._tokenizer()
                 for passage in texts.passages(file, self.reading):
                     yield file, partial(self._tokens, file, passage, tokenizer, inputs, slot)
+            elif self.kind == "sounds":
+                layout = self.sounds.layout(inputs.slots.get(self.sounds.lead(inputs)))
+                for span in self.sounds.spans(file, layout):
+                    yield file, partial(self._frame, span, layout, inputs)
             elif self.kind == "pictures":
                 yield file, partial(self._picture, file, slot, channels)
             else:
@@ -99,19 +115,22 @@ class Source:
     def _folders(self, file: Path) -> tuple[str, ...]:
         return file.relative_to(self.path).parts[:-1]
 
+    def _frame(self, span: Span, layout: Layout, inputs: Inputs) -> Record:
+        return Record(str(span.file), self.sounds.arrays(span, layout, inputs), self._class_of(span.file), span=span)
+
     def _picture(self, file: Path, slot: Slot | None, channels: int) -> Record:
         pixels = self._processed(file) if self.by_image_processor else self._pixels(file, slot, channels)
         return Record(str(file), {0: pixels}, self._class_of(file))
 
     def _processed(self, file: Path) -> Array:
-        assert self._preprocessors is not None
+        assert self.preprocessors is not None
         picture = pictures.open_picture(file)
         if picture.white != 255:
             raise DataError(
                 f"{file} has more than 8 bits, which a Hugging Face image processor would drop. "
                 "Give --resize, --mean and --std in its place."
             )
-        processor = self._preprocessors.image_processor
+        processor = self.preprocessors.image_processor
         return np.asarray(processor(images=Image.fromarray(picture.pixels), return_tensors="np")["pixel_values"])
 
     def _pixels(self, file: Path, slot: Slot | None, channels: int) -> Array:
@@ -137,12 +156,12 @@ class Source:
         return values.transpose(0, 2, 3, 1) if last else values
 
     def _tokenizer(self) -> Tokenizer:
-        if self._preprocessors is None:
+        if self.preprocessors is None:
             raise DataError(
                 f"{self.path} is text, which needs a tokenizer: give --preprocessor with a Hugging Face id or folder. "
                 "Save numbers as .npy."
             )
-        return self._preprocessors.tokenizer
+        return self.preprocessors.tokenizer
 
     def _tokens(
         self, file: Path, passage: texts.Passage, tokenizer: Tokenizer, inputs: Inputs, slot: Slot | None
