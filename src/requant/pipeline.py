@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -50,6 +51,7 @@ from requant.sensor import Input
 from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
 from requant.simplify.chains import rescale_chains
 from requant.simplify.distances import Arithmetic, distances_as_products
+from requant.simplify.prune import DeadChannels, dead_channels
 from requant.simplify.two_classes import two_class_sigmoid
 from requant.targets.base import Target
 from requant.train import Distiller
@@ -64,6 +66,7 @@ def compile_model(request: Request, captured: tuple[Model, Splits] | None = None
     if isinstance(module := request.arguments["model"], Prepared):  # Everything is decided.
         validator = Validator(model, splits, options, request.metric)
         result = _realizer(request, model, validator)(module.decision(options), True)
+        result = replace(result, dead=module.dead)
         enforce_budget(result, splits, options, searched=False)
     else:
         with request.target.reusing_tools():
@@ -98,7 +101,8 @@ def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Resul
         raise Error('The recipe was made with training samples. Pass them again, or delete its "trained" and "cuts".')
 
     # Rewrite the float graph into one that the target takes.
-    graph, masks = simplified(model.graph, splits.calibration, target, options, trace)
+    dead: list[DeadChannels] = []
+    graph, masks = simplified(model.graph, splits.calibration, target, options, trace, dead.extend)
     if options.outputs:
         graph = trace.run(pin_outputs, graph, named_outputs(model, options.outputs), splits.calibration, request.device)
     graph = tie_constants(trace.run(target.legalize, graph))
@@ -130,7 +134,7 @@ def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Resul
         result = pruning.replay(given) if given and (recipe or given.cuts) else pruning.search()
         result = fine_tuned(result, distiller, Budget.of(options), realize)
     enforce_budget(result, splits, options, searched=searched)
-    return result, validator
+    return replace(result, dead=tuple(dead)), validator
 
 
 def _realizer(request: Request, model: Model, validator: Validator) -> Realize:
@@ -152,15 +156,22 @@ def _realizer(request: Request, model: Model, validator: Validator) -> Realize:
 
 
 def simplified(
-    graph: Graph, samples: Dataset | None, target: Target, options: Options, trace: Trace
+    graph: Graph,
+    samples: Dataset | None,
+    target: Target,
+    options: Options,
+    trace: Trace,
+    removed: Callable[[tuple[DeadChannels, ...]], None] = lambda _: None,
 ) -> tuple[Graph, Collection[str]]:
-    """With the inputs that may be additive masks."""
+    """With the inputs that may be additive masks. `removed` is told of the dead channels."""
     graph = trace("capture", graph)
     if options.inputs:
         pinned = {name: options.inputs[own] for name in graph.inputs if (own := graph.untagged(name)) in options.inputs}
         graph = trace.run(attach_sensors, graph, pinned, _open_ranges(samples, pinned))
         graph = trace.run(fold_into_padded, trace.run(simplify, graph))
-    graph = trace.run(prune_channels, tie_constants(trace.run(simplify, graph)), target.channel_multiple)
+    whole = tie_constants(trace.run(simplify, graph))
+    graph = trace.run(prune_channels, whole, target.channel_multiple)
+    removed(dead_channels(whole, graph))
     if (masks := mask_input_candidates(graph)) and samples is not None:
         samples.check_finite(masks)
         graph = trace.run(bound_mask_inputs, graph, mask_ranges(samples, masks))

@@ -38,6 +38,7 @@ class Prepared(RoundingModule):
         weights = Weights(decision.exact.graph, result.plan, tables=True)
         super().__init__(Frame(weights, feeder.signature, feeder.nesting, batch))
         self._origin = Origin(model, decision, options)
+        self.dead = result.dead
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `compile`. Options that it was not given are as they were for `prepare_qat`."""

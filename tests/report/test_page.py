@@ -21,7 +21,8 @@ const cycles = () => [...document.querySelectorAll("#layers tbody tr")].map(row 
 const seen = {images: document.images.length, text: document.body.innerText, fetched: performance.getEntriesByType("resource").length};
 column.click(); seen.up = cycles();
 column.click(); seen.down = cycles();
-seen.drawn = [".bars", ".function", "#search .line"].map(part => document.querySelector(part).getBBox().height);
+document.documentElement.style.width = "360px"; seen.width = document.body.scrollWidth;
+seen.drawn = [".bars", ".function", "#search .line", "#sram rect"].map(part => document.querySelector(part).getBBox().height);
 document.body.textContent = JSON.stringify(seen);
 </script>"""  # noqa: E501
 
@@ -57,7 +58,7 @@ def test_the_page_draws_and_sorts_in_a_browser(report, tmp_path):
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
 
     assert MARKUP in seen["text"] and seen["images"] == seen["fetched"] == 0
-    assert min(seen["drawn"]) > 10
+    assert min(seen["drawn"]) > 10 and seen["width"] <= 360
     cycles = [f"{count:,}" for count in sorted(layer.cycles for layer in report.layers if layer.cycles is not None)]
     blanks = [""] * (len(report.layers) - len(cycles))
     assert (seen["up"], seen["down"]) == (cycles + blanks, cycles[::-1] + blanks)

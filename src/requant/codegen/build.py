@@ -28,7 +28,7 @@ from requant.quantize.plan import Plan
 from requant.quantize.precisions import idle_overrides
 from requant.quantize.sensors import sensor_notes
 from requant.simplify import drop_unread_rows
-from requant.targets.base import Built, Cost, Target, peak_sram
+from requant.targets.base import Built, Cost, LiveTensor, Target, peak_sentence, peak_sram
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,12 @@ class Artifact:
         cycles, milliseconds = sum(x.cycles or 0 for x in call), sum(x.milliseconds or 0 for x in call)
         return Figures(cycles=cycles or None, milliseconds=milliseconds or None, flash=flash)
 
+    @property
+    def peak(self) -> tuple[tuple[LiveTensor, ...], Graph]:
+        """The most tensors that lie in SRAM at once, and the graph of their part."""
+        peaks = ((built.cost.peak, part.graph) for part, built in zip(self.parts, self.built, strict=True))
+        return max(peaks, key=lambda peak: sum(x.bytes for x in peak[0]), default=((), self.quantized))
+
     def parts_of(self, entry: str) -> list[tuple[Part, Built]]:
         return [(part, built) for part, built in zip(self.parts, self.built, strict=True) if part.entry == entry]
 
@@ -86,6 +92,7 @@ def build(
         raise TooLargeError(
             f"With the weights of all its parts, the program needs {needed:,} bytes of SRAM, and max_sram allows "
             f"{options.max_sram:,}. Allow more, or choose a memory mode that keeps weights in flash."
+            + peak_sentence(*artifact.peak)
         )
     notes = *plan.notes, *idle_overrides(plan, options.overrides), *sensor_notes(plan.graph, plan.statistics)
     return replace(artifact, quantized=quantized, notes=tuple(dict.fromkeys((*notes, *artifact.notes))))

@@ -15,7 +15,8 @@ from requant.runtime.emulator import EmulatorResult
 from requant.runtime.tables import TablePlot
 from requant.runtime.validator import MetricResult
 from requant.search.result import SearchPoint
-from requant.targets.base import StreamCheck
+from requant.simplify.prune import DeadChannels
+from requant.targets.base import Limit, StreamCheck
 
 
 class Histogram(BaseModel, frozen=True):
@@ -40,6 +41,9 @@ class Layer(BaseModel, frozen=True):
     cycles: int | None = None
     macs: int | None = None
     mac_use: float | None = None  # The share of the MAC array that its cycles use.
+    waits_for: Limit | None = None  # During most of its cycles.
+    sram_bytes: int | None = None  # The most working memory that is live while it runs, with other layers' tensors.
+    flash_bytes: int | None = None  # Its weights, scales and tables. What layers share counts toward the first.
     histogram: Histogram | None = None
     outlier: float | None = None  # How many times one channel's parameters exceed the others', where that is huge.
 
@@ -52,6 +56,16 @@ def short_name(module: str) -> str:
     """TFLite's converter joins the names of all that it fuses. The first, as a glob, stands for them."""
     first, fused, _ = module.partition(";")
     return first + ";*" * bool(fused)
+
+
+class Step(BaseModel, frozen=True):
+    """Consecutive passes of one layer that wait for the same thing, and the most working memory that is live."""
+
+    layer: str  # Its title.
+    cycles: int
+    waits_for: Limit
+    sram_bytes: int
+    dram_bytes: int
 
 
 class GraphCost(BaseModel, frozen=True):
@@ -106,6 +120,9 @@ class Facts(BaseModel, frozen=True):
     figures: dict[str, int] = {}
     graphs: tuple[GraphCost, ...] = ()
     state: StateCopies | None = None
+    steps: tuple[Step, ...] = ()  # In the order in which they run.
+    peak: dict[str, int] = {}  # The bytes of each tensor in SRAM when that is fullest.
+    wide_figures: dict[str, int] = {}  # `figures` and `flash_bytes` of the program at a16w8, after a search.
 
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -113,6 +130,7 @@ class Facts(BaseModel, frozen=True):
     tables: tuple[TablePlot, ...] = ()
     search: tuple[SearchPoint, ...] = ()
     cuts: tuple[LayerCut, ...] = ()
+    dead_channels: tuple[DeadChannels, ...] = ()
 
     @computed_field  # type: ignore[prop-decorator]
     @property

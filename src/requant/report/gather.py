@@ -13,14 +13,13 @@ from requant.data.samples import Model
 from requant.ir import Convert, Graph, Node, Role
 from requant.ir.graph import tagged
 from requant.ir.program import FLOAT_MODEL
-from requant.manifest import Manifest
 from requant.options import Options
 from requant.quantize.outputs import output_notes
 from requant.quantize.sqnr import EXACT_DB
 from requant.recover.splits import Splits
 from requant.recover.tally import OutputAccuracy
 from requant.report.data import Facts, Layer
-from requant.report.layers import layers_of, outliers, worst_of
+from requant.report.layers import layers_of, outliers, steps_of, worst_of
 from requant.report.report import Report
 from requant.report.state import state_copies
 from requant.report.text import basis
@@ -28,10 +27,11 @@ from requant.runtime.emulator import EmulatorCheck
 from requant.runtime.tables import TablePlot
 from requant.search.pruning import point_of
 from requant.search.result import Result
-from requant.targets.base import Cost, StreamCheck, Target, peak_sram
+from requant.targets.base import Cost, StreamCheck, Target, peak_sram, tensor_titles
 
 POOR_EXACT = 0.8
 POOR_AGREEMENT, _MOST_OF_CONSTANT = 0.85, 0.7  # For a cut model. The second is a share of a constant answer's errors.
+_WORTH_TRADING, _WORTH_SAYING = 0.9, 0.01  # Of the cycles.
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,9 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "techniques": result.decision.recipe.techniques,
             "search": (*result.curve, *point_of("The program", result)) if cuts else result.curve,
             "cuts": cuts,
+            "dead_channels": result.dead,
+            "steps": tuple(steps_of(artifact.slowest_call, layers)),
+            "peak": tensor_titles(*artifact.peak),
             "notes": list(dict.fromkeys(notes)),
             "worst_layers": () if as_given else worst_of(layers),
             "layers": layers,
@@ -102,7 +105,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
     blamed = () if cuts else report.worst_layers[:3]  # Their rounding is not where a cut model's error lies.
     worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in blamed)
     warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
-    advice = (*remedies, *_other_advice(report, Budget.of(options), manifest, model, target))
+    advice = (*remedies, *_other_advice(report, Budget.of(options), artifact.slowest_call))
     doubt = None
     if splits.validation is not None and splits.confidence == "little":
         doubt = f"Accuracy on {basis(report)} says little about other inputs. Give a few dozen samples."
@@ -205,29 +208,22 @@ def _readers(graph: Graph, name: str) -> list[str]:
     return modules
 
 
-def _other_advice(facts: Facts, budget: Budget, manifest: Manifest, model: Model, target: Target) -> Iterator[str]:
-    if facts.search and facts.cycles and not (budget.binds_accuracy or budget.binds_time or facts.cuts):
-        yield "Give min_sqnr, or metric and max_drop, to trade accuracy for cycles and flash."
+def _other_advice(facts: Facts, budget: Budget, call: Sequence[Cost]) -> Iterator[str]:
+    if facts.cycles and not (budget.binds_accuracy or budget.binds_time or facts.cuts):
+        cheaper = (x for x in facts.search if x.cost < _WORTH_TRADING * facts.cycles and x.sqnr >= POOR_DB)
+        if point := min(cheaper, key=lambda x: (x.cost, -x.sqnr), default=None):
+            yield (
+                f"The search emulated {point.sqnr:.1f} dB at an estimated {point.cost:,.0f} cycles. "
+                "Give min_sqnr, or metric and max_drop, to trade accuracy for cycles."
+            )
     if facts.measured_on == "held-out":
         yield "The search chose by these few samples. Pass evaluation= for a surer figure."
     elif facts.measured_on == "example":
         yield "Pass evaluation= to measure accuracy on real samples."
     elif facts.measured_on != "evaluation":
         yield "Pass evaluation= to measure accuracy on samples that calibration did not see."
-    images = [entry for entry in manifest.tensors if len(entry.shape) == 4 and entry.shape[1] != 1 and entry.name]
-    convolves = any(layer.kind == "Conv" for layer in facts.layers)
-    if (
-        facts.cycles
-        and convolves
-        and target.lays_out_tensors
-        and any(not (x.permutation or x.label in model.channels_last) for x in images)
-    ):
-        yield "If your data is NHWC, channels_last=True saves the cycles of transposing it."
-    slowest = max(facts.layers, key=lambda layer: layer.cycles or 0, default=None)
-    if facts.cycles and slowest and slowest.cycles and slowest.mac_use is not None:
-        share = slowest.cycles / facts.cycles
-        if share > 0.2 and slowest.mac_use < 0.25:
-            yield (
-                f"For speed, look at the {slowest.kind} at {slowest.title!r}: it takes {share:.0%} of the cycles "
-                f"and uses {slowest.mac_use:.0%} of the MAC array."
-            )
+    if facts.cycles and (cycles := sum(cost.transposing_cycles for cost in call)) >= _WORTH_SAYING * facts.cycles:
+        yield (
+            f"Transposing inputs and outputs takes {cycles:,} cycles ({cycles / facts.cycles:.0%}). "
+            "If your data is NHWC, channels_last=True saves up to that many."
+        )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from requant.ir.graph import owner
 from requant.numerics.encoding import Encoding
 from requant.quantize.sqnr import EXACT_DB, decibels, fused_clamps
 from requant.quantize.statistics import Statistics
-from requant.report.data import Histogram, Layer
+from requant.report.data import Histogram, Layer, Step
 from requant.runtime.tables import short
 from requant.search.result import Result
+from requant.targets.base import Cost, Limit, Pass
 
 _BINS = 32
 _HUGE_RATIO = 16.0
@@ -23,13 +25,18 @@ _HUGE_RATIO = 16.0
 def layers_of(
     result: Result, noises: Mapping[Node, float], so_far: Mapping[str, float], huge: Mapping[str, float]
 ) -> tuple[Layer, ...]:
-    """One for each node that rounds or takes cycles."""
+    """One for each node that rounds, or takes cycles or flash."""
     graph, exact = result.artifact.quantized, result.decision.exact.graph
     own = {node.name: decibels(1.0, noise) for node, noise in noises.items()}
     fused, seen = fused_clamps(exact), {node.name: x for node, x in result.plan.statistics.items()}
     cycles, macs, capacity = Counter[str](), Counter[str](), Counter[str]()
     known = {node.name for node in graph.nodes}
+    flash, passes = Counter[str](), defaultdict[str, list[Pass]](list)
     for built in result.artifact.built:
+        for name, size in built.cost.flash_by_node.items():
+            flash[owner(name, known)] += size
+        for step in built.cost.passes:
+            passes[owner(step.node, known)].append(step)
         for cost in built.cost.layers:
             name = owner(cost.node, known)
             cycles[name] += cost.cycles
@@ -39,7 +46,8 @@ def layers_of(
     layers = []
     for node in graph.nodes:
         name = node.name
-        if name not in own and name not in cycles and (node.is_constant or node.op.role is Role.SELECTS):
+        listed = name in own or name in cycles or name in flash
+        if not listed and (node.is_constant or node.op.role is Role.SELECTS):
             continue
         encoding, statistics = node.type.encoding, seen.get(fused.get(name, name))
         histogram, clipped = _spread(statistics, encoding) if statistics and encoding else (None, None)
@@ -58,11 +66,31 @@ def layers_of(
                 cycles=cycles.get(name),
                 macs=macs.get(name),
                 mac_use=round(macs[name] / capacity[name], 4) if macs[name] and capacity[name] else None,
+                waits_for=next(iter(waits(passes[name])), None),
+                sram_bytes=max((x.sram_bytes for x in passes[name]), default=None),
+                flash_bytes=flash.get(name),
                 histogram=histogram,
                 outlier=short(huge[node.source.module]) if node.source.module in huge else None,
             )
         )
     return tuple(layers)
+
+
+def waits(steps: Iterable[Pass | Step]) -> dict[Limit, int]:
+    """The cycles that each limit sets, the most first."""
+    cycles = Counter[Limit]()
+    for step in steps:
+        cycles[step.waits_for] += step.cycles
+    return dict(cycles.most_common())
+
+
+def steps_of(call: Sequence[Cost], layers: Iterable[Layer]) -> Iterator[Step]:
+    titles = {layer.node: layer.title for layer in layers}
+    passes = (step for cost in call for step in cost.passes)
+    for (node, limit), group in groupby(passes, lambda step: (owner(step.node, titles), step.waits_for)):
+        cycles, sram, dram = zip(*((x.cycles, x.sram_bytes, x.dram_bytes) for x in group), strict=True)
+        title = titles.get(node, node)
+        yield Step(layer=title, cycles=sum(cycles), waits_for=limit, sram_bytes=max(sram), dram_bytes=max(dram))
 
 
 def _spread(statistics: Statistics, encoding: Encoding) -> tuple[Histogram, float]:

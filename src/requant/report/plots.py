@@ -63,6 +63,17 @@ def table(data: TablePlot, box: tuple[int, int, int, int]) -> Plot:
     return Plot(x, y, (line(data.function), line(data.table)))
 
 
+def memory(sizes: Sequence[int], box: tuple[int, int, int, int]) -> Plot:
+    """One bar of equal width for each step, so that a short step with the peak shows."""
+    left, top, right, bottom = box
+    return Plot(Axis(0, len(sizes), left, right), Axis(0, max(sizes), bottom, top), ())
+
+
+def is_curve(points: Sequence[SearchPoint]) -> bool:
+    """The program and its own emulation are one choice. A label ends with the choice's precisions."""
+    return len({point.label.partition(", ")[2] or point.label for point in points}) > 1
+
+
 def search(points: Sequence[SearchPoint], box: tuple[int, int, int, int]) -> Plot:
     left, top, right, bottom = box
     x, y = Axis.over((p.cost for p in points), left, right), Axis.over((p.sqnr for p in points), bottom, top)

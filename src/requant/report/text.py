@@ -9,9 +9,18 @@ from requant.budget import duration
 from requant.quantize.sqnr import EXACT_DB
 from requant.recover.tally import OutputAccuracy
 from requant.report.data import Facts, Layer, short_name
+from requant.report.layers import waits
 
 _EDGES = ("Convert", "Edge", "Pin", "Sensor")  # These only change how a tensor is encoded.
 _NOTABLE_DB = 6.0
+_LISTED = 5
+_BYTES = {
+    "flash_bytes": "Context binary",
+    "read_total_bytes": "Read from DRAM",
+    "write_total_bytes": "Written to DRAM",
+    "spill_bytes": "Spilled from VTCM",
+    "fill_bytes": "Read back into VTCM",
+}
 
 
 def db(sqnr: float | None) -> str:
@@ -26,6 +35,8 @@ def percent(share: float | None) -> str:
 
 
 def size(count: int) -> str:
+    if count < 2**10:
+        return f"{count} B"
     return f"{count / 2**20:.2f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
@@ -60,8 +71,8 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
     if facts.sqnr is not None:
         which = "worst output's " * (len(facts.outputs) > 1)
         rows.append(("Accuracy", db(facts.sqnr), f"{which}SQNR against {facts.reference}, on {basis(facts)}"))
-    elif shares := [output.exact for output in facts.outputs if output.exact is not None]:
-        rows.append(("Accuracy", percent(min(shares)), f"equal to {facts.reference}, on {basis(facts)}"))
+    elif equal := [output.exact for output in facts.outputs if output.exact is not None]:
+        rows.append(("Accuracy", percent(min(equal)), f"equal to {facts.reference}, on {basis(facts)}"))
     for output in (x for x in facts.outputs if facts.cuts and x.agreement is not None):
         how = f"with float in {output.title}, where a constant answer gets {percent(output.constant_agreement)}"
         rows.append(("Agreement", percent(output.agreement), how))
@@ -84,6 +95,8 @@ def verdict(facts: Facts) -> list[tuple[str, str, str]]:
         rows.append(("Cycles", f"{facts.cycles:,}", "Vela's estimate" + ", for the slowest entry" * several))
     if time := duration(facts.cycles, facts.milliseconds):
         rows.append(("Time", time, "from those cycles, with memories that keep pace with that clock"))
+    if shares := [f"{name} {percent(share)}" for name, share in waiting(facts).items()]:
+        rows.append(("Waits for", next(iter(waiting(facts))), f"of the cycles: {', '.join(shares)}"))
     memory = [
         ("SRAM", facts.sram_bytes, "all that lies there, at its peak"),
         ("DRAM", facts.dram_bytes, "working memory outside SRAM"),
@@ -114,7 +127,67 @@ def program(facts: Facts) -> list[tuple[str, str]]:
         memory = {"SRAM": graph.sram_bytes, "flash": graph.flash_bytes}
         sizes = [f"{size(count)} of {name}" for name, count in memory.items() if count]
         rows.append((graph.file, ", ".join([graph.device, *cycles, *sizes])))
-    return rows + [(name, f"{figure:,}") for name, figure in facts.figures.items()]
+    if macs := facts.figures.get("nn_macs"):
+        rows.append(("MACs", f"{macs:,}"))
+    own = facts.figures | ({"flash_bytes": facts.flash_bytes or 0} if facts.wide_figures else {})
+    for name in (name for name in _BYTES if name in own):
+        wide = f", and {facts.wide_figures[name]:,} at a16w8" if name in facts.wide_figures else ""
+        rows.append((_BYTES[name], f"{own[name]:,} bytes{' in a call' * (name != 'flash_bytes')}{wide}"))
+    return rows
+
+
+def waiting(facts: Facts) -> dict[str, float]:
+    cycles = waits(facts.steps)
+    return {limit: count / sum(cycles.values()) for limit, count in cycles.items()}
+
+
+def slowest(facts: Facts) -> list[tuple[str, ...]]:
+    layers = sorted((x for x in facts.layers if x.cycles and x.waits_for), key=lambda x: -(x.cycles or 0))
+    return [
+        (
+            x.title,
+            x.kind,
+            f"{x.cycles:,} cycles",
+            f"waits for {x.waits_for}",
+            f"{percent(x.mac_use)} MAC use" if x.mac_use else "",
+            f"{size(x.sram_bytes)} SRAM" if x.sram_bytes else "",
+            f"{size(x.flash_bytes)} flash" if x.flash_bytes else "",
+            x.line,
+        )
+        for x in layers[:_LISTED]
+    ]
+
+
+def peak(facts: Facts) -> list[tuple[str, str]]:
+    """It adds up to the program's SRAM."""
+    sizes = list(facts.peak.items())
+    rest = {
+        "other tensors": sum(count for _, count in sizes[_LISTED:]),
+        "gaps between tensors, and any state or weights kept there": (facts.sram_bytes or 0) - sum(facts.peak.values()),
+    }
+    return [(size(count), title) for title, count in (*sizes[:_LISTED], *rest.items()) if sizes and count > 0]
+
+
+def removed(facts: Facts) -> str:
+    if not (dead := facts.dead_channels):
+        return ""
+    channels, weights = sum(x.channels[0] - x.channels[1] for x in dead), sum(x.weights[0] - x.weights[1] for x in dead)
+    return (
+        f"Channels that are constant or never read were removed, which changes no result: {channels:,} of them, and "
+        f"{weights:,} weights. Training or noise can revive them, and the program then needs more flash and time."
+    )
+
+
+def dead_channels(facts: Facts) -> list[tuple[str, str, str]]:
+    """The layers that lost the most weights first."""
+    return [
+        (
+            short_name(x.module) or f"{x.node} in forward",
+            "{:,} to {:,} channels".format(*x.channels) if x.channels[1] < x.channels[0] else "fewer inputs",
+            "{:,} to {:,} weights".format(*x.weights),
+        )
+        for x in sorted(facts.dead_channels, key=lambda x: x.weights[1] - x.weights[0])
+    ]
 
 
 def cuts(facts: Facts) -> list[tuple[str, str]]:
@@ -145,6 +218,9 @@ def text(facts: Facts) -> str:
             row for x in facts.outputs for row in [(x.title, score(x)), *(("", y) for y in weakest(x))]
         ),
         "Worst layers, by an estimate of their own error": _columns(worst),
+        "Slowest layers": _columns(slowest(facts)),
+        "SRAM at its peak": _columns(peak(facts)),
+        "Dead channels": [removed(facts), *_columns(dead_channels(facts)[:_LISTED])] if facts.dead_channels else [],
         "Cuts": _columns(cuts(facts)),
         f"Accuracy against {'cycles' if facts.cycles else 'estimated cost'}": _columns(curve(facts)),
         "Program": _columns(program(facts)),

@@ -23,6 +23,7 @@ from requant.recover.work import weight_count
 from requant.runtime.validator import Measurement
 from requant.search.decision import Decision
 from requant.search.sensitivity import noise_by_layer, sensitivity
+from requant.simplify.prune import DeadChannels
 
 
 class SearchPoint(BaseModel, frozen=True):
@@ -46,6 +47,7 @@ class Result:
     artifact: Artifact
     measurement: Measurement
     curve: tuple[SearchPoint, ...] = ()  # The choices that a search tried.
+    dead: tuple[DeadChannels, ...] = ()
 
     @property
     def figures(self) -> Figures:

@@ -7,7 +7,7 @@ the integers and scales of the weights that are left.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,6 +34,28 @@ def prune_channels(graph: Graph, multiple: int = 1) -> Graph:
         previous, graph = graph, _prune_once(zero_idle_weights(graph), multiple)
         if graph is previous:
             return graph
+
+
+@dataclass(frozen=True)
+class DeadChannels:
+    """What `prune_channels` took from a layer. Each pair is before and after."""
+
+    node: str
+    module: str
+    channels: tuple[int, int]
+    weights: tuple[int, int]  # It also loses those that read another layer's dead channels.
+
+
+def dead_channels(before: Graph, after: Graph) -> tuple[DeadChannels, ...]:
+    """A weight that layers share is listed once."""
+    layers = {x.inputs[1]: x for x in before.operations if isinstance(x.op, ops.Conv | ops.Linear)}
+    left = {x.name: x.inputs[1] for x in after.operations if isinstance(x.op, ops.Conv | ops.Linear)}
+    pairs = ((x, old.data, left[x.name].data) for old, x in layers.items() if x.name in left and old.is_constant)
+    return tuple(
+        DeadChannels(x.name, x.source.module, (len(old), len(new)), (old.size, new.size))
+        for x, old, new in pairs
+        if new.size < old.size
+    )
 
 
 def _is_channelwise(node: Node) -> bool:

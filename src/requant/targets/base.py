@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from requant.errors import Error
 from requant.ir import Graph, Node
@@ -36,6 +37,47 @@ class LayerCost:
     macs: int = 0
 
 
+Limit = Literal["MACs", "output unit", "weight decoder", "SRAM", "DRAM", "flash"]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One operation of the NPU, with the working memory that is live while it runs."""
+
+    node: str
+    cycles: int
+    waits_for: Limit
+    sram_bytes: int
+    dram_bytes: int
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    node: str  # Empty for a buffer of weights.
+    bytes: int
+    rolling: bool = False  # Only the rows that the next layer still needs are kept.
+
+
+def tensor_titles(tensors: Iterable[LiveTensor], graph: Graph) -> dict[str, int]:
+    """Their bytes by what the user knows them as, the largest first."""
+    nodes, sizes = {node.name: node for node in graph.nodes}, Counter[str]()
+    for tensor in tensors:
+        if (node := nodes.get(tensor.node)) is None:
+            title = "the compiler's own tensors" if tensor.node else "buffered weights"
+        else:
+            title = f"{node.op.kind} in {node.source}" if node.inputs else f"the input {node.name}"
+        sizes["rows of " * tensor.rolling + title] += tensor.bytes
+    return dict(sizes.most_common())
+
+
+def peak_sentence(tensors: Iterable[LiveTensor], graph: Graph, most: int = 5) -> str:
+    """For a refusal, with a space before it."""
+    sizes = list(tensor_titles(tensors, graph).items())
+    parts = [f"{size:,} bytes for {title}" for title, size in sizes[:most]]
+    parts += [f"{sum(size for _, size in sizes[most:]):,} for others"] if sizes[most:] else []
+    return f" At its peak it holds {'; '.join(parts)}." if parts else ""
+
+
 @dataclass(frozen=True)
 class Cost:
     """A vendor compiler's estimates for one call. What it does not give is None."""
@@ -48,6 +90,10 @@ class Cost:
     flash_bytes: int | None = None  # Weights and commands, wherever they are kept.
     macs_per_cycle: int | None = None
     layers: tuple[LayerCost, ...] = ()
+    passes: tuple[Pass, ...] = ()  # In the order in which they run.
+    peak: tuple[LiveTensor, ...] = ()  # What the working memory in SRAM holds when it is fullest.
+    flash_by_node: Mapping[str, int] = field(default_factory=dict)  # Without the commands.
+    transposing_cycles: int = 0  # Spent on the order of axes of the images that enter and leave.
     figures: Mapping[str, int] = field(default_factory=dict)  # Others, under the vendor's names.
 
 

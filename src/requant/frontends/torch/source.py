@@ -31,11 +31,10 @@ def source_of(node: fx.Node) -> Source:
 
 
 def users_line(frames: Iterable[tuple[str, object]]) -> str:
-    """The innermost frame that is the user's. A model made of PyTorch's modules alone has only PyTorch's."""
-    frames = list(frames)
+    """The innermost frame that is the user's. A model made of PyTorch's modules alone has none."""
     own = [frame for frame in frames if not _LIBRARY.search(frame[0])]
     # A Windows path is split at both kinds of slash, and a .pt2 file may come from anywhere.
-    return next((f"{PureWindowsPath(file).name}:{line}" for file, line in reversed(own or frames)), "")
+    return next((f"{PureWindowsPath(file).name}:{line}" for file, line in reversed(own)), "")
 
 
 def recording_helpers() -> AbstractContextManager[Any]:

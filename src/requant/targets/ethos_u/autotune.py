@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from requant import ops
 from requant.errors import TooLargeError, ToolError
-from requant.ir import Graph
+from requant.ir import Graph, Node
 from requant.ir.graph import owner
 from requant.ir.trace import Trace
-from requant.targets.base import LayerCost
+from requant.targets.base import Cost, LayerCost
 from requant.targets.ethos_u.borders import fold_borders
 from requant.targets.ethos_u.pixels import join_pixels
 from requant.targets.ethos_u.planes import best_run
@@ -47,20 +48,51 @@ class Candidate:
     def by_node(self, quantized: Graph) -> tuple[LayerCost, ...]:
         """Vela names a pass by the tensor that it writes. Charge it to the quantized node that it began in."""
         known = {node.name for node in quantized.nodes}
-        tensors = {node.name: node for node in self.integer.nodes} | dict(self.integer.outputs)
         cycles: Counter[str] = Counter()
         macs: Counter[str] = Counter()
         for layer in self.result.cost.layers:
-            name = layer.node
-            if name in tensors:
-                node = tensors[name]
-                while node.op.kind in ("CLAMP", "RESHAPE") and node.inputs[0].inputs:
-                    node = node.inputs[0]
-                name = node.name
-            name = owner(name, known)
+            name = self._owner(layer.node, known)
             cycles[name] += layer.cycles
             macs[name] += layer.macs
         return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles)
+
+    def cost(self, quantized: Graph, laid_out: Graph) -> Cost:
+        """Vela's, under the names of the quantized nodes."""
+        cost, known = self.result.cost, {node.name for node in quantized.nodes}
+        flash: Counter[str] = Counter()
+        for constant in self.result.constants:
+            readers = self.integer.readers[self._tensors[constant.name]] if constant.name in self._tensors else ()
+            flash[self._owner(next((x.name for x in readers), constant.first_pass), known)] += constant.bytes
+        placed, transposes = {node.name for node in laid_out.nodes}, _boundary_transposes(laid_out)
+        return replace(
+            cost,
+            layers=self.by_node(quantized),
+            passes=tuple(replace(x, node=self._owner(x.node, known)) for x in cost.passes),
+            peak=tuple(replace(x, node=self._owner(x.node, known)) for x in cost.peak),
+            flash_by_node=dict(flash),
+            transposing_cycles=sum(x.cycles for x in cost.layers if self._owner(x.node, placed) in transposes),
+        )
+
+    @cached_property
+    def _tensors(self) -> dict[str, Node]:
+        return {node.name: node for node in self.integer.nodes} | dict(self.integer.outputs)
+
+    def _owner(self, tensor: str, known: Container[str]) -> str:
+        if (node := self._tensors.get(tensor)) is None:
+            return owner(tensor, known)
+        while node.op.kind in ("CLAMP", "RESHAPE") and node.inputs[0].inputs:
+            node = node.inputs[0]
+        return owner(node.name, known)
+
+
+def _boundary_transposes(laid_out: Graph) -> set[str]:
+    """Those that turn an NCHW input into NHWC, or an output back."""
+    permutes = ((x, tuple(x.op.order)) for x in laid_out.operations if isinstance(x.op, ops.Permute))
+    return {
+        x.name
+        for x, order in permutes
+        if (order == (0, 2, 3, 1) and not x.inputs[0].inputs) or (order == (0, 3, 1, 2) and x in laid_out.results)
+    }
 
 
 def fastest(laid_out: Graph, chip: Chip, settings: Settings, effort: str, trace: Trace | None = None) -> Candidate:

@@ -6,18 +6,22 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 
+from requant.errors import TooLargeError
+from requant.ir import Graph
+from requant.ir.graph import owner
 from requant.ir.program import Part
 from requant.ir.trace import Trace
 from requant.manifest import Manifest
 from requant.numerics.encoding import Array
 from requant.options import Options
 from requant.progress import step
-from requant.targets.base import Built, Engine
+from requant.targets.base import Built, Engine, peak_sentence
 from requant.targets.ethos_u import deploy, vela_process
 from requant.targets.ethos_u.autotune import fastest
 from requant.targets.ethos_u.devices import DEVICES, Device
 from requant.targets.ethos_u.stream import Interpreter, StreamProgram
 from requant.targets.ethos_u.stream_repair import verified
+from requant.targets.ethos_u.vela import SramError
 from requant.targets.ethos_u.vela_settings import Settings
 from requant.targets.tosa.deserialize import boundary
 from requant.targets.tosa.layout import assign_layout
@@ -57,7 +61,10 @@ class EthosU(Tosa):
         laid_out = trace.run(assign_layout, part.graph, boundary_orders(part))
         with step("Compiling with Vela"):
             settings = replace(Settings.of(self.device, options).suited_to(laid_out), state_bytes=part.state_bytes)
-            best = fastest(laid_out, self.chip, settings, options.effort, trace)
+            try:
+                best = fastest(laid_out, self.chip, settings, options.effort, trace)
+            except SramError as refusal:
+                raise TooLargeError(f"{refusal}{_peak(refusal, part.graph)}") from None
         check = None
         if not part.draft:
             with step("Checking the command stream"):
@@ -67,7 +74,7 @@ class EthosU(Tosa):
         return replace(
             built,
             files={**built.files, f"{part.name}_vela.npz": result.npz},
-            cost=replace(result.cost, layers=best.by_node(part.graph)),
+            cost=best.cost(part.graph, laid_out),
             tools={**result.tools, "tactics": asdict(best.schedule), **limit},
             check=check,
         )
@@ -83,6 +90,11 @@ class EthosU(Tosa):
             return super().open(file, files, engine)
         inputs, outputs = boundary(files[file])
         return Interpreter(StreamProgram.from_npz(files[f"{file.removesuffix('.tosa')}_vela.npz"], inputs | outputs))
+
+
+def _peak(refusal: SramError, graph: Graph) -> str:
+    known = {node.name: node.name for node in graph.nodes} | {name: x.name for name, x in graph.outputs.items()}
+    return peak_sentence((replace(x, node=known.get(owner(x.node, known), x.node)) for x in refusal.peak), graph)
 
 
 def _codes(part: Part) -> dict[str, Array] | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,9 +18,10 @@ import numpy as np
 
 from requant.errors import TooLargeError, ToolError
 from requant.ir import Type
-from requant.targets.base import Cost, LayerCost
+from requant.targets.base import Cost, LiveTensor
 from requant.targets.ethos_u import vela_process
 from requant.targets.ethos_u.devices import DEVICES
+from requant.targets.ethos_u.vela_database import ALLOCATION, Constant, Database
 from requant.targets.ethos_u.vela_settings import MARGIN, Settings
 from requant.targets.tosa.deserialize import boundary, operator_results
 
@@ -32,6 +32,13 @@ _OVERFLOW = re.compile(r"Failed to allocate tensors. Memory used (\d+)")
 CACHE_LINE = 32  # The driver cleans and invalidates whole lines, so an arena is a multiple of this.
 _LOG_LINES = 30
 _FRAMES = ("Traceback (", '  File "', "    ")
+_LOG = "printed.txt"
+
+
+class SramError(TooLargeError):
+    """`peak` has the TOSA tensors at the peak of the smallest schedule that was found."""
+
+    peak: tuple[LiveTensor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class VelaResult:
     cost: Cost
     settings: Settings  # Those really used.
     origins: Mapping[int, str] = field(repr=False)  # By its offset in the stream, the TOSA tensor of each operation.
+    constants: tuple[Constant, ...] = field(default=(), repr=False)
 
     @property
     def tools(self) -> dict[str, Any]:
@@ -82,6 +90,7 @@ def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResul
     arena = min(limit - (0 if settings.cached else settings.state_bytes), settings.arena_cache_size or limit)
     parts = ""
     reached: list[int] = []
+    peaks: dict[int, tuple[LiveTensor, ...]] = {}
     for attempt in count():
         last = attempt > _ARENA_RETRIES or arena <= 0
         aim = replace(settings, arena_cache_size=arena)
@@ -97,6 +106,7 @@ def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResul
             reached.append(result.cost.sram_bytes or 0)
             if reached[-1] <= limit:
                 return result
+            peaks[reached[-1]] = result.cost.peak
             fixed = {"state": 0 if settings.cached else settings.state_bytes, "weights": result.cost.resident_bytes}
             parts = "".join(f", {size:,} of them for its {what}" for what, size in fixed.items() if size)
             last |= sum(fixed.values()) > limit
@@ -105,27 +115,29 @@ def run_vela(tosa: bytes, settings: Settings, persist: bool = True) -> VelaResul
         # The step doubles each time.
         arena -= max(reached[-1] - limit, limit // MARGIN, 1) << attempt
     least = min((size for size in reached if size > limit), default=limit + 1)
-    raise TooLargeError(
+    refusal = SramError(
         f"The program needs {least:,} bytes of SRAM at least{parts}, and max_sram or the memory mode "
         f"{settings.memory_mode} allows {limit:,}. Allow more, use smaller inputs or 8-bit activations, or choose a "
         "memory mode that keeps less in SRAM."
     )
+    refusal.peak = peaks.get(least, ())
+    raise refusal
 
 
 def _compile(tosa: bytes, settings: Settings) -> VelaResult:
     inputs, outputs = boundary(tosa)
-    with _vela(tosa, settings, "--output-format=raw", "--enable-debug-db") as folder:
+    with _vela(tosa, settings, "--output-format=raw", "--enable-debug-db", "--verbose-allocation") as folder:
         with np.load(folder / "model_vela.npz") as file:
             arrays = {key: file[key] for key in file if not key.endswith("_quantization")}  # Those are pickles.
-        database = (folder / "model_debug.xml").read_text(encoding="utf-8")
-        sources = _sources(database, operator_results(tosa))
-        cost = _cost(folder, settings, arrays, _layers(database, sources))
+        database = Database((folder / "model_debug.xml").read_text(encoding="utf-8"), operator_results(tosa), inputs)
+        constants = database.constants((folder / _LOG).read_text(encoding="utf-8"))
+        cost = _cost(folder, settings, arrays, database)
     for side, tensors in (("input", inputs), ("output", outputs)):
         _check_boundary(side, tensors, arrays)
         arrays[f"{side}_name"] = np.array(list(tensors), np.str_)
     npz = io.BytesIO()
     np.savez(npz, **arrays)
-    return VelaResult(npz.getvalue(), cost, settings, _origins(database, sources))
+    return VelaResult(npz.getvalue(), cost, settings, database.origins(), constants)
 
 
 def _check_boundary(side: str, tensors: Mapping[str, Type], arrays: Mapping[str, Any]) -> None:
@@ -153,7 +165,7 @@ def _scratch() -> Iterator[Path]:
 
 @contextmanager
 def _vela(tosa: bytes, settings: Settings, *flags: str) -> Iterator[Path]:
-    """The folder that Vela wrote to."""
+    """The folder that Vela wrote to, with what it printed."""
     with _scratch() as folder:
         (folder / "model.tosa").write_bytes(tosa)
         if settings.config is not None:
@@ -174,13 +186,15 @@ def _vela(tosa: bytes, settings: Settings, *flags: str) -> Iterator[Path]:
         status, log = vela_process.run(arguments, folder)
         if status:
             # The frames of Vela's own traceback tell the user nothing.
-            lines = [line for line in log.splitlines() if line.strip() and not line.startswith(_FRAMES)]
+            lines = ALLOCATION.sub("", log).splitlines()
+            lines = [line for line in lines if line.strip() and not line.startswith(_FRAMES)]
             how = f"crashed (signal {-status})" if status < 0 else "failed"
             raise ToolError(f"Vela {how} for {settings.device.name}. Its log ends:\n" + "\n".join(lines[-_LOG_LINES:]))
+        (folder / _LOG).write_text(log, encoding="utf-8")
         yield folder
 
 
-def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], layers: tuple[LayerCost, ...]) -> Cost:
+def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], database: Database) -> Cost:
     (file,) = folder.glob("model_summary_*.csv")
     (summary,) = csv.DictReader(filter(None, file.read_text(encoding="utf-8").splitlines()))
     sram, arena = round(1024 * float(summary["sram_memory_used"])), int(arrays["scratch_size"])
@@ -199,47 +213,11 @@ def _cost(folder: Path, settings: Settings, arrays: Mapping[str, Any], layers: t
         dram_bytes=whole_lines(arena) + settings.state_bytes if in_dram else 0,
         flash_bytes=flash,
         macs_per_cycle=settings.device.macs,
-        layers=layers,
+        layers=database.layers(),
+        passes=database.passes(),
+        peak=database.peak(),
         figures={
             **{name: int(float(summary[name])) for name in ("passes_before_fusing", "passes_after_fusing", "nn_macs")},
             "weight_bytes_per_second": round(2**30 * float(summary[f"{weights_area}_bandwidth"]) * hertz / own_hertz),
         },
     )
-
-
-def _sources(database: str, tensors: list[str]) -> dict[str, str]:
-    """By Vela's number for it, the tensor that each TOSA operator gives."""
-    return {row["id"]: tensors[key] for row in _table(database, "source") if (key := int(row["ext_key"])) >= 0}
-
-
-def _origins(database: str, sources: Mapping[str, str]) -> dict[int, str]:
-    optimised = {row["id"]: sources.get(row["source_id"]) for row in _table(database, "optimised")}
-    queue = _table(database, "queue")
-    return {int(row["offset"]): name for row in queue if (name := optimised.get(row["optimised_id"]))}
-
-
-def _layers(database: str, sources: Mapping[str, str]) -> tuple[LayerCost, ...]:
-    """Each pass counts toward the tensor of the operator that it starts with, or that Vela split it from.
-
-    The per-layer file would be simpler to read, but Vela's own tensors are only numbers there.
-    """
-    cycles: Counter[str] = Counter()
-    macs: Counter[str] = Counter()
-    for row in _table(database, "perf"):
-        name = sources.get(row["source_id"], row["name"])
-        cycles[name] += int(row["op_cycles"])
-        macs[name] += int(row["mac_count"])
-    return tuple(LayerCost(name, cycles[name], macs[name]) for name in cycles if cycles[name])
-
-
-def _table(database: str, name: str) -> Iterator[dict[str, str]]:
-    """Vela escapes nothing, and a tensor's name may hold any character. So this is neither XML nor CSV."""
-    text = database.partition(f'<table name="{name}">\n<![CDATA[\n')[2].partition("\n]]>\n</table>")[0]
-    header, *rows = re.split(r"\n(?=\d+,)", text)
-    columns = header.replace('"', "").split(",")
-    for row in rows:
-        cells = row.split(",")
-        if extra := len(cells) - len(columns):
-            named = slice(columns.index("name"), columns.index("name") + extra + 1)
-            cells[named] = [",".join(cells[named])]
-        yield {column: cell.strip('"') for column, cell in zip(columns, cells, strict=True)}
