@@ -37,7 +37,7 @@ def files(tmp_path, monkeypatch):
 
 def test_the_data_fixes_free_axes_and_flags_fix_an_input_and_cut_the_file():
     refusal = command(f"compile free.onnx --calibration x.npy --fix gain=3 {TARGET}", status=2).stderr
-    assert "NonZero" in refusal and "['y']" in refusal
+    assert "NonZero" in refusal and 'cut_at=["y"]' in refusal
     command(f"compile free.onnx --calibration x.npy --fix gain=3 --cut-at y {TARGET}")
     command("run out x.npy -o y.npy")
     np.testing.assert_allclose(np.load("y.npy"), np.maximum(np.load("x.npy") * 3, 0), atol=0.1)

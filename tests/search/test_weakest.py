@@ -1,6 +1,7 @@
 """The losses that a pooled SQNR hides bind the search and the warning."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -105,8 +106,14 @@ def test_a_small_movement_beside_a_large_constant_is_kept():
     assert sqnr(expected - mean, actual - mean) > 15
 
 
+@pytest.fixture
+def one_scale(monkeypatch):
+    """As for an output whose channels cannot be told apart before they are joined."""
+    monkeypatch.setattr("requant.recover.parts._WIDEST_RATIO", math.inf)
+
+
 @pytest.mark.parametrize("shape", [(1, 48), (1, 16, 3), (1, 12, 4)])
-def test_each_interleaved_channel_counts(shape):
+def test_each_interleaved_channel_counts(shape, one_scale):
     visibility = (torch.arange(48) // (4 if shape[-1] == 4 else 1) % 3 == 2)[None]
 
     def forward(self, x):
@@ -121,7 +128,7 @@ def test_each_interleaved_channel_counts(shape):
 
 
 @pytest.mark.parametrize("moving", [0.002, 1.0], ids=["face mesh", "keypoints"])
-def test_signed_coordinates_are_not_taken_for_class_scores(moving):
+def test_signed_coordinates_are_not_taken_for_class_scores(moving, one_scale):
     def forward(self, x):
         return (self.rest + moving * self.head(x)).clamp(-0.3, 1) * self.scale
 

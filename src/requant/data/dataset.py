@@ -77,7 +77,7 @@ class Dataset:
             if sample is RESET or index * most % among < most:
                 yield sample
             if sample is not RESET:
-                index, met = index + 1, met | {tuple(sample)}
+                index, met = index + 1, met | {tuple(sample) if self._entries > 1 else ()}
             if index >= among and len(met) >= self._entries:
                 return
 

@@ -156,7 +156,7 @@ class _Watch:
             or len(self.waiting) >= min(_WAITING_SAMPLES, _WAITING_ELEMENTS // value.numel())
         ):
             self.result()
-        self.waiting.append(value.float().numpy(force=True).copy())
+        self.waiting.append(value.detach().float().cpu().numpy().copy())
         return self
 
     def merge(self, other: _Watch) -> _Watch:

@@ -22,6 +22,7 @@ from requant.simplify.selection import is_depthwise, moved_indices
 _REACH = 16  # How many operators a strand is followed through.
 _GAP = 6.0  # Between the magnitudes of one strand and the next.
 _MOST_KINDS_OF_RUN = 8  # Channels in a less regular pattern differ by chance, as dead ones do.
+_IDLE = 1e-4  # A row with so small a share of the largest gain carries nothing, and needs no encoding of its own.
 _FEWEST_ZEROS = 1 / 16  # A smaller share is only where a grid of offsets starts.
 
 
@@ -99,7 +100,9 @@ def _carried(node: Node, operand: int, labels: Array) -> Array | None:
 
 def _by_rows(layer: Node) -> Array:
     weight, bias = (x.values for x in layer.inputs[1:])
-    sizes = np.linalg.norm(weight.reshape(len(weight), -1), axis=1) + np.abs(bias)
+    gains = np.linalg.norm(weight.reshape(len(weight), -1), axis=1)
+    sizes = gains + np.abs(bias)
+    sizes[gains <= _IDLE * gains.max()] = sizes.max()
     return compact(along(_by_magnitude(sizes), channel_axis(layer), layer.rank))
 
 

@@ -20,6 +20,7 @@ ripple.register_fake(torch.empty_like)
 requant.register_pointwise(torch.ops.requant_onnx_tests.ripple)
 
 ARGUMENTS = {"pow": (1.7,), "fmod": (0.5,), "remainder": (-0.5,), "softplus": (2.0,), "celu": (0.7,)}
+ARGUMENTS |= {"polygamma": (1,)} | {name: (3,) for name in FUNCTIONS if "_polynomial_" in name}
 BUILT_IN = [name for name, function in FUNCTIONS.items() if name.isidentifier() and "ripple" not in name]
 
 

@@ -10,7 +10,8 @@ from requant.numerics.encoding import Codes, Encoding
 from requant.ops.pointwise import FUNCTIONS
 from tests.support.lowered import CHIPS, WIDTHS, Lowered, covering, stepping
 
-ARGUMENTS = {"pow": (3,), "remainder": (1.5,), "fmod": (0.7,)}
+ARGUMENTS = {"pow": (3,), "remainder": (1.5,), "fmod": (0.7,), "polygamma": (1,)}
+ARGUMENTS |= {name: (3,) for name in FUNCTIONS if "_polynomial_" in name}
 
 
 def body(*links):
