@@ -40,6 +40,18 @@ class Any(nn.Module):
     def forward(self, x):
         return x
 
+class Divides(nn.Module):
+    def forward(self, x):
+        return x.float() / 32768
+
+class Multiplies(nn.Module):
+    def forward(self, x):
+        return 2**-15 * x[:, None]
+
+class ToPcmAndBack(nn.Module):
+    def forward(self, x):
+        return (x * 32768).round() / 32768
+
 class Pcm(nn.Module):
     def forward(self, x):
         assert x.dtype == torch.int16
@@ -154,6 +166,15 @@ def test_a_model_that_takes_pcm():
     assert "--full-scale 1 or" in refusal("run pcm takes/ann/1.WAV -o half.wav")
     command("run pcm takes/ann/1.WAV -o half.wav --full-scale 1")
     np.testing.assert_allclose(soundfile.read("half.wav")[0], X / 2, atol=4e-3)
+
+
+def test_a_model_that_divides_by_full_scale_never_gets_small_floats():
+    for name, dtype in {"Divides": torch.int16, "Multiplies": torch.int16, "ToPcmAndBack": torch.float32}.items():
+        assert samples(f"audio_nets.py:{name}", "takes")[0][0].dtype == dtype
+    model = open_job("audio_nets.py:Divides", calibration=None, shape=(), **UNSET).model
+    torch.export.save(torch.export.export(model, (torch.zeros(1, 16),)), "divides.pt2")
+    with pytest.raises(requant.Error, match="Give --full-scale 32768"):
+        samples("divides.pt2", "takes")
 
 
 def test_a_clip_is_scored_as_a_whole():

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from requant.cli.file_inputs import file_inputs
 from requant.cli.models import load_model
+from requant.cli.pcm import check_takes_floats
 from requant.data.example import example_for
 from requant.data.files.classes import class_indices
 from requant.data.files.dataset import Dataset
@@ -121,7 +122,7 @@ def open_job(
     if fix:
         raise DataError("--fix is for ONNX and TFLite files. Give a PyTorch model's argument a default value.")
 
-    fixed, sound = None, any(source and source.kind == "sounds" for source in sources)
+    fixed, sound = None, next((source for source in sources if source and source.kind == "sounds"), None)
     if isinstance(model, ExportedProgram):
         if shape or example:
             raise DataError(f"{name} was exported with its inputs' shapes. Leave --shape and --example out.")
@@ -135,8 +136,15 @@ def open_job(
             def arrange(arrays: Mapping[str, Array]) -> Sample:
                 return complete(start | dict(arrays))
 
+    def check_scale(arrays: Mapping[str, Array]) -> None:
+        if sound and not sound.sounds.extractor and sound.reading.full_scale is None:
+            twin, (lead, frame) = _twin(model), next(iter(arrays.items()))
+            if frame.dtype.kind == "f":
+                check_takes_floats(lambda: call(twin, arrange(arrays)), lead, frame)
+
     def try_call(arrays: Mapping[str, Array]) -> None:
         call(_twin(model), arrange(arrays))
+        check_scale(arrays)  # `settle` then tries int16.
 
     if inputs.slots:  # State starts from the example's, so the data need not hold it.
         inputs = replace(inputs, required=tuple(name for name in inputs.slots if name not in state))
@@ -152,6 +160,8 @@ def open_job(
             samples.append(None)
             continue
         dataset = Dataset(source, settled, from_start=True)
+        if source is sound:
+            check_scale(next(iter(dataset)).arrays)
         if stateful is None and (sound or source.reading.limit or len(source.files) > 1):
             stateful = _changes_buffers(model, arrange(next(iter(dataset)).arrays))
         if sound and stateful and not (shape or example or isinstance(model, ExportedProgram)):
@@ -195,7 +205,8 @@ def _file_job(
 def _twin(model: nn.Module | ExportedProgram) -> nn.Module:
     """Only the weights are shared: a model may change its buffers."""
     module = model.module() if isinstance(model, ExportedProgram) else model
-    return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, as it copies a graph.
+        return copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
 
 
 def _changes_buffers(model: nn.Module | ExportedProgram, sample: Sample) -> bool:
@@ -203,8 +214,7 @@ def _changes_buffers(model: nn.Module | ExportedProgram, sample: Sample) -> bool
     if next(model.buffers(), None) is None:
         return False
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, as it copies a graph.
-            twin = _twin(model)
+        twin = _twin(model)
         before = {name: (buffer, buffer._version) for name, buffer in twin.named_buffers()}
         call(twin, sample)
     except Exception:  # `requant.compile` says what is wrong with the model.

@@ -87,6 +87,13 @@ class SoundOutput:
         """Each result's path, its sound and its file's contents, as soon as it is complete."""
         for file, frames in groupby(self._frames(), key=lambda frame: frame[0]):
             sound = Sound(np.concatenate([samples for _, samples in frames], 1), self._sounds.rate)
+            scale = self._sounds.reading.full_scale or 1
+            if scale > 256 and 0 < np.abs(sound.samples).max() * scale <= 2:
+                warnings.warn(
+                    f"{paths[file]} is all but silent: {self.leaf.label} was divided by the --full-scale, {scale:g}. "
+                    "If the model returns -1 to 1, write to .npz, or compile it for an int16 input.",
+                    stacklevel=1,
+                )
             yield paths[file], sound, encoded(sound, paths[file], self._sounds.headers[file].subtype)
 
     def _frames(self) -> Iterator[tuple[Path, Array]]:

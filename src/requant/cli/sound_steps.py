@@ -39,8 +39,13 @@ def sound_file(sources: Sequence[Source]) -> dict[str, bytes]:
     if not (source := next((source for source in sources if source.kind == "sounds"), None)):
         return {}
     sounds = source.sounds
-    flags = source.given("sounds") | {"sample_rate": sounds.rate}
-    steps = SoundSteps(channels=sounds.channels, feature_extractor=bool(sounds.extractor), **flags)
+    steps = SoundSteps(
+        sample_rate=sounds.rate,
+        channels=sounds.channels,
+        mono=source.reading.mono,
+        full_scale=source.reading.full_scale,
+        feature_extractor=bool(sounds.extractor),
+    )
     return {FILE: json_bytes(steps.model_dump())}
 
 

@@ -123,7 +123,7 @@ class Sounds:
         samples = samples.mean(0, keepdims=True) if self.reading.mono else samples
         slot = inputs.slots.get(lead)
         if self.extractor:
-            return {**self.extractor(samples[0], layout.length, lead, inputs)}
+            return dict(self.extractor(samples[0], layout.length, lead, inputs).items())
         if slot is None or slot.encoding or np.dtype(slot.dtype).kind == "f":
             return {lead: layout.frame(samples) * np.float32(self.reading.full_scale or 1)}
         return {lead: to_pcm(layout.frame(samples), slot.dtype, full_scale(slot.dtype, self.reading, lead))}
