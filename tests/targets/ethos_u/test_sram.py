@@ -23,9 +23,9 @@ def test_state_counts(tmp_path):
     compiled.save(tmp_path, formats=["c"])
     header = (tmp_path / "model.h").read_text()
     arena, state = (int(re.search(rf"#define MODEL_{name}_SIZE +(\d+)", header)[1]) for name in ("ARENA", "STATE"))
-    assert state == 6400
+    assert state == 6400 + 4  # The history, and where its ring starts.
     assert compiled.report.sram_bytes == arena + state
-    with pytest.raises(TooLargeError, match="6,400 of them for its state"):
+    with pytest.raises(TooLargeError, match="6,404 of them for its state"):
         requant.compile(model, draws(8, 1, 1, 32), max_sram=arena, **OPTIONS)
 
 
