@@ -41,6 +41,7 @@ from requant.runtime.example import drawn_like
 from requant.runtime.folder import EXAMPLE, RECIPE, json_bytes
 from requant.runtime.tables import tables_of
 from requant.runtime.validator import Validator
+from requant.search.alternatives import Alternatives
 from requant.search.decision import Decision, decide
 from requant.search.fine_tune import fine_tuned
 from requant.search.layers import WIDE, Layers
@@ -73,7 +74,7 @@ def compile_model(request: Request, captured: tuple[Model, Splits] | None = None
             result, validator = _best_program(request, model, splits)
 
     # Report, and add the files that let a board test the program and a later compile repeat it.
-    report = gather(result, _diagnose(result, validator, splits), model, splits, options)
+    report = gather(result, _diagnose(result, validator, splits, options), model, splits, options)
     if report.warning is not None:
         warnings.warn(report.warning, AccuracyWarning, stacklevel=3)
     runner, samples = result.measurement.runner, {entry: feeds[0] for entry, feeds in validator.calls.items()}
@@ -201,7 +202,7 @@ def calibrated(
     return Calibrated(even, statistics, device)
 
 
-def _diagnose(result: Result, validator: Validator, splits: Splits) -> Diagnosis:
+def _diagnose(result: Result, validator: Validator, splits: Splits, options: Options) -> Diagnosis:
     exact, quantized, measurement = result.decision.exact.graph, result.artifact.quantized, result.measurement
     large = sum(node.data.size for node in quantized.nodes if node.is_constant) > _LARGE_MODEL
     traced = validator.traced[:1] if large else validator.traced
@@ -211,6 +212,7 @@ def _diagnose(result: Result, validator: Validator, splits: Splits) -> Diagnosis
         sqnrs_so_far(exact, quantized, traced),
         tables_of(quantized) if result.artifact.target.tabulates else (),
         calibration_warnings(splits, result.plan),
+        Alternatives(result, splits, options),
     )
 
 

@@ -22,9 +22,10 @@ from requant.report.data import Facts, Layer
 from requant.report.layers import layers_of, outliers, steps_of, worst_of
 from requant.report.report import Report
 from requant.report.state import state_copies
-from requant.report.text import basis
+from requant.report.text import basis, db
 from requant.runtime.emulator import EmulatorCheck
 from requant.runtime.tables import TablePlot
+from requant.search.alternatives import Alternatives
 from requant.search.pruning import point_of
 from requant.search.result import Result
 from requant.targets.base import Cost, StreamCheck, Target, peak_sram, tensor_titles
@@ -32,6 +33,7 @@ from requant.targets.base import Cost, StreamCheck, Target, peak_sram, tensor_ti
 POOR_EXACT = 0.8
 POOR_AGREEMENT, _MOST_OF_CONSTANT = 0.85, 0.7  # For a cut model. The second is a share of a constant answer's errors.
 _WORTH_TRADING, _WORTH_SAYING = 0.9, 0.01  # Of the cycles.
+_WORTH_TRYING_DB = 3.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Diagnosis:
     sqnrs_so_far: Mapping[str, float]
     tables: Sequence[TablePlot]
     warnings: Sequence[str]  # Of the calibration data.
+    alternatives: Alternatives  # Each is run only if it is asked for.
 
 
 def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, options: Options) -> Report:
@@ -85,6 +88,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "techniques": result.decision.recipe.techniques,
             "search": (*result.curve, *point_of("The program", result)) if cuts else result.curve,
             "cuts": cuts,
+            "wide_figures": _bytes(diagnosis.alternatives.costs_at_16_bits()),
             "dead_channels": result.dead,
             "steps": tuple(steps_of(artifact.slowest_call, layers)),
             "peak": tensor_titles(*artifact.peak),
@@ -101,7 +105,11 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
         }
     )
     shortfall = _shortfall(report, options, as_given)
-    remedies = list(_remedies(report, artifact.quantized, target)) if shortfall and not as_given else []
+    remedies = (
+        list(_remedies(report, artifact.quantized, target, diagnosis.alternatives))
+        if shortfall and not as_given
+        else []
+    )
     blamed = () if cuts else report.worst_layers[:3]  # Their rounding is not where a cut model's error lies.
     worst = ", ".join(f"{layer.title} ({layer.own_sqnr:.1f} dB)" for layer in blamed)
     warning = " ".join(filter(None, [shortfall, worst and f"The worst layers are {worst}.", *remedies]))
@@ -126,6 +134,11 @@ def _cost(costs: Sequence[Cost], call: Sequence[Cost]) -> dict[str, Any]:
             total[name] = sum(given) if name in sums else max(given)
     names = dict.fromkeys(name for cost in costs for name in cost.figures)
     return total | {"figures": {name: sum(cost.figures.get(name, 0) for cost in costs) for name in names}}
+
+
+def _bytes(costs: Sequence[Cost]) -> dict[str, int]:
+    total = _cost(costs, costs)
+    return {**total["figures"], "flash_bytes": total["flash_bytes"]} if costs else {}
 
 
 def _shortfall(facts: Facts, options: Options, as_given: bool) -> str | None:
@@ -175,7 +188,14 @@ def _disagreement(output: OutputAccuracy) -> str | None:
     )
 
 
-def _remedies(facts: Facts, graph: Graph, target: Target) -> Iterator[str]:
+def _remedies(facts: Facts, graph: Graph, target: Target, alternatives: Alternatives) -> Iterator[str]:
+    """Each is emulated, and left out unless it helps."""
+
+    def gain(sqnr: float | None) -> str | None:
+        before = alternatives.emulated
+        helps = sqnr is not None and before is not None and sqnr >= before + _WORTH_TRYING_DB
+        return f"the lowest emulated SQNR goes from {before:.1f} to {db(sqnr)}" if helps else None
+
     def widened(layer: Layer) -> str | None:
         """The narrowest precision that is wider than the layer's."""
         if (layer.weight_bits or 8) < 8:
@@ -190,10 +210,13 @@ def _remedies(facts: Facts, graph: Graph, target: Target) -> Iterator[str]:
         # A precision is the width at which a layer reads, so a wider result needs wider readers.
         readers = _readers(graph, modules[0].node) if (modules[0].weight_bits or 8) >= 8 else []
         overrides = {glob.escape(module): wider for module in (modules[0].module, *readers) if module}
-        yield f"Try overrides={json.dumps(overrides, ensure_ascii=False)}."
-    if "a16w8" in target.precisions and not facts.precision.startswith("a16") and not facts.search:
-        yield 'Try precision="a16w8" for the whole model, or let a search choose: precision="auto", effort="normal".'
-    yield "Check that the calibration samples are like real inputs, and prepared in the same way."
+        if figures := gain(alternatives.with_overrides(overrides)):
+            yield f"Try overrides={json.dumps(overrides, ensure_ascii=False)}: {figures}."
+    narrow = "a16w8" in target.precisions and not facts.precision.startswith("a16") and not facts.search
+    if narrow and (figures := gain(alternatives.at_16_bits())):
+        yield f'Try precision="a16w8" for the whole model: {figures}.'
+    if figures := gain(alternatives.on_calibration()):
+        yield f"Check that the calibration samples are like real inputs, and prepared alike: on them {figures}."
 
 
 def _readers(graph: Graph, name: str) -> list[str]:
