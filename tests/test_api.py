@@ -112,6 +112,34 @@ def test_state_is_fed_back_on_both_sides_and_restarts_at_a_reset():
     )
 
 
+def test_the_report_follows_state_for_as_long_as_it_drifts():
+    model = module(lambda self, x, total: ((total := total + x).sin(), total))
+    steps, start = [0.013 + x / 100 for x in draws(120, 1, 4)], torch.zeros(1, 4)
+    compiled = requant.compile(model, [(x, start) for x in steps], "tosa", state={"total": 1}, effort="fast")
+
+    def outputs(call):
+        total = start
+        for x in steps:
+            y, total = call(x, total)
+            yield y
+
+    whole = sqnr(list(outputs(model)), list(outputs(compiled)))
+    assert compiled.report.samples == 120 and compiled.report.outputs[0].sqnr == pytest.approx(whole, abs=0.01)
+
+
+def test_returned_state_that_is_clamped_warns_and_is_scored_as_clamped():
+    def forward(self, x, cell):
+        cell = cell * self.kept + (0.1 * x + self.count)
+        return cell.tanh(), cell
+
+    model = module(forward, kept=torch.tensor([1.0] + [0.9] * 5), count=torch.tensor([50.0] + [0.0] * 5))
+    steps = [(x, torch.zeros(1, 6)) for x in SAMPLES]
+    with pytest.warns(requant.AccuracyWarning, match="clamped to ./-125") as caught:
+        compiled = requant.compile(model, steps, "tosa", state={"cell": 1}, precision="a16w8")
+    assert "far from" not in str(caught[0].message) and compiled.report.sqnr > 35
+    assert compiled(SAMPLES[0], torch.tensor([[120.0] + [0.0] * 5]))[1][0, 0] == pytest.approx(125, abs=0.1)
+
+
 def test_each_part_of_an_output_is_scored_alone():
     compiled = requant.compile(detector_with_memory(), SAMPLES[:16], target="tosa")
     model = detector_with_memory()

@@ -6,7 +6,7 @@ import torch
 
 from requant import RESET, Error, ops
 from requant.data.dataset import Dataset
-from requant.ir import State
+from requant.ir import DType, State
 from requant.ir.verify import verify
 from requant.numerics.encoding import Codes, Encoding
 from requant.precision import Precision
@@ -232,17 +232,18 @@ def test_techniques_keep_the_meaning_of_random_graphs(seed):
     assert evaluator.score_graph(rounded.graph).sqnr > 25
 
 
-@pytest.mark.parametrize("saturates", [True, False])
-def test_state_that_counts_up_is_clamped_only_if_no_output_needs_the_count(saturates):
-    s = Sketch()
+@pytest.mark.parametrize("reader", [None, ops.Scale(2.0), ops.Clamp(-170.0, 170.0), ops.Cast(DType.INT32)])
+def test_state_that_counts_up_is_clamped_only_if_no_output_needs_the_count(reader):
+    s, saturates = Sketch(), reader is None
     x, cell = s.x(1, 8), s.x(1, 8, name="cell")
     kept = s(ops.Mul(), cell, s.constant([[1.0] + [0.9] * 7]))
     added = s(ops.Add(), s(ops.Scale(0.1), x), s.constant([[20.0] + [0.0] * 7]))
-    y = s(ops.Pointwise("tanh") if saturates else ops.Scale(2.0), after := s(ops.Add(), kept, added))
-    graph = s.finish({"y": y, "next": after}, [State("cell", "next", np.zeros((1, 8), np.float32))])
+    y = s(ops.Pointwise("tanh"), after := s(ops.Add(), kept, added))
+    outputs = {"y": y, "next": after} | ({"count": s(reader, after)} if reader else {})
+    graph = s.finish(outputs, [State("cell", "next", np.zeros((1, 8), np.float32))])
     samples = dataset([{"x": random_feed(graph, seed)["x"]} for seed in range(100)])
     start, evaluator = Calibrated(graph, calibrate(BySample(graph, samples))), Evaluator(graph, samples, TOSA, 100)
     result = equalize_ranges(start, Uniform("a16w8"), TOSA, samples, evaluator)
     assert ("state:clamp" in result.applied) == saturates
     assert any("clamped to +/-125" in note for note in result.plan(Uniform("a16w8"), TOSA).notes) == saturates
-    assert evaluator.score(result, Uniform("a16w8")).sqnr > 35
+    assert (evaluator.score(result, Uniform("a16w8")).sqnr > 35) == saturates

@@ -56,7 +56,7 @@ TECHNIQUES = (*_OF_RANGES, *_ROUNDINGS)
 # Candidates are compared before their weights are fitted, which leaves about this much of the weights' error.
 _ERROR_AFTER_FITTING = 1 / 3
 _LEAST_GAIN, _LEAST_PAID_GAIN = 0.1, 1.5  # dB. The second is for a technique that costs time.
-_UNCLAMPED_DB, _LEAST_CLAMPED_GAIN = 30.0, 4.0  # State is left as it is above the first.
+_UNCLAMPED_DB, _LEAST_CLAMPED_GAIN = 30.0, 4.0  # The first is enough with no clamp, and the least under it alone.
 _QUIET_ENOUGH_DB, _LEAST_QUIET_GAIN = 25.0, 1.0
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, {"normal": 256, "thorough": 2048}
 
@@ -129,7 +129,8 @@ def equalize_ranges(
     if affordable and not thrifty and (clamped := apply(best, STATE)) is not best:
         whole = Evaluator(candidate.graph, calibration, scheme, most=len(calibration))
         before, after = (whole.score(x, precisions, _ERROR_AFTER_FITTING) for x in (best, clamped))
-        if before.sqnr < _UNCLAMPED_DB and after.sqnr > before.sqnr + _LEAST_CLAMPED_GAIN:
+        gains = before.sqnr < _UNCLAMPED_DB and after.sqnr > before.sqnr + _LEAST_CLAMPED_GAIN
+        if gains and whole.score_graph(clamped.graph).sqnr >= _UNCLAMPED_DB:
             return clamped
     return best
 

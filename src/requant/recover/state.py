@@ -24,15 +24,24 @@ def clamp_state(start: Calibrated) -> Calibrated:
     adding = [x for x in graph.state if not find_delay_lines(graph, x.input)]  # Errors do not add up in a delay line.
     seen = {state.output: start.statistics.get(graph.outputs[state.output].name) for state in adding}
     limits = {name: _KEPT * max(-x.low, x.high) for name, x in seen.items() if x and not x.whole and has_outliers(x)}
-    if not limits:
+    carried = {state.output for state in graph.state}
+    # An integer or a boolean may depend on the count, and no SQNR would show that.
+    if not limits or not all(node.is_real for name, node in graph.outputs.items() if name not in carried):
         return start
     builder = Builder(graph.stage)
     outputs = dict((replayed := builder.transform(graph, builder.copy)).outputs)
     for name, limit in limits.items():
         outputs[name] = remake(builder, outputs[name], outputs[name], op=Clamp(-limit, limit))
-    notes = (
-        f"The state {name} is clamped to +/-{limit:.3g}, where a few of the model's values reach {limit / _KEPT:.3g}. "
-        'That makes the other outputs more exact. To keep those values, delete "state:clamp" from the recipe.'
+    notes = {
+        name: f"The state {name} is clamped to +/-{limit:.3g}, where a few of the model's values reach "
+        f'{limit / _KEPT:.3g}. That makes the other outputs more exact. To keep those values, delete "state:clamp" '
+        "from the recipe."
         for name, limit in limits.items()
+    }
+    returned = {state.output for state in graph.state if state.initial is None}
+    return replace(
+        start,
+        graph=builder.finish(outputs, replayed.state),
+        notes=(*start.notes, *(note for name, note in notes.items() if name not in returned)),
+        warnings=(*start.warnings, *(note for name, note in notes.items() if name in returned)),
     )
-    return replace(start, graph=builder.finish(outputs, replayed.state), notes=(*start.notes, *notes))
