@@ -130,7 +130,7 @@ def test_bad_prompts_are_refused(speech):
         (lambda: hears.generate(clip * np.nan), "holds nan"),
         (lambda: hears.generate(clip, language="elvish"), "no language"),
         (lambda: hears.generate(clip, task="sing"), "no task"),
-        (lambda: hears.generate(clip, CONTEXT - 3), "has room for 6"),
+        (lambda: hears.generate(clip, CONTEXT - 3, language="en"), "has room for 6"),
         (lambda: reads.generate("thirteen_byte"), "larger source_length"),
         (lambda: reads.generate(" "), "empty"),
         (lambda: reads.generate(clip), "reads text"),
