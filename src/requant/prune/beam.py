@@ -66,7 +66,7 @@ class Beam:
     def by_layer(self, strides: Strides) -> dict[str, Pair]:
         pairs: dict[str, Pair] = {}
         for name, axis, stride in sorted(strides):
-            old = pairs.get(name, self._nodes[name].op.window.stride)  # type: ignore[attr-defined]
+            old: Pair = pairs.get(name) or self._nodes[name].op.window.stride  # type: ignore[attr-defined]
             pairs[name] = (old[0], stride) if axis else (stride, old[1])
         return pairs
 

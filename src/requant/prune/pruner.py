@@ -129,11 +129,11 @@ class Pruner:
             graph = Student.of(self.units, cuts).refitted(self.teacher, description="Refitting")
             if (draft := self.build(graph)) is None:
                 return None
-            sketched = self._drafts[strides, picks]
+            pruned, sketched = Pruned(cuts, graph, draft), self._drafts[strides, picks]
             if limits.excess(draft) <= 1 or sketched is None or asked.excess(sketched) > 1:
                 break
             asked = limits.times(limits.excess(sketched) / limits.excess(draft) * (1 - _MARGIN))
-        return Pruned(cuts, graph, draft)
+        return pruned
 
     def _picks(self, strides: Strides, limits: Limits, builds: int) -> Picks | None:
         """Of the solutions that were built, the best that fits, or else the nearest."""
