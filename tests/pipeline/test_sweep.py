@@ -90,10 +90,16 @@ def test_the_command_takes_globs_and_saves_each_program(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("x.npy", torch.cat(SAMPLES))
     line = "sweep tests.support.small_models:mlp --calibration x.npy --precision a8w8 --effort fast --json"
-    done = CliRunner().invoke(main, shlex.split(f"{line} --targets 'ethos-u65*,ethos-u55-64' -o out"))
+    done = CliRunner().invoke(
+        main, shlex.split(f"{line} --targets 'ethos-u65*,ethos-u55-64' -o out --format c --name kws")
+    )
     table = json.loads(done.stdout)
     assert (done.exit_code, table["smallest"]) == (0, "ethos-u55-64")
     assert [row["clock_mhz"] for row in table["targets"]] == [1000, 1000, 500]
     assert requant.load("out/ethos-u65-512").report.cycles == table["targets"][1]["cycles"]
+    assert len(list(tmp_path.glob("out/*/kws.c"))) == 3
+    for flags, message in ("", "Give -o"), ("-o other", "Leave it out for cpu"):
+        wrong = CliRunner().invoke(main, shlex.split(f"{line} --targets cpu --format c {flags}"))
+        assert wrong.exit_code == 2 and message in wrong.stderr
     refused = CliRunner().invoke(main, shlex.split(f"{line} --targets tosa --min-sqnr 150"))
     assert refused.exit_code == 1 and "min_sqnr is 150" in json.loads(refused.stdout)["targets"][0]["error"]

@@ -26,6 +26,12 @@ engine_option = flag(
     "--engine", str, "NAME", "What runs the program, such as htp or stream. Default: the one in its report."
 )
 entry_option = flag("--entry", str, "NAME", "Which entry of a program that has several.")
+format_option = click.option(
+    "--format", "formats", type=options.formats, metavar="NAME", multiple=True, help=FORMAT_HELP
+)
+name_option = flag(
+    "--name", str, "NAME", "Of the C files, and the prefix of their names. Default: the one in OUT, or model."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -40,8 +46,8 @@ main.command_class = Command
 @main.command("compile", epilog=DATA_HELP)
 @click.argument("model")
 @click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="The folder to save in.")
-@click.option("--format", "formats", type=options.formats, metavar="NAME", multiple=True, help=FORMAT_HELP)
-@flag("--name", str, "NAME", "Of the C files, and the prefix of their names. Default: the one in OUT, or model.")
+@format_option
+@name_option
 @options.together(*options.COMPILE.values())
 @options.negations
 @click.option("--llm", is_flag=True, help="MODEL generates text, and DATA is text or sound. See `requant generate`.")
@@ -73,6 +79,8 @@ def compile_model(**arguments: Any) -> Result:
     help="Names or globs, such as 'ethos-u*'. Repeatable.",
 )
 @click.option("-o", "--output", type=PATH, metavar="OUT", help="Save each program in OUT/TARGET.")
+@format_option
+@name_option
 @options.together(*(option for name, option in options.COMPILE.items() if name != "target"))
 @options.negations
 @options.model_and_data

@@ -35,7 +35,7 @@ _READING = ("columns", "header", "delimiter", "encoding")
 def compile_and_save(
     model: str, output: Path, formats: Sequence[Sequence[str]], name: str | None, llm: bool, **flags: Any
 ) -> Result:
-    chosen = list(dict.fromkeys(format for names in formats for format in names)) if formats else None
+    chosen = chosen_formats(formats)
     if flags["target"] is None and flags["recipe"] is None:
         raise Error("No target was given. Give --target, such as ethos-u55-128; `requant targets` lists them.")
     check_destination(output)
@@ -48,8 +48,8 @@ def compile_and_save(
         save = compiled.save
     else:
         stored = read_recipe(flags["recipe"], Recipe).options if flags["recipe"] else {}
-        pinned = {input: fields.get("dtype") for input, fields in (flags["inputs"] or stored.get("inputs", {})).items()}
-        _check_formats(output, chosen, name, find_target(flags["target"] or stored.get("target", "")), pinned)
+        target = find_target(flags["target"] or stored.get("target", ""))
+        check_formats(output, chosen, name, target, flags["inputs"] or stored.get("inputs", {}))
         if stray := [key for key in options.LANGUAGE if flags.pop(key) is not None]:
             raise Error(f"--{stray[0].replace('_', '-')} is for language models. Add --llm, or leave it out.")
         arguments = arguments_of(model, stored, flags)
@@ -92,8 +92,13 @@ def _prompts(path: Path, reading: Reading) -> Iterator[str | Path]:
     return (text for file in files for text in read(file))
 
 
-def _check_formats(
-    output: Path, chosen: Sequence[str] | None, name: str | None, target: Target, pinned: Mapping[str, str | None]
+def chosen_formats(given: Sequence[Sequence[str]]) -> list[str] | None:
+    """From each --format. None keeps those that the folder has."""
+    return list(dict.fromkeys(format for names in given for format in names)) if given else None
+
+
+def check_formats(
+    output: Path, chosen: Sequence[str] | None, name: str | None, target: Target, inputs: Mapping[str, Any]
 ) -> None:
     """`save` would refuse these too, but only after the long work."""
     written = formats_in(listed_files(output)) if chosen is None else {*chosen}
@@ -106,4 +111,4 @@ def _check_formats(
         )
     if name is not None and "c" not in written:
         raise Error("--name names the C files, and none are written. Add --format c, or leave it out.")
-    target.check_formats(written, name, pinned)
+    target.check_formats(written, name, {input: fields.get("dtype") for input, fields in inputs.items()})
