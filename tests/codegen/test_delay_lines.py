@@ -1,6 +1,7 @@
 """State that only shifts, in each way that it is written: against the same program with the shift left in."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 import requant
 from benchmarks.oracles import Reference
 from requant import RESET, Call
-from requant.manifest import Manifest
+from requant.manifest import RING_POSITION_BYTES, Manifest
 from requant.runtime.convert import from_file, to_file
 from requant.targets.tosa.target import Tosa
 from tests.support.firmware import OK, BareMetal, CountingCopies, Micro
@@ -178,6 +179,7 @@ def codes(program, frames):
         ("stacked", Streaming, {"channels_last": True}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*shifts its delay lines whole")
 def test_the_c_keeps_rings_and_tflite_takes_the_whole_state(way, kind, options, tmp_path):
     program, _, frames = built(way, kind, **options)
     program.save(folder := tmp_path / "out", formats=["c", "tflite"])
@@ -191,6 +193,20 @@ def test_the_c_keeps_rings_and_tflite_takes_the_whole_state(way, kind, options, 
         assert np.array_equal(found, expected) and np.array_equal(other, expected)
         assert own is None or np.array_equal(passed, own)
         assert board.copied == program.report.state.copied_bytes
+
+
+@pytest.mark.parametrize("format", ["tflite", "pte"])
+def test_a_format_without_rings_tells_its_arena(format, tmp_path):
+    if format == "pte":
+        pytest.importorskip("executorch")
+    program = compiled(Streaming(joined(2), (1, CHANNELS, 500), line(250)), list(torch.randn(4, *ONE)))
+    with pytest.warns(UserWarning, match="shifts its delay lines whole") as caught:
+        program.save(tmp_path, formats=[format])
+    told = " ".join(str(x.message) for x in caught).replace(",", "")
+    needed, counted = map(int, re.findall(r"an arena of (\d+)", told))
+    history = program.report.state.history_bytes
+    assert needed > 2 * history and counted + history + RING_POSITION_BYTES == program.report.sram_bytes
+    assert format == "pte" or b"take %d bytes" % needed in (tmp_path / "model_vela.tflite").read_bytes()
 
 
 def test_the_caller_passes_and_gets_the_whole_state(tmp_path):

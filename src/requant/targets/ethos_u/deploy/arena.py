@@ -89,6 +89,22 @@ def warn_of_sram(file: str, manifest: Manifest, image: Image, needed: int) -> No
         )
 
 
+def warn_of_whole_state(file: str, view: Manifest, entry: Entry, needed: int) -> None:
+    """For a format that has no rings. `needed` is the memory of all its tensors, but for the fast arena."""
+    if any(state.lines for state in view.state) and needed > (counted := stream_arena_size(entry)):
+        warnings.warn(
+            f"{file} needs an arena of {needed:,} bytes, since the CPU shifts its delay lines whole. The report counts "
+            f'an arena of {counted:,}. You also keep the state between calls. The format "c" keeps rings instead.',
+            stacklevel=2,
+        )
+
+
+def stream_arena_size(entry: Entry) -> int:
+    """The largest arena of the entry's command streams."""
+    sizes = (x.attributes["program"].arena_size for x in entry.operations if x.kind == "Stream")
+    return whole_lines(max(sizes, default=0))
+
+
 def _fits(x: Tensor, start: int, use: _Use) -> bool:
     return start + x.nbytes <= use.start or use.stop <= start or (use.tensor, use.start) == (x, start)
 

@@ -13,6 +13,7 @@ import torch
 
 from requant.errors import Error, UnsupportedError
 from requant.manifest import Manifest
+from requant.targets.ethos_u.deploy.arena import stream_arena_size, warn_of_sram, warn_of_whole_state
 from requant.targets.ethos_u.deploy.image import Entry, Image, as_operations, slots_of
 from requant.targets.ethos_u.deploy.steps import Operation, Tensor
 from requant.targets.ethos_u.stream.memory import ARENA
@@ -52,9 +53,15 @@ def write(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
     logging.disable(max(level, logging.WARNING))
     try:
         with warnings.catch_warnings(action="ignore"):
-            return {"model.pte": _program(image)}
+            data, planned = _program(image)
     finally:
         logging.disable(level)
+    for view, (name, entry) in zip(manifest.views.values(), image.entries.items(), strict=True):
+        file = "model.pte" if name is None else f"model.pte's method {name}"
+        needed = planned[name or "forward"] + stream_arena_size(entry)  # The delegate copies into an arena of its own.
+        warn_of_sram(file, manifest, image, needed)
+        warn_of_whole_state(file, view, entry, needed)
+    return {"model.pte": data}
 
 
 def _payload(operation: Operation) -> bytes:
@@ -158,7 +165,8 @@ def _top_indices(x: torch.Tensor, count: int, axis: int, largest: bool) -> torch
     return (ranks * size + places).topk(count, axis, largest=False).indices
 
 
-def _program(image: Image) -> bytes:
+def _program(image: Image) -> tuple[bytes, dict[str, int]]:
+    """The file, and the bytes of each method's planned memory."""
     try:
         from executorch import exir
         from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -179,4 +187,6 @@ def _program(image: Image) -> bytes:
         name or "forward": torch.export.export(_Method(entry, delegate), _zeros(entry.inputs))
         for name, entry in image.entries.items()
     }
-    return bytes(exir.to_edge(methods).to_executorch().buffer)
+    program = exir.to_edge(methods).to_executorch()
+    planned = {plan.name: sum(plan.non_const_buffer_sizes) for plan in program.executorch_program.execution_plan}
+    return bytes(program.buffer), planned

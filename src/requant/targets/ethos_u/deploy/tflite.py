@@ -22,7 +22,7 @@ from flatbuffers import flexbuffers
 
 from requant.errors import UnsupportedError
 from requant.manifest import Manifest
-from requant.targets.ethos_u.deploy.arena import Layout, lay_out, warn_of_sram
+from requant.targets.ethos_u.deploy.arena import Layout, lay_out, warn_of_sram, warn_of_whole_state
 from requant.targets.ethos_u.deploy.image import Entry, Image, as_operations
 from requant.targets.ethos_u.deploy.micro_kernels import BUILTINS, MicroSteps
 from requant.targets.ethos_u.deploy.steps import INT32, NoKernelError, Operation, Tensor
@@ -43,10 +43,11 @@ def write(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
     except NoKernelError as error:
         raise UnsupportedError(f"The format 'tflite' cannot hold {error}. Use the format \"c\".") from None
     written = {}
-    for name, entry in image.entries.items():
+    for view, (name, entry) in zip(manifest.views.values(), image.entries.items(), strict=True):
         file, layout = f"{name or 'model'}_vela.tflite", lay_out(entry)
         written[file] = _File(entry, layout, image.fast_arena_size).finish()
         warn_of_sram(file, manifest, image, layout.size)
+        warn_of_whole_state(file, view, entry, layout.size)
         most = max(len(entry.inputs), len(entry.outputs))
         if most > _LINUX_MOST_TENSORS and image.settings.device.family != "u55":
             warnings.warn(
