@@ -12,6 +12,11 @@ from requant.frontends.onnx.call import CONVERTERS, Call, Converter, converts
 from requant.frontends.recurrent import Activation, Cell
 from requant.frontends.value import Value, concat, stack
 
+
+def _affine(call: Call, x: Value, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return x.scale(alpha, beta)
+
+
 # Each kind's activations, by their names in a Cell, and where PyTorch's gates lie among ONNX's.
 _KINDS = {
     "LSTM": ({"gate": "Sigmoid", "candidate": "Tanh", "output": "Tanh"}, (0, 2, 3, 1)),
@@ -19,7 +24,7 @@ _KINDS = {
     "RNN": ({"candidate": "Tanh"}, (0,)),
 }
 _FORMULAS: dict[str, Converter] = {
-    "Affine": lambda call, x, alpha=1.0, beta=0.0: x.scale(alpha, beta),
+    "Affine": _affine,
     "ScaledTanh": lambda call, x, alpha, beta: (x * alpha).function("tanh") * beta,
 }
 _PARAMETERS = {"LeakyRelu": 1, "ThresholdedRelu": 1, "Elu": 1, "Affine": 2, "ScaledTanh": 2, "HardSigmoid": 2}
