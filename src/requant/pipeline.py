@@ -182,7 +182,7 @@ def simplified(
     if samples is not None:
         arithmetic = Arithmetic(floats, target.tabulates, partial(_stays_wide, target))
         graph = trace.run(distances_as_products, graph, samples, arithmetic)
-    return trace.run(rescale_chains, graph, floats), masks
+    return trace.run(rescale_chains, graph, floats, samples), masks
 
 
 def calibrated(

@@ -193,6 +193,22 @@ def test_a_query_near_zero_keeps_its_side():
     assert decibels(draw, [attention], "tosa", "a16w8")[0] >= 40
 
 
+def test_an_epsilon_that_counts_is_kept():
+    def mean(weights, x, axis):
+        return (weights * x[0].sigmoid()).sum(axis) / (weights.sum(axis) + 1e-6)
+
+    def transposed(x):
+        weights = (x[1] + 12 * x[2, :, :, :1]).exp()
+        return (weights * x[0].sigmoid()).sum(2).T / weights.sum(2).T.clamp(min=1e-5)
+
+    def by_layer(x):
+        weights = (x[1] + 12 * x[2, :, :, :1]).exp()
+        return weights @ ORDERS[..., 0] / (weights.sum(-1, keepdim=True) + 1e-6)
+
+    spellings = lambda x: mean((x[1] + 12 * x[2, :, :1]).exp(), x, 1), lambda x: mean(1e-6 * x[1].abs(), x, 2)
+    assert min(decibels(tokens, [*spellings, transposed, by_layer], "tosa", "a16w8")) >= 35
+
+
 def test_a_magnitude_is_as_good_as_hypot():
     def quiet(exact, found):
         return sqnr(exact[exact < 0.01], found[exact < 0.01])
