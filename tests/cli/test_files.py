@@ -77,3 +77,12 @@ def test_entries_take_their_shapes_from_their_data_and_are_chosen_by_name():
     np.save("example.npy", safetensors.numpy.load_file("out/example.safetensors")["x@b"])
     command("run out example.npy --entry b --raw -o board.npy")
     assert command("compare out --entry b --device-output board.npy --json")["match"]
+
+
+def test_data_may_leave_out_state_that_is_the_first_input():
+    text = "g (float[1, 2] h, float[1, 2] x) => (float[1, 2] next) { next = Add(h, x) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}'), "total.onnx")
+    np.save("steps.npy", steps := np.linspace(0, 1, 16, dtype=np.float32).reshape(8, 2))
+    command("compile total.onnx --calibration steps.npy --state h=0 --target tosa --effort fast -o total")
+    command("run total steps.npy -o totals.npy")
+    np.testing.assert_allclose(np.load("totals.npy"), steps.cumsum(0), atol=0.1)

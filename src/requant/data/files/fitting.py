@@ -78,7 +78,9 @@ def bind(record: Record, inputs: Inputs, reading: Reading) -> tuple[dict[str, Ar
         if not reading.columns and _ends_with_labels(ordered, inputs, labels is not None, record.where):
             labels = ordered.pop()
         if max(len(inputs.required), 1) <= len(ordered) <= len(inputs.names):
-            return dict(zip(inputs.names, ordered, strict=False)), labels
+            # State that the data leaves out may come before the other inputs.
+            names = inputs.required if len(ordered) == len(inputs.required) else inputs.names
+            return dict(zip(names, ordered, strict=False)), labels
     raise DataError(
         f"{holds}, and the model takes {', '.join(inputs.required or inputs.names)}. "
         "Name the arrays after its inputs, or list them in order with --columns."
