@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,7 +133,10 @@ def _cost(costs: Sequence[Cost], call: Sequence[Cost]) -> dict[str, Any]:
         if given := [figure for cost in among if (figure := getattr(cost, name)) is not None]:
             total[name] = sum(given) if name in sums else max(given)
     names = dict.fromkeys(name for cost in costs for name in cost.figures)
-    return total | {"figures": {name: sum(cost.figures.get(name, 0) for cost in costs) for name in names}}
+    joined: dict[str, Callable[[list[int]], int]] = {
+        name: max if name.endswith("_per_second") else sum for name in names
+    }
+    return total | {"figures": {name: joined[name]([x.figures.get(name, 0) for x in costs]) for name in names}}
 
 
 def _bytes(costs: Sequence[Cost]) -> dict[str, int]:
