@@ -113,6 +113,8 @@ class Pruning:
 
         def beside(widths: SearchPoint) -> Limits:
             """Narrow weights save a share of the cycles. Wide tensors mostly lie where no cut reaches."""
+            if 1 / _LEAST_SAVING < draft.cycles / widths.cost < _LEAST_SAVING:  # Its cost is only an estimate.
+                return limits
             extra, scaled = widths.cost - draft.cycles, limits.cycles * draft.cycles / widths.cost
             return replace(limits, cycles=max(limits.cycles - extra, 1) if extra > 0 else scaled)
 
@@ -121,8 +123,7 @@ class Pruning:
             return _noise(widths.sqnr) + _LEFT_BY_TRAINING * cuts
 
         curve = uncut.curve if budget.binds_time and self._in_float is self._graph else ()  # Pinned widths say nothing.
-        points = [x for x in curve if not 1 < draft.cycles / x.cost < _LEAST_SAVING]
-        chosen = beside(best) if points and error(best := min(points, key=error)) < math.inf else limits
+        chosen = beside(best) if curve and error(best := min(curve, key=error)) < math.inf else limits
         if chosen.excess(draft) > 1:
             return chosen
         return None if budget.fits(uncut.figures) else chosen.times(chosen.excess(draft) / _LEAST_SAVING)
