@@ -50,10 +50,10 @@ from requant.search.result import Result, enforce_budget
 from requant.search.search import Realize, cheapest
 from requant.sensor import Input
 from requant.simplify import bound_mask_inputs, mask_input_candidates, prune_channels, simplify
+from requant.simplify.algebra.distances import Arithmetic, distances_as_products
+from requant.simplify.algebra.two_classes import two_class_sigmoid
 from requant.simplify.chains import rescale_chains
-from requant.simplify.distances import Arithmetic, distances_as_products
 from requant.simplify.prune import DeadChannels, dead_channels
-from requant.simplify.two_classes import two_class_sigmoid
 from requant.targets.base import Target
 from requant.train import Distiller
 

@@ -8,7 +8,7 @@ from requant.data.dataset import Dataset
 from requant.frontends.torch.converters import reduction
 from requant.ir.evaluate import Interpreter
 from requant.simplify import simplify
-from requant.simplify.distances import Arithmetic, distances_as_products
+from requant.simplify.algebra.distances import Arithmetic, distances_as_products
 from tests.support.rewrites import kinds, traced
 
 RANDOM = torch.Generator().manual_seed(0)

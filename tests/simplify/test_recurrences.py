@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from requant.frontends.torch import capture
-from requant.simplify.recurrences import merge_recurrences
+from requant.simplify.algebra.recurrences import merge_recurrences
 from tests.support.rewrites import checked, kinds
 
 

@@ -4,7 +4,7 @@ import torch
 import requant
 from requant import ops
 from requant.numerics.encoding import Codes, Encoding
-from requant.simplify.two_classes import two_class_sigmoid
+from requant.simplify.algebra.two_classes import two_class_sigmoid
 from tests.support.rewrites import Sketch, checked, kinds
 
 

@@ -21,7 +21,7 @@ from requant.numerics.encoding import Array
 from requant.ops import Clamp, Compare, Edge, Join, Permute, Pin, Scale, Sensor
 from requant.ops.spatial import CHANNELS_LAST
 from requant.options import Options, chosen
-from requant.simplify.axes import inverse
+from requant.simplify.support.axes import inverse
 from requant.targets.base import Built, BuiltPort, Target
 
 

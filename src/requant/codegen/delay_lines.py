@@ -15,7 +15,7 @@ from requant.manifest import RING_POSITION_BYTES
 from requant.numerics.encoding import Array
 from requant.ops.spatial import CHANNELS_LAST
 from requant.simplify.delay_lines import DelayLine, find_delay_lines, strides_of
-from requant.simplify.provenance import ORIGIN, Provenance, followed
+from requant.simplify.support.provenance import ORIGIN, Provenance, followed
 
 Entries = Mapping[str, tuple[Graph, Boundary]]
 

@@ -14,7 +14,7 @@ from requant.ir import Builder, Graph, Node, rewrite
 from requant.ir.evaluate import Interpreter
 from requant.llm.layout import POSITIONS, Layout
 from requant.ops import Concat, Gather, Mul, Reshape, Scale
-from requant.simplify.axes import along
+from requant.simplify.support.axes import along
 
 
 def positional(graph: Graph) -> set[Node]:

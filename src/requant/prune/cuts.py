@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from requant.ir import Graph, Node
 from requant.ops import Conv, Linear
 from requant.ops.spatial import Pair
-from requant.simplify.channels import is_free_layer
+from requant.simplify.support.channels import is_free_layer
 
 _MOST_INPUTS = 6144  # Of one output. A refit holds and factors their covariance.
 TWO_OF_FOUR: Literal["2:4"] = "2:4"

@@ -25,7 +25,7 @@ from requant.prune.strides import Grids, strided
 from requant.prune.teacher import ROWS_PER_INPUT, Teacher
 from requant.prune.units import Units
 from requant.recover.rows import extent, rows_of
-from requant.simplify.axes import channel_axis
+from requant.simplify.support.axes import channel_axis
 from requant.train.network import Network, Use, size_of
 
 _FEWEST_ROWS = 1 << 14  # Where the samples have as many.

@@ -23,7 +23,7 @@ from requant.prune.regression import Elimination, Regression, eliminate
 from requant.prune.teacher import Teacher
 from requant.prune.units import Group, Units
 from requant.recover.work import elements
-from requant.simplify.axes import channel_axis
+from requant.simplify.support.axes import channel_axis
 from requant.train.network import Network, size_of
 
 _FEWEST_PROBED, _MOST_PROBED, _PROBED_ELEMENTS = 16, 256, 1 << 27

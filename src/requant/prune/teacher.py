@@ -19,7 +19,7 @@ from requant.quantize.statistics import SATURATED
 from requant.recover.rows import extent
 from requant.recover.scores import logits
 from requant.recover.work import elements, multiplications
-from requant.simplify.axes import is_view
+from requant.simplify.support.axes import is_view
 from requant.train.augment import augmentations
 from requant.train.examples import Examples
 from requant.train.losses import classifier

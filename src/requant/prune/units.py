@@ -18,7 +18,7 @@ from requant.ir import Builder, Graph, Node, Role
 from requant.ir.types import with_size
 from requant.numerics.encoding import Array
 from requant.prune.cuts import is_dense, refittable
-from requant.simplify.axes import along, channel_axis, compact, is_view, to_result, varying
+from requant.simplify.support.axes import along, channel_axis, compact, is_view, to_result, varying
 
 _FIXED = 0  # The label of what no layer made.
 

@@ -16,7 +16,7 @@ import torch
 from requant import ops
 from requant.ir import Builder, Graph, Node, Role
 from requant.numerics.encoding import Codes, Encoding
-from requant.simplify.pins import channel_bounds, pinned_encodings
+from requant.simplify.support.pins import channel_bounds, pinned_encodings
 
 _LOOSEST = 256.0
 _POINTS = 1 << 16  # At which a function is tried.

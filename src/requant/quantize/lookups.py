@@ -16,7 +16,7 @@ from requant.numerics.encoding import SMALLEST_RANGE, Array, Codes, Encoding
 from requant.ops import Gather, Linear, Mul, Reshape
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import SATURATED
-from requant.simplify.lookups import large_tables
+from requant.simplify.folding.lookups import large_tables
 
 # Of noise to signal: 30 dB for the whole table, and 20 dB for each row and column.
 _MOST_NOISE, _MOST_NOISE_IN_A_LINE = 1e-3, 1e-2

@@ -36,7 +36,7 @@ from requant.quantize.ranges import Range, RangePolicy
 from requant.quantize.scheme import Scheme
 from requant.quantize.statistics import SATURATED, Statistics, merge_all, passes_through
 from requant.quantize.widths import FLOAT_BITS, assign_widths
-from requant.simplify.pins import awaited_encodings, pinned_encodings
+from requant.simplify.support.pins import awaited_encodings, pinned_encodings
 
 # These act on a tensor's largest values, so its range must not clip them.
 _READS_PEAKS = Argmax | Cast | Compare | Join | LogSoftmax | Softmax | ToInteger | TopK

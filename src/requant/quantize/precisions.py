@@ -14,7 +14,7 @@ from requant.ops import Table
 from requant.precision import Precision
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import passes_through
-from requant.simplify.pins import pinned_encodings
+from requant.simplify.support.pins import pinned_encodings
 
 
 def check_overrides(graph: Graph, overrides: Mapping[str, str]) -> None:

@@ -24,9 +24,9 @@ from requant.quantize.precisions import overridden
 from requant.quantize.statistics import Statistics
 from requant.sensor import Input as Pinned
 from requant.sensor import Output
-from requant.simplify.affine import Affine
-from requant.simplify.axes import along, is_view, per_channel, to_result
-from requant.simplify.edit import is_plain, per_input, remake, remake_chain, response, times
+from requant.simplify.folding.affine import Affine
+from requant.simplify.support.axes import along, is_view, per_channel, to_result
+from requant.simplify.support.edit import is_plain, per_input, remake, remake_chain, response, times
 
 # Channels whose stds differ by more than this factor, or whose means lie this many stds apart, keep a layer of
 # their own: in the next layer's weights they would cost more than a bit.

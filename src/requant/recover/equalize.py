@@ -20,9 +20,9 @@ from requant.numerics.encoding import Array
 from requant.quantize.statistics import Statistics, passes_through
 from requant.recover.estimate import LARGE_GAIN, STRENGTHS, Steps, best_option, channel_ends, room_to_grow
 from requant.recover.smooth import readers_of, smoothable
-from requant.simplify.axes import along, channel_axis
-from requant.simplify.channels import ChannelTrace, is_free_layer
-from requant.simplify.edit import per_input, times
+from requant.simplify.support.axes import along, channel_axis
+from requant.simplify.support.channels import ChannelTrace, is_free_layer
+from requant.simplify.support.edit import per_input, times
 
 _WEIGHT_STRENGTHS = (0.0, 0.5, 1.0)
 _SMALLEST_SHARE = 1 / 16

@@ -13,7 +13,7 @@ import torch
 from requant import ops
 from requant.ir import Builder, Graph, Node, Role, rewrite
 from requant.quantize.statistics import Statistics
-from requant.simplify.axes import channel_axis
+from requant.simplify.support.axes import channel_axis
 
 # Parts of the operand's peak. A 16-bit step is from 2**-16 to 2**-14 of it, so the floor raises no other code than 0.
 _FLOOR, _STEP = 2.0**-17, 2.0**-14

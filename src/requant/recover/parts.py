@@ -15,11 +15,11 @@ from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Array
 from requant.quantize.statistics import Channels, Statistics
 from requant.recover.strands import Strands
-from requant.simplify.axes import channel_axis, varying
-from requant.simplify.concats import Span
-from requant.simplify.edit import remake
-from requant.simplify.fused import sliced_layers
-from requant.simplify.selection import Selector, is_rearrangement
+from requant.simplify.folding.concats import Span
+from requant.simplify.folding.fused import sliced_layers
+from requant.simplify.support.axes import channel_axis, varying
+from requant.simplify.support.edit import remake
+from requant.simplify.support.selection import Selector, is_rearrangement
 
 # Sharing an encoding may cost a part this factor of its resolution: three bits.
 _WIDEST_RATIO = 8.0

@@ -29,7 +29,7 @@ from requant.recover.gptq import Rounder, clipped
 from requant.recover.moments import Moments
 from requant.recover.rows import Family, extent, gather
 from requant.reset import Reset
-from requant.simplify.channels import is_free_layer
+from requant.simplify.support.channels import is_free_layer
 
 _FEWEST_ROWS = 8  # The mean of fewer is more noise than signal.
 

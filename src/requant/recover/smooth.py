@@ -22,9 +22,9 @@ from requant.recover.estimate import (
     channel_ends,
     room_to_grow,
 )
-from requant.simplify.axes import is_view
-from requant.simplify.channels import is_free_layer
-from requant.simplify.edit import per_input, remake, response, times
+from requant.simplify.support.axes import is_view
+from requant.simplify.support.channels import is_free_layer
+from requant.simplify.support.edit import per_input, remake, response, times
 
 
 def smooth(

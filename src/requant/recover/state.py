@@ -13,7 +13,7 @@ from requant.ops import Clamp
 from requant.quantize.plan import Calibrated
 from requant.quantize.ranges import has_outliers
 from requant.simplify.delay_lines import find_delay_lines
-from requant.simplify.edit import remake
+from requant.simplify.support.edit import remake
 
 _KEPT = 1 / 16  # Of the peak.
 

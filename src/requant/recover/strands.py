@@ -15,9 +15,9 @@ import numpy as np
 from requant import ops
 from requant.ir import Node, Role
 from requant.numerics.encoding import Array
-from requant.simplify.axes import along, channel_axis, compact, to_result, varying
-from requant.simplify.channels import is_free_layer
-from requant.simplify.selection import is_depthwise, moved_indices
+from requant.simplify.support.axes import along, channel_axis, compact, to_result, varying
+from requant.simplify.support.channels import is_free_layer
+from requant.simplify.support.selection import is_depthwise, moved_indices
 
 _REACH = 16  # How many operators a strand is followed through.
 _GAP = 6.0  # Between the magnitudes of one strand and the next.

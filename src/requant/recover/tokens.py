@@ -12,8 +12,8 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.quantize.plan import Plan
 from requant.quantize.widths import sources_of
-from requant.simplify.axes import along
-from requant.simplify.channels import is_free_layer
+from requant.simplify.support.axes import along
+from requant.simplify.support.channels import is_free_layer
 
 _NARROWEST = 256  # In a narrower layer, the extra passes cost much of what integers save.
 _SMALLEST_PEAK = 2.0**-60  # A row of zeros stays zeros.

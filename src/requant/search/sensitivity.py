@@ -26,7 +26,7 @@ from requant.quantize.lookups import narrow_lookups
 from requant.quantize.plan import Plan
 from requant.quantize.statistics import SATURATED
 from requant.quantize.widths import activations, follows, returned
-from requant.simplify.axes import channel_axis
+from requant.simplify.support.axes import channel_axis
 
 _HELD_BYTES = 32 << 20
 RETURNED = -1  # In place of an operand's position: the node's own result, as the caller gets it.

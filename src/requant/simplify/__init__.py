@@ -3,18 +3,20 @@
 from collections.abc import Mapping
 
 from requant.ir import Graph, rewrite, rewrite_to_fixed_point
-from requant.simplify import activations, arithmetic, broadcast, concats, logic, norms
-from requant.simplify.affine import fold_into_producer, fold_into_readers, fold_signs
-from requant.simplify.fused import fold_into_slices
-from requant.simplify.infinities import lift_infinities
-from requant.simplify.kernels import factor_kernels
+from requant.simplify.algebra.kernels import factor_kernels
+from requant.simplify.algebra.recurrences import merge_recurrences
+from requant.simplify.algebra.shuffles import fold_shuffles
+from requant.simplify.folding import arithmetic, broadcast, concats
+from requant.simplify.folding.affine import fold_into_producer, fold_into_readers, fold_signs
+from requant.simplify.folding.fused import fold_into_slices
+from requant.simplify.folding.padding import fold_padding, merge_pads
 from requant.simplify.layout import cancel_permutes
-from requant.simplify.masks import clamp_mask_inputs, mask_input_candidates, split_masks
-from requant.simplify.padding import fold_padding, merge_pads
-from requant.simplify.pins import drop_repeated_pins
+from requant.simplify.masking import logic
+from requant.simplify.masking.infinities import lift_infinities
+from requant.simplify.masking.masks import clamp_mask_inputs, mask_input_candidates, split_masks
+from requant.simplify.pieces import activations, norms
 from requant.simplify.prune import prune_channels
-from requant.simplify.recurrences import merge_recurrences
-from requant.simplify.shuffles import fold_shuffles
+from requant.simplify.support.pins import drop_repeated_pins
 from requant.simplify.tables import fuse_tables
 from requant.simplify.unread import drop_unread_rows
 from requant.simplify.whole_numbers import compute_in_integers

@@ -10,7 +10,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Graph, Node
 from requant.numerics.encoding import Array
-from requant.simplify.provenance import ORIGIN, Provenance, reaches
+from requant.simplify.support.provenance import ORIGIN, Provenance, reaches
 
 _NEW = -1
 

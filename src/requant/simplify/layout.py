@@ -16,7 +16,7 @@ from itertools import count
 
 from requant import ops
 from requant.ir import Builder, Graph, Input, Node, Op, Role, Shape
-from requant.simplify.axes import groups, inverse, is_view
+from requant.simplify.support.axes import groups, inverse, is_view
 
 Order = tuple[int, ...]
 

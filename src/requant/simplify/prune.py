@@ -16,10 +16,10 @@ from requant import ops
 from requant.ir import Builder, Graph, Node, Role, rewrite
 from requant.ir.types import with_size
 from requant.numerics.encoding import Array
-from requant.simplify.axes import along, channel_axis
-from requant.simplify.channels import ChannelTrace
-from requant.simplify.edit import response
-from requant.simplify.pins import zero_idle_weights
+from requant.simplify.support.axes import along, channel_axis
+from requant.simplify.support.channels import ChannelTrace
+from requant.simplify.support.edit import response
+from requant.simplify.support.pins import zero_idle_weights
 
 # Weights below this fraction of their layer's largest count as zero. Float32 resolves 60 times less.
 _NEGLIGIBLE = 1e-9

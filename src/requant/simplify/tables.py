@@ -12,9 +12,9 @@ from __future__ import annotations
 
 from requant import ops
 from requant.ir import Builder, Graph, Node, Stage, Type, rewrite
-from requant.simplify.axes import is_view
-from requant.simplify.edit import remake_chain, scalar
-from requant.simplify.pins import pinned_encodings
+from requant.simplify.support.axes import is_view
+from requant.simplify.support.edit import remake_chain, scalar
+from requant.simplify.support.pins import pinned_encodings
 
 
 def fuse_tables(graph: Graph) -> Graph:

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 from requant import ops
 from requant.ir import Builder, DType, Graph, Node, Op, rewrite
 from requant.ops.rounding import Rounding
-from requant.simplify.axes import along
-from requant.simplify.edit import is_plain, scalar
+from requant.simplify.support.axes import along
+from requant.simplify.support.edit import is_plain, scalar
 
 _LARGEST = 2**24  # Up to here, float32 holds every whole number.
 _MOST_WEIGHTS = 8  # Of a layer that weighs coordinates into a flat index.

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant import ops
-from requant.frontends.quantized import fitting_codes, pinned, real_source
+from requant.frontends.formulas.quantized import fitting_codes, pinned, real_source
 from requant.frontends.value import Value
 from requant.ir import DType, Node, Role
 from requant.numerics.encoding import Codes, Encoding

@@ -17,13 +17,13 @@ import torch
 from requant.errors import DataError, UnsupportedError
 from requant.frontends.file import Port, Runtime, Translation
 from requant.frontends.file_refusal import refusal
+from requant.frontends.formulas.quantized import quantized
 from requant.frontends.onnx import reader
 from requant.frontends.onnx.codes import decoded, pinned_encoding, stated_encoding
 from requant.frontends.onnx.refusal import RefusedError, causes_in
 from requant.frontends.onnx.tensors import element_of, empty, sizes, typed
 from requant.frontends.onnx.translate import Walk, read_by
 from requant.frontends.onnx_runtime import onnxruntime, session_options
-from requant.frontends.quantized import quantized
 from requant.frontends.value import Value, dtype_of
 from requant.ir import Builder
 from requant.numerics.encoding import Array

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from ethosu.vela.tflite.ActivationFunctionType import ActivationFunctionType as Activation
 
-from requant.frontends.arithmetic import clamp
-from requant.frontends.quantized import pinned
+from requant.frontends.formulas.arithmetic import clamp
+from requant.frontends.formulas.quantized import pinned
 from requant.frontends.tflite.reader import Operator, Tensor
 from requant.frontends.tflite.variables import Variables
 from requant.frontends.value import NoCounterpartError, Value, lift

@@ -11,8 +11,8 @@ import torch
 from requant.errors import DataError, UnsupportedError
 from requant.frontends.file import at_node
 from requant.frontends.file_refusal import Cause, refusal
-from requant.frontends.fourier import Complex
-from requant.frontends.quantized import dequantized
+from requant.frontends.formulas.fourier import Complex
+from requant.frontends.formulas.quantized import dequantized
 from requant.frontends.tflite import converters  # noqa: F401  # It fills the table.
 from requant.frontends.tflite.call import CONVERTERS, COPIES_CODES, Call, dtype_for, rounded
 from requant.frontends.tflite.reader import Operator, Subgraph, Tensor

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from requant.frontends import file
-from requant.frontends.quantized import pinned
+from requant.frontends.formulas.quantized import pinned
 from requant.frontends.tflite.reader import Operator, Subgraph, Tensor
 from requant.frontends.value import NoCounterpartError, Value, lift
 from requant.ir import Builder, Type

@@ -21,7 +21,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
 from requant import ops
-from requant.frontends.fourier import Complex
+from requant.frontends.formulas.fourier import Complex
 from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, bound_arguments
 from requant.frontends.torch.converters import python_arithmetic, weight_only
 from requant.frontends.torch.decompose import decomposition, is_random, operator_names

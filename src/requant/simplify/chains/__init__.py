@@ -13,7 +13,7 @@ from requant.simplify.chains.quotients import damped_quotients, quotient_of_sums
 from requant.simplify.chains.roots import logarithm_of_exponentials, root_of_powers
 from requant.simplify.chains.softmax import split_long_softmax
 from requant.simplify.chains.spectra import split_transforms, widen_spectra
-from requant.simplify.concats import flatten_concat
+from requant.simplify.folding.concats import flatten_concat
 
 
 def rescale_chains(graph: Graph, has_floats: bool, samples: Dataset | None = None) -> Graph:

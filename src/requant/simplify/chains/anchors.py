@@ -12,7 +12,7 @@ from requant import ops
 from requant.ir import Graph, Node, Role
 from requant.ops.elementwise import Elementwise
 from requant.simplify.chains.widths import widen
-from requant.simplify.edit import is_plain
+from requant.simplify.support.edit import is_plain
 
 _FEWEST_ANCHORS = 64
 _UNEVEN = 8.0  # Most of the products then lose three bits or more.

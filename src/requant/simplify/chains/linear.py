@@ -7,7 +7,7 @@ import numpy as np
 from requant import ops
 from requant.ir import Builder, Node, Role
 from requant.numerics.encoding import Array
-from requant.simplify.axes import compact, is_view, to_result
+from requant.simplify.support.axes import compact, is_view, to_result
 
 # A row of zeros stays zeros. In integers this floor rounds to 0, and 0 / 0 is 0.
 _SMALLEST_PEAK = 2.0**-60

@@ -20,12 +20,12 @@ from requant.ir import Builder, Graph, Node, Role, Shape
 from requant.ir.evaluate import Interpreter
 from requant.numerics.encoding import Array
 from requant.ops.signs import is_nonnegative
-from requant.simplify.axes import along, inverse, is_view
 from requant.simplify.chains.linear import applied, by_peak, carried, past_views, summed_axes
 from requant.simplify.chains.softmax import LONG_ROW
 from requant.simplify.chains.widths import split_weights
-from requant.simplify.edit import remake_chain
-from requant.simplify.norms import along_axes
+from requant.simplify.pieces.norms import along_axes
+from requant.simplify.support.axes import along, inverse, is_view
+from requant.simplify.support.edit import remake_chain
 
 _EXP = ops.Pointwise("exp")
 _REACH = 8

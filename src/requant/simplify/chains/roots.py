@@ -16,9 +16,9 @@ import numpy as np
 from requant import ops
 from requant.ir import Builder, Node, Op, Role, Stage, Type
 from requant.ops.signs import is_nonnegative
-from requant.simplify.axes import along
 from requant.simplify.chains.linear import applied, by_peak, past_views, summed_axes
-from requant.simplify.edit import is_plain, remake_chain, scalar
+from requant.simplify.support.axes import along
+from requant.simplify.support.edit import is_plain, remake_chain, scalar
 
 _LOGARITHMS = tuple(map(ops.Pointwise, ("log", "log10", "log1p", "log2")))
 

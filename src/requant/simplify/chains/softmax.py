@@ -14,8 +14,8 @@ import numpy as np
 from requant import ops
 from requant.ir import Builder, Graph, Node
 from requant.numerics.encoding import Array
-from requant.simplify.axes import along
 from requant.simplify.chains.linear import applied, carried, summed_axes
+from requant.simplify.support.axes import along
 
 LONG_ROW = 1024
 _SHORT_ROW = 256  # Once so few partial sums are left, head and tail are added.

@@ -9,8 +9,8 @@ import numpy as np
 from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Codes, Encoding
-from requant.simplify.axes import along
-from requant.simplify.edit import is_plain
+from requant.simplify.support.axes import along
+from requant.simplify.support.edit import is_plain
 
 _SMALLEST_SCALE = 2.0**-12  # Of the largest channel's. Every target holds that ratio.
 

@@ -10,9 +10,9 @@ from itertools import product
 import torch
 
 from requant import ops
-from requant.frontends.movement import unexpanded
+from requant.frontends.formulas.movement import unexpanded
+from requant.frontends.formulas.windows import Sweep
 from requant.frontends.value import Value, combine, stack
-from requant.frontends.windows import Sweep
 from requant.ir import Builder, DType, Node
 from requant.ir.graph import tensor_of
 

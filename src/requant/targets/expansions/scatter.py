@@ -10,9 +10,9 @@ from __future__ import annotations
 import math
 
 from requant import ops
-from requant.frontends.movement import take, unexpanded
-from requant.frontends.products import matmul
-from requant.frontends.reductions import product
+from requant.frontends.formulas.movement import take, unexpanded
+from requant.frontends.formulas.products import matmul
+from requant.frontends.formulas.reductions import product
 from requant.frontends.value import Value, arange, combine, concat
 from requant.ir import Builder, DType, Node
 from requant.ir.types import with_size

@@ -7,8 +7,8 @@ import numpy as np
 from requant import ops
 from requant.ir import Builder, Graph, Node, rewrite
 from requant.numerics.encoding import Codes, Encoding
-from requant.simplify.selection import moved_indices
-from requant.simplify.shuffles import PRODUCTS_PER_RUN
+from requant.simplify.algebra.shuffles import PRODUCTS_PER_RUN
+from requant.simplify.support.selection import moved_indices
 
 _FEWEST_RUNS = 3
 _FEWEST_PIXELS = 16  # With fewer, reading the weights takes longer than the copies.

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from requant.frontends.attention import for_each_head, masked_softmax
+from requant.frontends.formulas.attention import for_each_head, masked_softmax
+from requant.frontends.formulas.products import linear, matmul
 from requant.frontends.onnx.call import MICROSOFT, Call, converts
 from requant.frontends.onnx.converters.indexing import gather, write_cache
 from requant.frontends.onnx.converters.movement import join
 from requant.frontends.onnx.converters.quantized import dequantize
 from requant.frontends.onnx.tensors import integer
-from requant.frontends.products import linear, matmul
 from requant.frontends.value import NoCounterpartError, Value, arange, concat, stack
 from requant.ir import DType
 

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 from requant import ops
-from requant.frontends import arithmetic
+from requant.frontends.formulas import arithmetic
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.converters.integer_products import scaled_layer
 from requant.frontends.onnx.tensors import Numbers, element_of, numbers, typed

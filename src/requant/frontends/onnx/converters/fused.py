@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from requant import ops
+from requant.frontends.formulas.products import matmul
 from requant.frontends.onnx.call import MICROSOFT, Call, converts
 from requant.frontends.onnx.converters.indexing import gather
 from requant.frontends.onnx.converters.normalization import normalized
@@ -14,7 +15,6 @@ from requant.frontends.onnx.converters.products import gemm
 from requant.frontends.onnx.converters.quantized import dequantize
 from requant.frontends.onnx.converters.recurrent import activation as named_activation
 from requant.frontends.onnx.converters.windows import conv
-from requant.frontends.products import matmul
 from requant.frontends.value import Value
 from requant.ir import DType
 

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from requant.frontends.arithmetic import remainder
-from requant.frontends.indexing import gather_elements, put, put_at, take_at
-from requant.frontends.movement import take, wrapped
+from requant.frontends.formulas.arithmetic import remainder
+from requant.frontends.formulas.indexing import gather_elements, put, put_at, take_at
+from requant.frontends.formulas.movement import take, wrapped
+from requant.frontends.formulas.scatter import AnyReduction, scatter, scatter_slices
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import empty, integer, sizes
-from requant.frontends.scatter import AnyReduction, scatter, scatter_slices
 from requant.frontends.value import DataDependentError, Value, arange
 from requant.ir import DType, Input
 from requant.ops import Cast, Reshape

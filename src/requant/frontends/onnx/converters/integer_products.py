@@ -10,14 +10,14 @@ import onnx_ir as ir
 import torch
 
 from requant import ops
+from requant.frontends.formulas.products import linear, matmul
+from requant.frontends.formulas.quantized import warn_of_run_time_scales
 from requant.frontends.onnx.call import MICROSOFT, Call, converts
 from requant.frontends.onnx.converters.indexing import gather
 from requant.frontends.onnx.converters.quantized import dequantize
 from requant.frontends.onnx.converters.recurrent import recurrent
 from requant.frontends.onnx.converters.windows import conv
 from requant.frontends.onnx.tensors import element_of, typed
-from requant.frontends.products import linear, matmul
-from requant.frontends.quantized import warn_of_run_time_scales
 from requant.frontends.value import NoCounterpartError, Value
 from requant.ir import DType
 from requant.ir.types import same_axis

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from requant import ops
-from requant.frontends.movement import padded, repeated, take, triangle
+from requant.frontends.formulas.movement import padded, repeated, take, triangle
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import Numbers, constant, dtype_for, empty, integer, integers, numbers, sizes
 from requant.frontends.value import Value, concat

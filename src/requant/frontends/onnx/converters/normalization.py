@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from requant import ops
-from requant.frontends.movement import repeated
+from requant.frontends.formulas.movement import repeated
+from requant.frontends.formulas.products import affine
+from requant.frontends.formulas.windows import Sweep, pool
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.converters.reduction import rows_of
-from requant.frontends.products import affine
 from requant.frontends.value import NoCounterpartError, Value
-from requant.frontends.windows import Sweep, pool
 
 
 @converts("Softmax LogSoftmax")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from requant import ops
+from requant.frontends.formulas.products import einsum, linear, matmul
 from requant.frontends.onnx.call import MICROSOFT, Call, converts
-from requant.frontends.products import einsum, linear, matmul
 from requant.frontends.value import NoCounterpartError, Value
 
 converts("MatMul")(lambda call, left, right: matmul(left, right))

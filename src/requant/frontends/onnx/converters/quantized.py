@@ -10,15 +10,15 @@ import onnx_ir as ir
 import torch
 
 from requant import ops
-from requant.frontends.arithmetic import clamp
-from requant.frontends.movement import repeated
+from requant.frontends.formulas.arithmetic import clamp
+from requant.frontends.formulas.movement import repeated
+from requant.frontends.formulas.products import matmul
+from requant.frontends.formulas.quantized import block_encoding, dequantized, quantized, weight_codes
 from requant.frontends.onnx.call import CONVERTERS, MICROSOFT, Call, converts
 from requant.frontends.onnx.codes import codes_of, decoded
 from requant.frontends.onnx.converters.products import gemm
 from requant.frontends.onnx.converters.windows import conv
 from requant.frontends.onnx.tensors import dtype_for, element_of, sizes, typed
-from requant.frontends.products import matmul
-from requant.frontends.quantized import block_encoding, dequantized, quantized, weight_codes
 from requant.frontends.value import Value, aligned, concat
 from requant.numerics.encoding import Codes, Encoding
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from requant.frontends.arithmetic import clamp
+from requant.frontends.formulas.arithmetic import clamp
+from requant.frontends.formulas.recurrent import Activation, Cell
 from requant.frontends.onnx.call import CONVERTERS, Call, Converter, converts
-from requant.frontends.recurrent import Activation, Cell
 from requant.frontends.value import Value, concat, stack
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from requant import ops
-from requant.frontends import reductions, scans
+from requant.frontends.formulas import reductions, scans
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import Numbers, integer, integers
 from requant.frontends.value import Value, arange

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from requant.frontends.formulas.resampling import resampled
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import Numbers, integers, numbers
-from requant.frontends.resampling import resampled
 from requant.frontends.value import NoCounterpartError, Value
 from requant.ir.limits import check_shape
 from requant.numerics.encoding import Array

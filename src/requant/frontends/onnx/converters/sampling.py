@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from requant import ops
-from requant.frontends.arithmetic import clamp
-from requant.frontends.movement import take
+from requant.frontends.formulas.arithmetic import clamp
+from requant.frontends.formulas.movement import take
+from requant.frontends.formulas.sampling import Mode, Padding, grid_sample
+from requant.frontends.formulas.windows import Sweep, convolve
 from requant.frontends.onnx.call import MICROSOFT, Call, converts
 from requant.frontends.onnx.converters.windows import sweeps
 from requant.frontends.onnx.tensors import sizes
-from requant.frontends.sampling import Mode, Padding, grid_sample
 from requant.frontends.value import NoCounterpartError, Value, stack
-from requant.frontends.windows import Sweep, convolve
 
 _MODES: dict[str, Mode] = {
     "nearest": "nearest",

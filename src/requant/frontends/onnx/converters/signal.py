@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from requant.frontends import fourier
-from requant.frontends.fourier import Complex
+from requant.frontends.formulas import fourier
+from requant.frontends.formulas.fourier import Complex
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import Numbers, integer
 from requant.frontends.value import Value

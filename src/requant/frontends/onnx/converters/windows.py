@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from requant import ops
-from requant.frontends.movement import take
+from requant.frontends.formulas.movement import take
+from requant.frontends.formulas.pool_indices import max_pool_indices
+from requant.frontends.formulas.reductions import length
+from requant.frontends.formulas.scatter import unpool
+from requant.frontends.formulas.windows import Sweep, average, convolve, convolve_transposed, pool
 from requant.frontends.onnx.call import Call, converts
 from requant.frontends.onnx.tensors import Numbers, integers, sizes
-from requant.frontends.pool_indices import max_pool_indices
-from requant.frontends.reductions import length
-from requant.frontends.scatter import unpool
 from requant.frontends.value import NoCounterpartError, Value
-from requant.frontends.windows import Sweep, average, convolve, convolve_transposed, pool
 
 Ints = Sequence[int]
 

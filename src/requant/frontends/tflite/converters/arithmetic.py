@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from requant import ops
-from requant.frontends import arithmetic
-from requant.frontends.fourier import Complex
-from requant.frontends.quantized import fitting_codes, pinned, quantized
+from requant.frontends.formulas import arithmetic
+from requant.frontends.formulas.fourier import Complex
+from requant.frontends.formulas.quantized import fitting_codes, pinned, quantized
 from requant.frontends.tflite.call import Call, converts, dtype_for
 from requant.frontends.value import Value
 from requant.ir import DType

@@ -6,9 +6,9 @@ import math
 
 import torch
 
-from requant.frontends.arithmetic import clamp
-from requant.frontends.indexing import put, put_at, take_at
-from requant.frontends.movement import take
+from requant.frontends.formulas.arithmetic import clamp
+from requant.frontends.formulas.indexing import put, put_at, take_at
+from requant.frontends.formulas.movement import take
 from requant.frontends.tflite.call import Call, converts, integers
 from requant.frontends.tflite.converters.movement import checked_axis
 from requant.frontends.value import Value, arange

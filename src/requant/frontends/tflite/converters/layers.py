@@ -11,11 +11,11 @@ from ethosu.vela.tflite.Padding import Padding
 from torch.nn import functional
 
 from requant import ops
-from requant.frontends.products import linear, matmul
-from requant.frontends.resampling import resampled
+from requant.frontends.formulas.products import linear, matmul
+from requant.frontends.formulas.resampling import resampled
+from requant.frontends.formulas.windows import Sweep, convolve, convolve_transposed, pool
 from requant.frontends.tflite.call import Call, converts, integers
 from requant.frontends.value import NoCounterpartError, Value
-from requant.frontends.windows import Sweep, convolve, convolve_transposed, pool
 from requant.ir.limits import check_shape
 
 

@@ -11,7 +11,7 @@ import torch
 from ethosu.vela.tflite.MirrorPadMode import MirrorPadMode
 
 from requant import ops
-from requant.frontends.movement import padded, repeated, take
+from requant.frontends.formulas.movement import padded, repeated, take
 from requant.frontends.tflite.call import Call, converts, integers
 from requant.frontends.value import Value, concat, stack
 from requant.ir.limits import check_shape

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from requant import ops
-from requant.frontends.arithmetic import clamp
-from requant.frontends.products import affine, linear
+from requant.frontends.formulas.arithmetic import clamp
+from requant.frontends.formulas.products import affine, linear
+from requant.frontends.formulas.windows import Sweep, convolve
 from requant.frontends.tflite.call import Call, converts, rounded
 from requant.frontends.tflite.variables import Variable
 from requant.frontends.value import NoCounterpartError, Value, concat
-from requant.frontends.windows import Sweep, convolve
 from requant.ir.limits import MOST_RECURRENT_STEPS
 from requant.numerics.encoding import Codes, Encoding
 

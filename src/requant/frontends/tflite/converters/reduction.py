@@ -7,10 +7,10 @@ import math
 import torch
 
 from requant import ops
-from requant.frontends.arithmetic import truncated_quotient
-from requant.frontends.fourier import Complex, real_transform
-from requant.frontends.products import along
-from requant.frontends.reductions import arg_extreme, ordered, product
+from requant.frontends.formulas.arithmetic import truncated_quotient
+from requant.frontends.formulas.fourier import Complex, real_transform
+from requant.frontends.formulas.products import along
+from requant.frontends.formulas.reductions import arg_extreme, ordered, product
 from requant.frontends.tflite.call import Call, converts, integers
 from requant.frontends.tflite.converters.movement import checked_axis
 from requant.frontends.value import Value

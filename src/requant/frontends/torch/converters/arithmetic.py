@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from requant import ops
-from requant.frontends import arithmetic
-from requant.frontends.arithmetic import floor_divide, truncated_quotient
+from requant.frontends.formulas import arithmetic
+from requant.frontends.formulas.arithmetic import floor_divide, truncated_quotient
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.quantized import scaled_codes
 from requant.frontends.value import (

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from requant import ops
-from requant.frontends.attention import attention_weights, for_each_head
-from requant.frontends.products import affine, linear, matmul
+from requant.frontends.formulas.attention import attention_weights, for_each_head
+from requant.frontends.formulas.products import affine, linear, matmul
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.normalization import with_statistics
 from requant.frontends.value import Value

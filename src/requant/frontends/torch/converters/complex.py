@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from requant.frontends.arithmetic import arctangent
-from requant.frontends.fourier import (
+from requant.frontends.formulas.arithmetic import arctangent
+from requant.frontends.formulas.fourier import (
     Complex,
     inverse_basis,
     inverse_real_transform,
@@ -19,12 +19,12 @@ from requant.frontends.fourier import (
     short_time_transform,
     transform,
 )
-from requant.frontends.movement import padded
-from requant.frontends.products import matmul
+from requant.frontends.formulas.movement import padded
+from requant.frontends.formulas.products import matmul
+from requant.frontends.formulas.windows import Sweep, convolve_transposed
 from requant.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, converts
 from requant.frontends.torch.decompose import operator_names
 from requant.frontends.value import NoCounterpartError, Value, concat
-from requant.frontends.windows import Sweep, convolve_transposed
 
 complex_converts = partial(converts, table=COMPLEX_CONVERTERS)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from requant.frontends.formulas.windows import Sweep, convolve, convolve_transposed, patches
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import Value, concat, stack
-from requant.frontends.windows import Sweep, convolve, convolve_transposed, patches
 
 
 def each(values: Sequence[Any] | int, rank: int) -> list[Any]:

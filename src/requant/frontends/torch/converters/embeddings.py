@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from requant import ops
-from requant.frontends.arithmetic import clamp
-from requant.frontends.movement import take
-from requant.frontends.reductions import length
-from requant.frontends.scatter import AnyReduction, scatter, scatter_slices
+from requant.frontends.formulas.arithmetic import clamp
+from requant.frontends.formulas.movement import take
+from requant.frontends.formulas.reductions import length
+from requant.frontends.formulas.scatter import AnyReduction, scatter, scatter_slices
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import NoCounterpartError, Value, arange
 from requant.ir import DType

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from requant import ops
-from requant.frontends.arithmetic import clamp
-from requant.frontends.indexing import gather_elements, put, put_at, take_at
-from requant.frontends.movement import spliced, take, unexpanded, wrapped
-from requant.frontends.scatter import scatter, scatter_slices, unpool
+from requant.frontends.formulas.arithmetic import clamp
+from requant.frontends.formulas.indexing import gather_elements, put, put_at, take_at
+from requant.frontends.formulas.movement import spliced, take, unexpanded, wrapped
+from requant.frontends.formulas.scatter import scatter, scatter_slices, unpool
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.movement import position, strided_places
 from requant.frontends.value import Operand, Value, arange

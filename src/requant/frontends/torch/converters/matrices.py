@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from requant import ops
-from requant.frontends.movement import triangle
-from requant.frontends.products import matmul
+from requant.frontends.formulas.movement import triangle
+from requant.frontends.formulas.products import matmul
 from requant.frontends.torch.call import COMPLEX_CONVERTERS, Call, converts
 from requant.frontends.value import NoCounterpartError, Value
 

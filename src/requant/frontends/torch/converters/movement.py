@@ -10,8 +10,8 @@ import sympy
 import torch
 
 from requant import ops
-from requant.frontends import movement
-from requant.frontends.movement import padded, repeated, take, wrapped
+from requant.frontends.formulas import movement
+from requant.frontends.formulas.movement import padded, repeated, take, wrapped
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import DataDependentError, NoCounterpartError, Operand, Value, arange, concat, stack
 from requant.ir import Dim

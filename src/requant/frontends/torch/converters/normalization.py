@@ -10,8 +10,8 @@ import torch
 
 from requant import ops
 from requant.errors import DataError
-from requant.frontends.movement import repeated
-from requant.frontends.products import affine
+from requant.frontends.formulas.movement import repeated
+from requant.frontends.formulas.products import affine
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.source import source_of
 from requant.frontends.value import NoCounterpartError, Value

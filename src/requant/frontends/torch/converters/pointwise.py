@@ -11,7 +11,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
 from requant.errors import Error
-from requant.frontends import arithmetic
+from requant.frontends.formulas import arithmetic
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.decompose import operator_names
 from requant.frontends.value import NoCounterpartError, Operand, Value, number_in

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from requant import ops
-from requant.frontends.movement import take
-from requant.frontends.pool_indices import bin_indices, max_pool_indices
-from requant.frontends.products import along
-from requant.frontends.resampling import resized
-from requant.frontends.sampling import Mode, Padding, grid_sample
+from requant.frontends.formulas.movement import take
+from requant.frontends.formulas.pool_indices import bin_indices, max_pool_indices
+from requant.frontends.formulas.products import along
+from requant.frontends.formulas.resampling import resized
+from requant.frontends.formulas.sampling import Mode, Padding, grid_sample
+from requant.frontends.formulas.windows import Sweep, pool
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.torch.converters.convolution import sweeps
 from requant.frontends.value import Value, concat, fixed_amount
-from requant.frontends.windows import Sweep, pool
 from requant.ir import Dim
 from requant.ir.limits import check_shape
 

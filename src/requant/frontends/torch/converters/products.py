@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from requant.frontends.products import einsum, linear, matmul
+from requant.frontends.formulas.products import einsum, linear, matmul
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import Value
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from requant import ops
-from requant.frontends.quantized import (
+from requant.frontends.formulas.quantized import (
     block_encoding,
     dequantized,
     fitting_codes,

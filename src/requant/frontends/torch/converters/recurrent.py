@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from requant import ops
-from requant.frontends.recurrent import Cell
+from requant.frontends.formulas.recurrent import Cell
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import Value, concat
 

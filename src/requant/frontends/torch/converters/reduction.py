@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from requant import ops
-from requant.frontends import reductions, scans
-from requant.frontends.movement import take
-from requant.frontends.products import matmul
-from requant.frontends.reductions import at_rank, length, ordered
+from requant.frontends.formulas import reductions, scans
+from requant.frontends.formulas.movement import take
+from requant.frontends.formulas.products import matmul
+from requant.frontends.formulas.reductions import at_rank, length, ordered
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import Value, stack
 from requant.ir import Dim, DType

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from requant import ops
-from requant.frontends.arithmetic import floor_divide
+from requant.frontends.formulas.arithmetic import floor_divide
 from requant.frontends.torch.call import Call, converts
 from requant.frontends.value import NoCounterpartError, Operand, Value, arange, concat
 from requant.ir import DType

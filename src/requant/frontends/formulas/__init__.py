@@ -1,0 +1,1 @@
+"""Operators that several formats have, written once on `Value`s."""

@@ -1,0 +1,1 @@
+"""Identities that make a costly piece of a model cheap."""

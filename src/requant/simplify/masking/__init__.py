@@ -1,0 +1,1 @@
+"""Masks, infinities and logic, kept out of the ranges of real numbers."""

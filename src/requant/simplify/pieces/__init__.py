@@ -1,0 +1,1 @@
+"""Norms and activations that arrive in pieces become one operator."""

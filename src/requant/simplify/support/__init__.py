@@ -1,0 +1,1 @@
+"""What the rewrites share: axes, channels, selections, and ways to edit a layer."""
