@@ -215,16 +215,11 @@ def recurrent(f):
             "UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, options="UnidirectionalSequenceLSTM", timeMajor=coupled, **more
         )
     f.out("LSTM", row, *parameters, state(4), state(5), options="LSTM", **more)
-    both = [*lstm_parameters(f, 3, 5, 4, False, True), *parameters, state(4), state(5), state(4), state(5), *[None] * 9]
-    f.out(
-        "BIDIRECTIONAL_SEQUENCE_LSTM",
-        x,
-        *both,
-        options="BidirectionalSequenceLSTM",
-        mergeOutputs=True,
-        timeMajor=False,
-        **more,
-    )
+    # With merged outputs and the batch first, LiteRT's result for a second row depends on memory that it has not set.
+    for merged in False, True:
+        both = [*lstm_parameters(f, 3, 5, 4, False, True), *parameters, *map(state, (4, 5, 4, 5)), *[None] * 9]
+        options = {"options": "BidirectionalSequenceLSTM", "mergeOutputs": merged, "timeMajor": merged}
+        f.out("BIDIRECTIONAL_SEQUENCE_LSTM", x, *both, count=2 - merged, **options, **more)
 
     def cell():
         return f.normal(5, 3), f.normal(5, 5), f.normal(5), state(5)
