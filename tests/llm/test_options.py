@@ -51,8 +51,10 @@ def test_overrides_on_an_npu_win_over_the_layers_kept_at_8_bits(target):
 def test_every_pass_is_written_to_the_debug_folder(tmp_path):
     compiled("tosa", small(), debug=tmp_path)
     passes = iter(path.stem.partition("-")[2] for path in sorted(tmp_path.iterdir()))
-    expected = "export tabulate_positions simplify legalize rotate_stream rotate_values equalize_keys as_rows pin_cache"
-    assert all(name in passes for name in (*expected.split(), "with_rounded", "materialize", "decode_graph"))
+    expected = "export tabulate_positions simplify legalize rotate_stream rotate_values equalize_keys as_rows"
+    assert all(
+        name in passes for name in (*expected.split(), "with_rounded", "pin_cache", "materialize", "decode_graph")
+    )
 
 
 def test_a_recipe_replays_to_the_same_files_and_an_argument_wins(tmp_path, monkeypatch):

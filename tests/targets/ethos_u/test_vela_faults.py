@@ -168,7 +168,7 @@ def test_a_stream_that_stays_wrong_is_refused_with_its_module(options, monkeypat
 
     monkeypatch.setattr(stream_repair, "check_stream", wrong_with_a_table)
     model = seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)))
-    with pytest.raises(ToolError, match=r"Vela miscompiles Table in module 1 .* for ethos-u55-128"):
+    with pytest.raises(ToolError, match=r"Vela miscompiles Table in module 1 for ethos-u55-128"):
         requant.compile(model, draws(16, 1, 4), U55, **options)
 
 
