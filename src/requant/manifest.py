@@ -25,7 +25,7 @@ from pydantic import (
 
 from requant.call import FORWARD
 from requant.data.nesting import Nesting, indices
-from requant.ir.graph import MAIN
+from requant.ir.graph import MAIN, tagged
 from requant.numerics.encoding import Array
 
 FORMAT_VERSION = 2
@@ -346,6 +346,10 @@ class Manifest(BaseModel, frozen=True):
     def _view(self, name: str, entry: Entry) -> Manifest:
         graphs = tuple(graph.model_copy(update={"entry": MAIN}) for graph in self.graphs if graph.entry == name)
         return self.model_copy(update={**entry.keys, "graphs": graphs, "entries": {}})
+
+    def tagged(self, name: str, entry: str) -> str:
+        """An entry's input or output, as the report and the example's file name it."""
+        return tagged(name, entry) if self.entries else name
 
     def with_batches(self, batches: Mapping[str, int | None]) -> Manifest:
         """`batches` has the `batch` of each view."""

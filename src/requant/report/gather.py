@@ -11,7 +11,6 @@ from typing import Any
 from requant.budget import POOR_DB, QUANTIZED_FILE_DB, Budget, floor, least_sqnr
 from requant.data.samples import Model
 from requant.ir import Convert, Graph, Node, Role
-from requant.ir.graph import tagged
 from requant.ir.program import FLOAT_MODEL
 from requant.options import Options
 from requant.quantize.outputs import output_notes
@@ -71,8 +70,7 @@ def gather(result: Result, diagnosis: Diagnosis, model: Model, splits: Splits, o
             "engine": engine,
             "engine_description": description,
             "arguments": [
-                f"{tagged(x.label, entry) if manifest.entries else x.label}: "
-                f"{x.model_dtype}[{', '.join(map(str, x.shape))}]"
+                f"{manifest.tagged(x.label, entry)}: {x.model_dtype}[{', '.join(map(str, x.shape))}]"
                 for entry, view in manifest.views.items()
                 for x in view.tensors
             ],

@@ -10,7 +10,6 @@ import safetensors.numpy
 
 from requant.errors import Error
 from requant.ir.evaluate import Feed
-from requant.ir.graph import tagged
 from requant.manifest import Manifest, Port, Tensor
 from requant.numerics.encoding import Array
 from requant.runtime.convert import file_inputs, from_file, to_file
@@ -70,14 +69,15 @@ def from_bytes(data: bytes) -> Inputs:
 
 def examples_file(manifest: Manifest, examples: Mapping[str, Inputs]) -> bytes:
     """`examples` has the inputs of each view. With entries, their names are tagged in the file."""
-    key = tagged if manifest.entries else lambda name, _: name
-    return to_bytes({key(name, entry): x for entry, inputs in examples.items() for name, x in inputs.items()})
+    return to_bytes(
+        {manifest.tagged(name, entry): x for entry, inputs in examples.items() for name, x in inputs.items()}
+    )
 
 
 def examples_in(manifest: Manifest, data: bytes) -> dict[str, Inputs]:
-    key, arrays = tagged if manifest.entries else lambda name, _: name, from_bytes(data)
+    arrays = from_bytes(data)
     return {
-        entry: {x.name: arrays[key(x.name, entry)] for x in view.tensors if x.name is not None}
+        entry: {x.name: arrays[manifest.tagged(x.name, entry)] for x in view.tensors if x.name is not None}
         for entry, view in manifest.views.items()
     }
 

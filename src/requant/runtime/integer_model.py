@@ -16,7 +16,6 @@ from requant.call import FORWARD
 from requant.data.arguments import as_tensor, batched, check_fixed, converted, is_array, misfit, rows_of
 from requant.data.nesting import fill
 from requant.errors import AccuracyWarning, DataError
-from requant.ir.graph import tagged
 from requant.numerics.encoding import Array
 from requant.ops import Join
 from requant.runtime.convert import array_of, exactly, from_file, from_model, to_file, to_model
@@ -47,7 +46,7 @@ class IntegerModel:
     def saturation(self) -> dict[str, tuple[int, int]]:
         """For each input of real numbers, over all calls: (values outside the calibrated range, values seen)."""
         return {
-            tagged(label, name) if self._manifest.entries else label: counts
+            self._manifest.tagged(label, name): counts
             for name, entry in self._entries.items()
             for label, counts in entry.saturation.items()
         }

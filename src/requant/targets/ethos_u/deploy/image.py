@@ -14,7 +14,6 @@ from safetensors import SafetensorError
 from safetensors.numpy import load
 
 from requant.errors import DataError, UnsupportedError
-from requant.ir.graph import tagged
 from requant.manifest import DelayLine, GraphFile, Joined, Manifest, Port, State
 from requant.numerics.encoding import Array
 from requant.targets.ethos_u.deploy.host import read_host
@@ -89,7 +88,7 @@ class Image:
             kept = {x.input: x for view in reversed(views.values()) for x in view.state if x.name == x.input}
             entries: dict[str | None, Entry] = {}
             for name, view in views.items():
-                keys = {x.name: tagged(x.name, name) if manifest.entries else x.name for x in view.tensors if x.name}
+                keys = {x.name: manifest.tagged(x.name, name) for x in view.tensors if x.name}
                 walk = _Walk(steps(), host, streams, files)
                 example = {input: examples[key] for input, key in keys.items()}
                 entries[name if manifest.entries else None] = walk.entry(view, kept, example, rings)
