@@ -116,6 +116,18 @@ def test_staging_saves_cycles_where_working_memory_is_dram(precision, tokens):
     assert {layer.node for layer in staged.by_node(graph)} <= {node.name for node in graph.nodes}
 
 
+def test_a_strided_shortcut_does_not_slow_the_copies_of_its_input():
+    def forward(self, x):
+        x = self.first(x).relu()
+        return self.main(x) + self.shortcut(x)
+
+    layers = {"first": nn.Conv2d(16, 64, 1), "main": nn.Conv2d(64, 128, 3, 2, 1), "shortcut": nn.Conv2d(64, 128, 1, 2)}
+    graph = laid_out(module(forward, **layers), (1, 16, 56, 56))
+    assert kinds(assert_same_integers(graph, Schedule(staging_bytes=385_024)))["MINIMUM"] == 1
+    cycles = {x.node.split(".")[0]: x.cycles for x in fastest(graph, U85.chip, settings(U85), "fast").by_node(graph)}
+    assert cycles["shortcut"] < 56 * 56 * 64  # A copy in short bursts alone takes more.
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
 def test_a_layer_in_shares_stays_fast_before_a_16_bit_one_in_bands(activation):
     model = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 1536), activation(), nn.Linear(1536, 768))

@@ -37,6 +37,7 @@ _BURST = 128  # The bytes of one read from DRAM.
 _KEPT, _BAND = 0.42, 0.55
 _BUFFER = 0.4  # The part of the rest for each of two weight buffers.
 _FEWEST_FETCHED = 4096  # The bytes of an input below which a copy does not pay for its start.
+_TRIMMED = 0.95  # A slice that keeps this share of a large tensor drops only what no window reaches.
 _MARGIN = 1.2  # The estimates are rough, so a cut must promise this much.
 
 
@@ -180,6 +181,10 @@ def _copy(emit: Emitter, x: Node, axis: int, start: int, stop: int) -> Node:
     Planes become pixels on their way.
     """
     shape, row = with_size(x.shape, axis, stop - start), x.type.size // x.shape[axis]
+    if shape == x.shape and isinstance(x.op, tosa.Slice) and x.type.size >= _TRIMMED * (whole := x.inputs[0]).type.size:
+        # Slicing the whole would put it in a format that all its readers fetch in short bursts. A minimum keeps this
+        # copy apart from another reader's.
+        return emit.add(x.op, emit.extreme("MINIMUM", whole, emit.scalar(x.dtype.bounds[1], whole, x.dtype)))
     planes = Planes.of(unshaped(x), emit.chip)
     if planes and axis == 1 and x.shape[0] == 1 and row % planes.channels == 0:
         pixels = row // planes.channels
