@@ -4,17 +4,21 @@ import pytest
 import torch
 
 from requant.prune.cuts import Cut, Form, as_ranges
-from requant.prune.regression import Elimination, Regression, eliminate, kept_weights, low_rank, sparse
+from requant.prune.regression import Elimination, Regression, Rows, eliminate, kept_weights, low_rank, sparse
 from tests.support.small_models import seeded
 
 X, W = seeded(lambda: (torch.randn(4000, 6) @ torch.randn(6, 24) + torch.randn(4000, 24) / 4 + 50, torch.randn(5, 24)))
 
 
-def regression(weights=None, y=X @ W.T):
+def regression(weights=None, y=X @ W.T, x=X):
     sums = Regression()
-    for rows in torch.arange(len(X)).split(1500):
-        sums.add(X[rows, None], y[rows, None], None if weights is None else weights[rows])
+    for rows in torch.arange(len(x)).split(1500):
+        sums.add(Rows(x[rows, None], y[rows, None], y[rows, None], None if weights is None else weights[rows]))
     return sums
+
+
+def others(x, y):
+    return [Rows(x[:, None], y[:, None], y[:, None])]
 
 
 def noise(matrix):
@@ -24,7 +28,21 @@ def noise(matrix):
 
 def test_rows_of_no_weight_do_not_count():
     weights = torch.arange(len(X)) % 3 / 2
-    assert noise(regression(weights, X @ W.T * (weights > 0)[:, None]).solve()[0][0]) < 1e-3
+    assert noise(regression(weights, X @ W.T * (weights > 0)[:, None]).solve(others(X[:9], X[:9] @ W.T))[0][0]) < 1e-3
+
+
+def test_a_fit_that_only_learns_its_samples_by_heart_is_dropped():
+    x, y = seeded(lambda: (torch.randn(400, 24), torch.randn(400, 5)))
+    many_rows_of_few_samples = regression(x=x[:30].repeat(100, 1), y=y[:30].repeat(100, 1))
+    assert many_rows_of_few_samples.solve(others(x[:30], y[:30]))[0].norm() > 1
+    assert many_rows_of_few_samples.solve(others(x[30:], y[30:]))[0].norm() < 0.05
+
+
+def test_gains_give_back_the_variance_that_a_fit_loses():
+    sums, thin = regression(), low_rank(W, regression().hessian[0], 4)
+    fitted = sums.gains((thin[0] @ thin[1])[None]).T * (thin[0] @ thin[1])
+    assert not torch.allclose(fitted, thin[0] @ thin[1], rtol=1e-2)
+    torch.testing.assert_close((X @ fitted.T).std(0), (X @ W.T).std(0), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("zeros", ["2:4", "75%"])

@@ -74,7 +74,8 @@ class Beam:
     def _singles(self) -> dict[Stride, float]:
         """Those that the shapes allow, each with a guess at its error."""
         allowed = (x for x in larger_strides(self._teacher.graph) if self.positions(frozenset([x])))
-        return {x: _REFIT_LEAVES * self._teacher.error(self._student(frozenset([x])).graph, 1) for x in allowed}
+        left = _REFIT_LEAVES if self.trials else 1.0  # No refit will check the guess.
+        return {x: left * self._teacher.error(self._student(frozenset([x])).graph, 1) for x in allowed}
 
     def _error(self, strides: Strides) -> float:
         if strides in self._measured:

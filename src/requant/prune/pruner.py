@@ -32,9 +32,10 @@ from requant.recover.work import weight_count
 from requant.targets.base import Target
 
 _BUILD_SECONDS = {"fast": 1, "normal": 6, "thorough": 30}  # For one solution, by an estimate from the graph's size.
-_FEWEST_BUILDS, _MOST_BUILDS = 2, 24
+_FEWEST_BUILDS, _MOST_BUILDS = 6, 24
 _FINALISTS, _REFITS = 3, 3
 _MARGIN = 0.002  # Of a limit, after a near miss. It doubles with each further one.
+_SURPRISE = 1.5  # A refit often leaves this much more than the expected error.
 _WORTHWHILE = 0.85  # A form must leave a layer at most this share of its cycles.
 _NARROWEST = 16  # Input channels, under which no form pays.
 
@@ -80,6 +81,10 @@ class Pruner:
             found.append(pruned)
             if len(found) == finalists or limits.excess(found[0].draft) > 1:
                 break
+        # Where refits are too slow to rank the strides, their error was a guess.
+        guessed = not (self._beam.trials or hasty) and found and any(cut.stride for cut in found[0].cuts.values())
+        if guessed and self.teacher.error(found[0].graph) > _SURPRISE * self.expected_error(limits):
+            found += filter(None, [self._fitted(Strides(), limits, builds)])
         return min(found, key=lambda x: (max(limits.excess(x.draft), 1), self.teacher.error(x.graph)), default=None)
 
     @cached_property

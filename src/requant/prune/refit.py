@@ -20,7 +20,7 @@ from requant.numerics.encoding import Array
 from requant.ops import Add, Conv, Linear, Softmax, Window
 from requant.progress import bar
 from requant.prune.cuts import DENSE, Cuts, Form, LayerCut, is_dense, refittable
-from requant.prune.regression import Regression, kept_weights, low_rank, sparse
+from requant.prune.regression import Regression, Rows, kept_weights, low_rank, sparse
 from requant.prune.strides import Grids, strided
 from requant.prune.teacher import ROWS_PER_INPUT, Teacher
 from requant.prune.units import Units
@@ -110,7 +110,9 @@ class Student:
     def refitted(self, teacher: Teacher, batches: int | None = None, description: str | None = None) -> Graph:
         """On the teacher's first fitting batches."""
         uncut, layers = {node.name: node for node in teacher.graph.operations}, {x.name for x in teacher.layers}
-        theirs, ours = (_Walk(x, teacher.fitting[:batches], teacher.device) for x in (teacher.graph, self.graph))
+        fitting = teacher.fitting[:batches]
+        feeds, total = [*fitting, *teacher.checking], sum(map(size_of, fitting))
+        theirs, ours = (_Walk(x, feeds, teacher.device) for x in (teacher.graph, self.graph))
         reached: set[Node] = set()
         for node in self.graph.operations:
             changed = node.name in self.forms or self.grids.get(node.name)
@@ -120,17 +122,22 @@ class Student:
         for layer in bar([x for x in self.graph.operations if x in reached and x.name in layers], description):
             ours.run(layer, inclusive=False)
             theirs.run(uncut[layer.name], inclusive=True)
-            regression, added = Regression(), _added_to(self.graph, layer)
+            regression, others, added = (
+                Regression(teacher.unseen[layer.name]),
+                list[Rows](),
+                _added_to(self.graph, layer),
+            )
             for index, (own, given) in enumerate(zip(ours.values, theirs.values, strict=True)):
                 result = ours.network.compute(layer, own, ours.batches[index])
-                missing = self._seen_as(layer, given[uncut[layer.name]], result) - result
+                missing = (expected := self._seen_as(layer, given[uncut[layer.name]], result)) - result
                 if added is not None and added in own and (twin := uncut.get(added.name)) in given:
                     missing += self._seen_as(added, given[twin], own[added]) - own[added]
-                weights = None if self.grids.get(layer.name) else teacher.row_weights[index].get(layer.name)
-                add_rows(regression, layer, own[layer.inputs[0]], missing, weights, sum(map(size_of, ours.batches)))
+                weights = None if self.grids.get(layer.name) else teacher.row_weights(feeds[index]).get(layer.name)
+                add = regression.add if index < len(fitting) else others.append
+                add(rows_for(layer, own[layer.inputs[0]], weights, total, missing, expected))
             if not regression.usable:
                 continue
-            fitted[layer.name] = new = _fitted(layer, regression, self.forms.get(layer.name, DENSE))
+            fitted[layer.name] = new = _fitted(layer, regression, others, self.forms.get(layer.name, DENSE))
             whole = new.factors[0] @ new.factors[1] if new.factors[1:] else new.factors[0]
             ours.weights |= {(layer.name, 1): whole.reshape(layer.inputs[1].shape), (layer.name, 2): new.bias}
         return _written(self.graph, fitted)
@@ -168,10 +175,8 @@ def taps(layer: Node) -> int:
     return int(layer.inputs[1].data[0, 0].size)
 
 
-def add_rows(
-    regression: Regression, layer: Node, x: Tensor, y: Tensor | None, weights: Tensor | None, total: int
-) -> None:
-    """From one batch of a layer's operand and of what it is to give, among `total` samples."""
+def rows_for(layer: Node, x: Tensor, weights: Tensor | None, total: int, *results: Tensor) -> Rows:
+    """From one batch among `total` samples. For a fit, `results` are what is missing and what is expected."""
     groups, inputs = extent(layer)
     most = -(-max(ROWS_PER_INPUT * inputs, _FEWEST_ROWS) // total) * len(x)
 
@@ -180,10 +185,10 @@ def add_rows(
         return rows_of(op, batch.flatten(0, 1), most, torch.Generator().manual_seed(0))
 
     assert isinstance(layer.op, Conv | Linear)
-    given = rows(layer.op, x)
-    wanted = given[..., :0] if y is None else rows(Linear(), y.movedim(channel_axis(layer) + 1, -1))
-    weights = None if weights is None else rows(Linear(), weights[..., None]).flatten()
-    regression.add(given, wanted.reshape(len(given), groups, wanted.shape[2] // groups), weights)
+    given, axis = rows(layer.op, x), channel_axis(layer) + 1
+    outputs = [rows(Linear(), y.movedim(axis, -1)).reshape(len(given), groups, -1) for y in results]
+    missing, expected = outputs or (given[..., :0],) * 2
+    return Rows(given, missing, expected, None if weights is None else rows(Linear(), weights[..., None]).flatten())
 
 
 def in_form(matrix: Tensor, hessian: Tensor, form: Form, layer: Node) -> tuple[Tensor, ...]:
@@ -193,17 +198,18 @@ def in_form(matrix: Tensor, hessian: Tensor, form: Form, layer: Node) -> tuple[T
     return (sparse(matrix, hessian, partial(kept_weights, form, taps(layer))),)
 
 
-def _fitted(layer: Node, regression: Regression, form: Form) -> Weights:
+def _fitted(layer: Node, regression: Regression, others: Sequence[Rows], form: Form) -> Weights:
     """The regression is of what the layer's present weights miss. So its damping draws towards those."""
-    change, missing = regression.solve()
+    change, missing = regression.solve(others)
     old, bias = tensor_of(layer.inputs[1]).to(change).reshape(change.shape), tensor_of(layer.inputs[2]).to(change)
     factors: tuple[Tensor, ...] = ((old + change).flatten(0, 1),)
     if form == DENSE and is_dense(layer) and (zeros := old[0] == 0).float().mean() >= _SPARSE_ALREADY:
         factors = (sparse(factors[0], regression.hessian[0], lambda *_: ~zeros),)
     elif form != DENSE:
         factors = in_form(factors[0], regression.hessian[0], form, layer)
-    new = (factors[0] @ factors[1] if factors[1:] else factors[0]).reshape(old.shape)
-    return Weights(factors, bias + (missing + ((old - new) @ regression.mean[..., None])[..., 0]).flatten())
+    gains = regression.gains(new := (factors[0] @ factors[1] if factors[1:] else factors[0]).reshape(old.shape))
+    shift = missing + ((old - gains[..., None] * new) @ regression.mean[..., None])[..., 0]
+    return Weights((gains.reshape(-1, 1) * factors[0], *factors[1:]), bias + shift.flatten())
 
 
 def _rank(form: Form, matrix: Tensor) -> int | None:

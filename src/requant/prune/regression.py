@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,23 +16,38 @@ from torch import Tensor
 from requant.prune.cuts import TWO_OF_FOUR, Form
 
 _DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 0.1, 0.001, 0.3  # The first, times the inputs for each row.
+_RIDGES = 0, 0.1, 0.6, 4, 25  # Further damping that other samples may ask for.
+_MOST_GAIN = 1.5
 _EVEN = 0.2  # The share of the damping that ignores an input's own variance.
-_ITERATIONS, _GRADUAL = 16, 0.7  # Of ADMM, and the share of them over which zeros are added.
+_GRADUAL, _MASKING, _ITERATIONS = 12, 16, 20  # ADMM adds zeros up to the first step, and moves them up to the second.
+_PENALTY = 0.5
 _STRIP = 384
 _ROUNDS = 32  # Of removing units, at most.
 
 
-class Regression:
-    """The sums for a weighted fit of outputs to inputs. Rows are [count, groups, width]."""
+class Rows(NamedTuple):
+    """Of a layer, each as [count, groups, width]."""
 
-    def __init__(self) -> None:
-        self._rows, self._total = 0, 0.0
+    inputs: Tensor
+    missing: Tensor  # What the fit is to add to the layer's result.
+    expected: Tensor  # The uncut layer's result.
+    weights: Tensor | None = None  # As [count].
+
+
+class Regression:
+    """The sums for a weighted fit of what a layer misses to its inputs."""
+
+    def __init__(self, unseen: float = 0.0) -> None:
+        """`unseen` is the share of the inputs' variance that the samples are expected to lack."""
+        self.unseen, self._rows, self._total = unseen, 0, 0.0
         self._origin: Tensor | None = None  # Near the inputs' mean, so that float32 is enough.
         self._sums: list[Tensor] = []
+        self._powers = torch.zeros(())  # The sums of the first and second powers of the missing and the expected.
 
-    def add(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
+    def add(self, rows: Rows) -> None:
+        x, y, expected, weights = rows
         if weights is not None:
-            x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
+            x, y, expected, weights = (z[weights > 0] for z in (x, y, expected, weights))
         if self._origin is None:
             self._origin = x.mean(0).nan_to_num()
             (groups, inputs), outputs = x.shape[1:], y.shape[2]
@@ -39,10 +55,12 @@ class Regression:
                 x.new_zeros(groups, *shape) for shape in [(inputs,), (outputs,), (inputs,) * 2, (inputs, outputs)]
             ]
         x = x - self._origin
-        weighed = x if weights is None else x * weights[:, None, None]
+        weighed = _weighed(x, weights)
         self._rows, self._total = self._rows + len(x), self._total + float(len(x) if weights is None else weights.sum())
         self._sums[0] += weighed.sum(0)
-        self._sums[1] += (y if weights is None else y * weights[:, None, None]).sum(0)
+        self._sums[1] += _weighed(y, weights).sum(0)
+        both = torch.stack([y, expected]).double()
+        self._powers = self._powers + torch.stack([_weighed(z, weights).sum(1) for z in (both, both.square())])
         left, (x, y) = weighed.permute(1, 2, 0).contiguous(), (z.transpose(0, 1).contiguous() for z in (x, y))
         self._sums[3].baddbmm_(left, y)
         for stop in range(_STRIP, x.shape[2] + _STRIP, _STRIP):  # Only the lower triangle is kept up.
@@ -67,14 +85,58 @@ class Regression:
         variance = hessian.diagonal(0, 1, 2).clamp_(min=0)
         share = min(max(_DAMPING * variance.shape[1] / self._rows, _LEAST_DAMPING), _MOST_DAMPING)
         floor = self.mean.square().mean(1, keepdim=True) * 1e-6 + 1e-12
-        variance += share * variance.lerp(variance.mean(1, keepdim=True), _EVEN) + floor
+        self._damping = share * _evened(variance) + self.unseen * variance.mean(1, keepdim=True) + floor
+        variance += self._damping
         return hessian
 
-    def solve(self) -> tuple[Tensor, Tensor]:
-        """The weights, and the outputs' mean."""
+    def solve(self, others: Sequence[Rows]) -> tuple[Tensor, Tensor]:
+        """The weights, and the outputs' mean.
+
+        Rows of one sample are much alike, so their count says little of how far a fit can be trusted. The rows of
+        `others` choose the damping. Then the weights shrink by how much less they explain there, since what one
+        layer learns by heart hides its error from the next.
+        """
         shift, mean = (x / self._total for x in self._sums[:2])
         covariance = self._sums[3] / self._total - shift[..., None] * mean[:, None]
-        return torch.cholesky_solve(covariance, _factor(self.hessian)).mT, mean
+        damping = _evened(self.hessian.diagonal(0, 1, 2))
+        best, most = torch.zeros_like(covariance), 0.0
+        for ridge in _RIDGES:
+            hessian = self.hessian.clone()
+            hessian.diagonal(0, 1, 2).add_(damping, alpha=ridge)
+            weights = torch.cholesky_solve(covariance, _factor(hessian))
+            along, square, energy = torch.stack([self._products(x, weights, mean) for x in others]).sum(0)
+            if (gain := float(2 * along - square)) > most:
+                explained = (weights * covariance).sum() / self._variances()[0].sum().to(weights)
+                best, most = (along / energy / explained).nan_to_num(1, 1, 1).clamp(0, 1) * weights, gain
+            elif most:
+                break
+        return best.mT, mean
+
+    def gains(self, weights: Tensor) -> Tensor:
+        """For each output of these weights, the factor that gives it the uncut layer's variance.
+
+        Least squares shrinks what it cannot predict. Noise cancels in later sums, but that shrinkage compounds.
+        """
+        variance: Tensor = ((weights @ self.hessian - weights * self._damping[:, None]) * weights).sum(2)
+        return (self._variances()[1] / variance).sqrt().nan_to_num(1, 1, 1).clamp(1, _MOST_GAIN).to(weights)
+
+    def _variances(self) -> Tensor:
+        """Of each output: what is missing, and what is expected."""
+        return self._powers[1] / self._total - (self._powers[0] / self._total).square()
+
+    def _products(self, rows: Rows, weights: Tensor, mean: Tensor) -> Tensor:
+        """Of what the weights predict and what is missing: of both, of the first twice, and of the second twice."""
+        predicted, missing = torch.einsum("rgi,gio->rgo", rows.inputs - self.mean, weights), rows.missing - mean
+        pairs = (predicted, missing), (predicted, predicted), (missing, missing)
+        return torch.stack([_weighed(x * y, rows.weights).sum() for x, y in pairs])
+
+
+def _weighed(rows: Tensor, weights: Tensor | None) -> Tensor:
+    return rows if weights is None else rows * weights[:, None, None]
+
+
+def _evened(variance: Tensor) -> Tensor:
+    return variance.lerp(variance.mean(1, keepdim=True), _EVEN)
 
 
 def _factor(hessian: Tensor) -> Tensor:
@@ -111,16 +173,16 @@ def sparse(weights: Tensor, hessian: Tensor, mask_for: Callable[[Tensor, float],
     `mask_for` takes the weights' sizes and the progress up to 1, as `kept_weights` does.
     """
     scale = hessian.diagonal().sqrt()
-    inverse = inverse_of(hessian / scale / scale[:, None] + torch.eye(len(scale), device=scale.device))
+    inverse = inverse_of(hessian / scale / scale[:, None] / _PENALTY + torch.eye(len(scale), device=scale.device))
     start = weights * scale
     norms = start.norm(dim=1, keepdim=True).clamp(min=1e-30)  # A quiet output may matter as much as a loud one.
-    free, dual, gradual = start, torch.zeros_like(start), math.ceil(_GRADUAL * _ITERATIONS)
+    free, dual = start, torch.zeros_like(start)
     for step in range(1, _ITERATIONS + 1):
         wanted = free + dual
-        if step <= gradual:
-            mask = mask_for(wanted.abs() / norms, 1 - (1 - step / gradual) ** 3)
+        if step <= _MASKING:
+            mask = mask_for(wanted.abs() / norms, 1 - max(1 - step / _GRADUAL, 0) ** 3)
         dual = wanted * ~mask
-        free = torch.addmm(start, wanted - 2 * dual - start, inverse)  # (W₀ H + Z - U) (H + I)⁻¹
+        free = torch.addmm(start, wanted - 2 * dual - start, inverse)  # (W₀ H + p (Z - U)) (H + p I)⁻¹
     return (free + dual) * mask / scale
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, cycle
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from requant.ir import Node, Op
 from requant.ir.graph import tensor_of
 from requant.progress import bar
 from requant.prune.cuts import DENSE, Form, is_dense
-from requant.prune.refit import add_rows, in_form, taps
+from requant.prune.refit import in_form, rows_for, taps
 from requant.prune.regression import Elimination, Regression, eliminate
 from requant.prune.teacher import Teacher
 from requant.prune.units import Group, Units
@@ -26,7 +26,7 @@ from requant.recover.work import elements
 from requant.simplify.support.axes import channel_axis
 from requant.train.network import Network, size_of
 
-_FEWEST_PROBED, _MOST_PROBED, _PROBED_ELEMENTS = 16, 256, 1 << 27
+_FEWEST_PROBES, _MOST_PROBES, _PROBED_ELEMENTS = 64, 512, 1 << 28
 _EIGHTHS = range(7, 0, -1)
 _MULTIPLE, _WIDE = 8, 128  # Cycles fall in steps of 8 channels. Wide layers go by twice that.
 
@@ -67,9 +67,9 @@ def survey(units: Units, teacher: Teacher, forms: Mapping[Node, Sequence[Form]])
         if not all(moments[x].usable for x in (place.readers if isinstance(place, Group) else [place])):
             continue
         if isinstance(place, Group):
-            options = list(_removals(units, place, moments, probes))
-            errors = accumulate((option.error for option in options), max)
-            options = [Option(error, x.removed) for error, x in zip(errors, options, strict=True)]
+            options = _with_unseen(
+                list(_removals(units, place, moments, probes)), max(moments[x].unseen for x in place.readers)
+            )
         else:
             options = [_reformed(place, form, moments[place], probes) for form in forms[place]]
         sites.append(Site(place, (Option(), *options)))
@@ -79,42 +79,43 @@ def survey(units: Units, teacher: Teacher, forms: Mapping[Node, Sequence[Form]])
 class _Probes:
     def __init__(self, teacher: Teacher, layers: Sequence[Node]) -> None:
         held = sum(map(elements, {x for layer in layers for x in (layer, layer.inputs[0])}))
-        wanted = min(max(_PROBED_ELEMENTS // held, _FEWEST_PROBED), _MOST_PROBED)
+        wanted = min(max(_PROBED_ELEMENTS // held, _FEWEST_PROBES), _MOST_PROBES)
+        each = -(-wanted // sum(map(size_of, teacher.judging)))  # Probes for one sample.
         self._found: list[dict[Node, tuple[Tensor, Tensor]]] = []
-        for seed, batch in enumerate(cycle(teacher.judging)):
-            self._found.append(teacher.gradients(batch, layers, seed))
-            if (wanted := wanted - size_of(batch)) <= 0:
+        for seed, batch in enumerate(teacher.judging):
+            self._found.append(teacher.gradients(batch, layers, seed, each))
+            if (wanted := wanted - each * size_of(batch)) <= 0:
                 break
 
     def importance(self, layer: Node) -> Tensor:
         """Of each output channel."""
-        gradients = (found[layer][1].movedim(channel_axis(layer) + 1, -1).flatten(0, -2) for found in self._found)
+        gradients = (found[layer][1].movedim(channel_axis(layer) + 2, -1).flatten(0, -2) for found in self._found)
         return torch.stack([x.square().sum(0) for x in gradients]).sum(0)
 
     def projected(self, layer: Node, matrix: Tensor, moments: Regression) -> Tensor:
         """For each probe, the effect of these weights in place of the layer's, with the bias corrected."""
         change = matrix - _matrix(layer, matrix)
         weight, bias = change.reshape(layer.inputs[1].data.shape), -change @ moments.mean[0]
-        pairs = (found[layer] for found in self._found)
-        return torch.cat(
-            [
-                (layer.op.evaluate(x.flatten(0, 1), weight, bias).reshape(g.shape) * g).flatten(1).sum(1)
-                for x, g in pairs
-            ]
-        )
+        effects = []
+        for x, gradients in (found[layer] for found in self._found):
+            changed = layer.op.evaluate(x.flatten(0, 1), weight, bias).reshape(gradients.shape[1:])
+            effects.append((changed * gradients).flatten(2).sum(2).flatten())
+        return torch.cat(effects)
 
 
 def _moments(teacher: Teacher, layers: Sequence[Node]) -> dict[Node, Regression]:
     """Layers that read alike share theirs. Half of the samples do for ranking."""
     shared: dict[tuple[Node, Op], Regression] = {}
-    moments = {layer: shared.setdefault((layer.inputs[0], layer.op), Regression()) for layer in layers}
+    moments = {
+        layer: shared.setdefault((layer.inputs[0], layer.op), Regression(teacher.unseen[layer.name]))
+        for layer in layers
+    }
     network, batches = Network(teacher.graph, teacher.device), teacher.fitting[::2]
-    for batch, weights in bar(list(zip(batches, teacher.row_weights[::2], strict=True)), "Measuring the layers"):
-        values = network(batch)
+    total = sum(map(size_of, batches))
+    for batch in bar(batches, "Measuring the layers"):
+        values, weights = network(batch), teacher.row_weights(batch)
         for regression, layer in {regression: layer for layer, regression in moments.items()}.items():
-            add_rows(
-                regression, layer, values[layer.inputs[0]], None, weights.get(layer.name), sum(map(size_of, batches))
-            )
+            regression.add(rows_for(layer, values[layer.inputs[0]], weights.get(layer.name), total))
     return moments
 
 
@@ -128,6 +129,13 @@ def _removals(units: Units, group: Group, moments: Mapping[Node, Regression], pr
     for gone in eliminate(list(readers.values()), len(group.units), sizes_of(units, group)):
         effects = [probes.projected(layer, left.weights, moments[layer]) for layer, left in readers.items()]
         yield Option(_mean_square(torch.stack(effects).sum(0)), tuple(group.units[gone].tolist()))
+
+
+def _with_unseen(options: Sequence[Option], share: float) -> list[Option]:
+    """A unit that is silent on all samples may answer to others. So each counts for a share of an average one."""
+    errors = list(accumulate((option.error for option in options), max))
+    each = share * errors[-1] / len(options[-1].removed)
+    return [Option(error + each * len(x.removed), x.removed) for error, x in zip(errors, options, strict=True)]
 
 
 def _reformed(layer: Node, form: Form, moments: Regression, probes: _Probes) -> Option:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
@@ -12,24 +14,25 @@ from requant.data.dataset import Dataset
 from requant.data.training import TrainingSet, without_labels
 from requant.ir import Graph, Node
 from requant.ir.evaluate import Feed
-from requant.ops import Edge, Linear, Pin
+from requant.ops import Linear
 from requant.options import Effort
 from requant.prune.cuts import refittable
 from requant.quantize.statistics import SATURATED
 from requant.recover.rows import extent
-from requant.recover.scores import logits
 from requant.recover.work import elements, multiplications
-from requant.simplify.support.axes import is_view
+from requant.simplify.support.axes import channel_axis
 from requant.train.augment import augmentations
 from requant.train.examples import Examples
-from requant.train.losses import classifier
+from requant.train.losses import Imitation, Values
 from requant.train.network import Network, size_of
 
 ROWS_PER_INPUT = 8
 _WORK = {"fast": 1 << 37, "normal": 1 << 39, "thorough": 1 << 41}  # In multiplications of one pass.
 _FEWEST, _USUAL, _MOST = 32, 320, 2048  # Samples to fit on.
-_SPARED_FROM, _MOST_JUDGING = 256, 256
+_SPARED_FROM, _MOST_JUDGING, _MOST_CHECKING = 256, 256, 64
 _LARGEST_BATCH, _BATCH_ELEMENTS, _HELD_ELEMENTS = 128, 1 << 26, 1 << 28
+_SURVEYED = 96
+_NOISE, _RUINED = 1e-3, 1e6  # Ratios of noise to signal.
 _PER_ELEMENT = 32  # In multiplications.
 
 
@@ -39,6 +42,7 @@ class Teacher:
     def __init__(self, graph: Graph, training: TrainingSet, effort: Effort, device: torch.device) -> None:
         self.graph, self.device, self.layers = graph, device, refittable(graph)
         self._network, self._generator = Network(graph, device), torch.Generator().manual_seed(0)
+        self._row_weights: dict[int, dict[str, Tensor]] = {}
         sizes = [elements(node) for node in graph.operations] or [1]
         self.work = sum(map(multiplications, graph.operations)) + _PER_ELEMENT * sum(sizes)  # For one sample.
         self._size = min(max(_BATCH_ELEMENTS // sum(sizes), 1), _LARGEST_BATCH)
@@ -49,64 +53,96 @@ class Teacher:
         held, kept = self._feeds(training.held, judging), self._feeds(training.samples, wanted + judging)
         spared = min(len(kept) // 4 if len(kept) >= _SPARED_FROM else max(len(kept) - wanted, 0), judging - len(held))
         self.judging = self._batches(held) + self._batches(kept[:spared])
+        self.checking = self._batches([*kept[:spared], *held][:_MOST_CHECKING])  # They say how far to trust a fit.
         self.fitting = self._batches(kept[spared : spared + wanted])
+        self._real = self.fitting[:]
         self.fitting += self._varied(kept[spared:], wanted - len(kept) + spared)
 
-    def error(self, student: Graph, batches: int | None = None) -> float:
-        """The ratio of noise to signal in the scores or other real outputs, on the first judging batches."""
-        network, scored, chosen = Network(student, self.device), _scored(student), self.judging[:batches]
-        noise = torch.zeros(len(scored), device=self.device)
-        for batch, expected in zip(chosen, self._expected, strict=False):
-            values = network(batch)
-            pairs = zip(scored, expected, strict=True)
-            noise += torch.stack([_centred(_usable(values[x] - y, y), axis).square().sum() for (x, axis), y in pairs])
-        return float((noise / self._signals).mean().nan_to_num(1e6, 1e6)) / sum(map(size_of, chosen))
+    @property
+    def can_judge(self) -> bool:
+        return bool(self._imitation.terms)
 
-    def gradients(self, batch: Feed, layers: Collection[Node], seed: int) -> dict[Node, tuple[Tensor, Tensor]]:
-        """Each layer's operand, and the gradient at its result of a random projection of the outputs.
+    def error(self, student: Graph, batches: int | None = None) -> float:
+        """The loss of distillation on the first judging batches, as the noise-to-signal ratio that loses as much."""
+        network, imitation = Network(student, self.device), Imitation(student, self.graph, self._expected[0])
+        pairs = zip(self.judging[:batches], self._expected, strict=False)
+        losses = [(size_of(batch), float(imitation(network(batch), expected))) for batch, expected in pairs]
+        loss = sum(size * x for size, x in losses) / sum(size for size, _ in losses) / self._loss_per_noise
+        return loss if math.isfinite(loss) else _RUINED
+
+    def gradients(
+        self, batch: Feed, layers: Collection[Node], seed: int, probes: int = 1
+    ) -> dict[Node, tuple[Tensor, Tensor]]:
+        """Each layer's operand, and the gradients at its result of random projections of the outputs, stacked.
 
         The projection of a change has the `error` of that change as its mean square.
         """
-        generator, scored = torch.Generator().manual_seed(seed), _scored(self.graph)
+        generator = torch.Generator().manual_seed(seed)
         with torch.enable_grad():
             values: dict[Node, Tensor] = {}
             for node in (node for node in self.graph.nodes if not node.is_constant):
                 values[node] = self._network.compute(node, values, batch)
                 if node in layers:
                     values[node].requires_grad_()
-            total = torch.zeros((), device=self.device)
-            for (node, axis), signal in zip(scored, self._signals, strict=True):
-                probe = _centred(torch.randn(values[node].shape, generator=generator).to(self.device), axis)
-                total = total + (_usable(values[node], values[node]) * probe).sum() / (signal * len(scored)).sqrt()
-            results = [values[layer] for layer in layers]
-            found = torch.autograd.grad(total, results, materialize_grads=True) if total.requires_grad else None
-        pairs = zip(layers, found or map(torch.zeros_like, results), strict=True)
-        return {layer: (values[layer.inputs[0]].detach(), gradient.nan_to_num(0, 0, 0)) for layer, gradient in pairs}
+            found = {layer: values[layer].new_zeros(probes, *values[layer].shape) for layer in layers}
+            for index in range(probes):
+                total = self._imitation.probe(values, generator) / math.sqrt(self._loss_per_noise)
+                if total.requires_grad:
+                    each = torch.autograd.grad(
+                        total, [values[x] for x in layers], retain_graph=True, materialize_grads=True
+                    )
+                    for layer, gradient in zip(layers, each, strict=True):
+                        found[layer][index] = gradient.nan_to_num(0, 0, 0)
+        return {layer: (values[layer.inputs[0]].detach(), found[layer]) for layer in layers}
+
+    def row_weights(self, batch: Feed) -> dict[str, Tensor]:
+        """For one of its batches, how much each token of a linear layer matters. Padding does not at all."""
+        if id(batch) not in self._row_weights:
+            layers = [x for x in self.layers if isinstance(x.op, Linear) and x.rank > 2 and positions(x) > 1]
+            gradients = self.gradients(batch, layers, len(self._row_weights)) if layers else {}
+            sizes = {x.name: gradient[0].norm(dim=-1).flatten(1) for x, (_, gradient) in gradients.items()}
+            self._row_weights[id(batch)] = {k: (x / x.sum(1, keepdim=True)).nan_to_num(0.0) for k, x in sizes.items()}
+        return self._row_weights[id(batch)]
 
     @cached_property
-    def row_weights(self) -> list[dict[str, Tensor]]:
-        """For each fitting batch, how much each token of a linear layer matters. Padding does not at all."""
-        layers = [x for x in self.layers if isinstance(x.op, Linear) and x.rank > 2 and positions(x) > 1]
-        found = []
-        for seed, batch in enumerate(self.fitting):
-            gradients = self.gradients(batch, layers, seed) if layers else {}
-            sizes = {x.name: gradient.norm(dim=-1).flatten(1) for x, (_, gradient) in gradients.items()}
-            found.append({name: (x / x.sum(1, keepdim=True)).nan_to_num(0.0) for name, x in sizes.items()})
-        return found
+    def unseen(self) -> dict[str, float]:
+        """For each layer, the share of its operand's variance that the samples are expected to lack.
+
+        Late channels answer to a few classes each. What one sample alone brings to a channel estimates what those
+        that are missing would, as in Good and Turing's estimate.
+        """
+        energies: dict[Node, list[Tensor]] = {layer: [] for layer in self.layers}
+        batches = self._real[: -(-_SURVEYED // self._size)]
+        for values in map(self._network, batches):
+            for layer, found in energies.items():
+                x = values[layer.inputs[0]].movedim(channel_axis(layer) + 1, 1)
+                found.append(x.reshape(*x.shape[:2], -1).square().mean(2))
+        surveyed, shares = sum(map(size_of, batches)) / sum(map(size_of, self._real)), {}
+        for layer, found in energies.items():
+            loudest = (energy := torch.cat(found)).topk(min(len(energy), 2), 0).values
+            shares[layer.name] = surveyed * float(((loudest[0] - loudest[-1]).sum() / energy.sum()).nan_to_num(0.0))
+        return shares
 
     @cached_property
-    def _expected(self) -> list[list[Tensor]]:
-        return [[values[x] for x, _ in _scored(self.graph)] for values in map(self._network, self.judging)]
+    def _imitation(self) -> Imitation:
+        return Imitation(self.graph, self.graph, self._network(self.judging[0]))
 
     @cached_property
-    def _signals(self) -> Tensor:
-        """Each scored value's energy in one sample."""
-        axes = [axis for _, axis in _scored(self.graph)]
-        each = (
-            [_centred(_usable(x, x), at).square().sum() for x, at in zip(xs, axes, strict=True)]
-            for xs in self._expected
-        )
-        return torch.stack([torch.stack(x) for x in each]).sum(0).clamp(min=1e-20) / sum(map(size_of, self.judging))
+    def _expected(self) -> list[Values]:
+        kept = {*self.graph.results, *(term.teacher for term in self._imitation.terms)}
+        return [{node: values[node] for node in kept} for values in map(self._network, self.judging)]
+
+    @cached_property
+    def _loss_per_noise(self) -> float:
+        """Of white noise in the outputs, so that a cut's error can be set against an SQNR."""
+        generator, losses = torch.Generator().manual_seed(0), []
+        for expected in self._expected:
+            noisy = {}
+            for node in dict.fromkeys(term.teacher for term in self._imitation.terms):
+                power = (x := expected[node]).where(x.abs() < SATURATED, 0.0).square().mean()
+                noisy[node] = x + (_NOISE * power).sqrt() * torch.randn(x.shape, generator=generator).to(x)
+            losses.append(float(self._imitation(noisy, expected)))
+        return max(statistics.fmean(losses, list(map(size_of, self.judging))) / _NOISE, 1e-6)
 
     def _feeds(self, samples: Dataset, most: int) -> list[Feed]:
         """In a random order."""
@@ -125,33 +161,6 @@ class Teacher:
             yield kinds[-1](batch, other, third, self._generator)
 
 
-def can_be_judged(graph: Graph) -> bool:
-    return bool(_scored(graph))
-
-
 def positions(layer: Node) -> int:
     """The rows that a layer multiplies by its weights in one call."""
     return max(elements(layer) // len(layer.inputs[1].data), 1)
-
-
-def _scored(graph: Graph) -> list[tuple[Node, int | None]]:
-    """Probabilities and classes are judged by their logits, which come with their axis."""
-    found = (classifier(node) or (_margins(node, graph), None) for node in graph.outputs.values())
-    return [(node, axis) for node, axis in found if node.is_real and not node.is_constant]
-
-
-def _margins(output: Node, graph: Graph) -> Node:
-    """A softmax over two classes has become the sigmoid of their differences."""
-    node = output
-    while isinstance(node.op, Edge | Pin) or is_view(node):
-        node = node.inputs[0]
-    return next((x for x in node.inputs if 2 in x.shape and x in logits(graph)), output)
-
-
-def _usable(x: Tensor, expected: Tensor) -> Tensor:
-    return x.where(expected.abs() < SATURATED, 0.0)
-
-
-def _centred(batch: Tensor, axis: int | None) -> Tensor:
-    """A softmax ignores what all its logits share."""
-    return batch if axis is None else batch - batch.mean(axis + 1, keepdim=True)

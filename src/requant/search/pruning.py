@@ -19,7 +19,7 @@ from requant.prune.costs import Draft, Limits
 from requant.prune.cuts import Cuts
 from requant.prune.pruner import Pruned, Pruner
 from requant.prune.refit import Student
-from requant.prune.teacher import Teacher, can_be_judged
+from requant.prune.teacher import Teacher
 from requant.prune.units import Units
 from requant.prune.unpin import unpinned
 from requant.recover.splits import Splits
@@ -56,7 +56,7 @@ class Pruning:
 
     def search(self) -> Result:
         """The best program that meets the budget, or else the nearest to it."""
-        if not can_be_judged(self._graph):
+        if not self._teacher.can_judge:
             return self._program(self._graph, False)
         try:
             uncut = self._program(self._graph, False)

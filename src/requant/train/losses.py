@@ -35,13 +35,26 @@ class Term:
     unit: float = 1.0  # What an answer of zeros gets, so that all outputs count alike.
 
     def between(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        if self.binary:
-            ours, theirs = (torch.stack([x, torch.zeros_like(x)]) for x in (ours, theirs))
+        ours, theirs = self._classes(ours), self._classes(theirs)
         usable = theirs.abs() < SATURATED  # Others are masked, in both.
         if self.axis is None:
             return (ours - theirs).where(usable, 0.0).square().mean() / self.unit
         ours, theirs = ((x.where(usable, -1e4) / _TEMPERATURE).log_softmax(self.axis) for x in (ours, theirs))
         return (theirs.exp() * (theirs - ours)).sum(self.axis).mean() / self.unit
+
+    def probe(self, value: Tensor, generator: torch.Generator) -> Tensor:
+        """A random projection of each sample. To second order, that of a change has `between` as its mean square."""
+        samples, value = len(value), self._classes(value)
+        usable, noise = value.abs() < SATURATED, torch.randn(value.shape, generator=generator).to(value)
+        rows = value.numel() // samples
+        if self.axis is not None:  # The divergence's Hessian is (diag(p) - p p') / T².
+            p = (value.detach().where(usable, -1e4) / _TEMPERATURE).softmax(self.axis)
+            noise = (p.sqrt() * noise - p * (p.sqrt() * noise).sum(self.axis, keepdim=True)) / _TEMPERATURE
+            rows = 2 * rows // value.shape[self.axis]
+        return (value.where(usable, 0.0) * noise).sum() / math.sqrt(rows * self.unit)
+
+    def _classes(self, value: Tensor) -> Tensor:
+        return torch.stack([value, torch.zeros_like(value)]) if self.binary else value
 
 
 class Imitation:
@@ -67,6 +80,10 @@ class Imitation:
 
     def __call__(self, ours: Values, theirs: Values) -> Tensor:
         return torch.stack([term.between(ours[term.student], theirs[term.teacher]) for term in self.terms]).mean()
+
+    def probe(self, theirs: Values, generator: torch.Generator) -> Tensor:
+        projections = [term.probe(theirs[term.teacher], generator) for term in self.terms]
+        return torch.stack(projections).sum() / math.sqrt(len(projections))
 
 
 @dataclass(frozen=True)
