@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -22,7 +22,6 @@ from requant.ir.entries import tie_constants
 from requant.ir.graph import MAIN
 from requant.ir.trace import Trace
 from requant.options import Options
-from requant.precision import DYNAMIC
 from requant.prepared import Prepared
 from requant.quantize.executors import BySample
 from requant.quantize.implied import pin_implied
@@ -102,8 +101,7 @@ def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Resul
         raise Error('The recipe was made with training samples. Pass them again, or delete its "trained" and "cuts".')
 
     # Rewrite the float graph into one that the target takes.
-    dead: list[DeadChannels] = []
-    graph, masks = simplified(model.graph, splits.calibration, target, options, trace, dead.extend)
+    graph, masks, dead = simplified(model.graph, splits.calibration, target, options, trace)
     if options.outputs:
         graph = trace.run(pin_outputs, graph, named_outputs(model, options.outputs), splits.calibration, request.device)
     graph = tie_constants(trace.run(target.legalize, graph))
@@ -121,7 +119,7 @@ def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Resul
     def program(graph: Graph, pruned: bool = False) -> Result:
         """Calibrate, and choose precisions and techniques: by a search, or as the options or the recipe give them."""
         calibrating = partial(calibrated, graph, splits.calibration, masks, target, request.device, trace)
-        start = request.memo.once((calibrated, graph, layers.has_floats, target.integer_bits), calibrating)
+        start = request.memo.once((calibrated, graph, target.has_floats, target.integer_bits), calibrating)
         if searched:
             return cheapest(start, layers, splits, realize, pruned=pruned)
         return realize(decide(start, layers, splits, recipe), True)
@@ -135,7 +133,7 @@ def _best_program(request: Request, model: Model, splits: Splits) -> tuple[Resul
         result = pruning.replay(given) if given and (recipe or given.cuts) else pruning.search()
         result = fine_tuned(result, distiller, Budget.of(options), realize)
     enforce_budget(result, splits, options, searched=searched)
-    return replace(result, dead=tuple(dead)), validator
+    return replace(result, dead=dead), validator
 
 
 def _realizer(request: Request, model: Model, validator: Validator) -> Realize:
@@ -157,14 +155,9 @@ def _realizer(request: Request, model: Model, validator: Validator) -> Realize:
 
 
 def simplified(
-    graph: Graph,
-    samples: Dataset | None,
-    target: Target,
-    options: Options,
-    trace: Trace,
-    removed: Callable[[tuple[DeadChannels, ...]], None] = lambda _: None,
-) -> tuple[Graph, Collection[str]]:
-    """With the inputs that may be additive masks. `removed` is told of the dead channels."""
+    graph: Graph, samples: Dataset | None, target: Target, options: Options, trace: Trace
+) -> tuple[Graph, Collection[str], tuple[DeadChannels, ...]]:
+    """With the inputs that may be additive masks, and the channels that were removed."""
     graph = trace("capture", graph)
     if options.inputs:
         pinned = {name: options.inputs[own] for name in graph.inputs if (own := graph.untagged(name)) in options.inputs}
@@ -172,17 +165,17 @@ def simplified(
         graph = trace.run(fold_into_padded, trace.run(simplify, graph))
     whole = tie_constants(trace.run(simplify, graph))
     graph = trace.run(prune_channels, whole, target.channel_multiple)
-    removed(dead_channels(whole, graph))
+    dead = dead_channels(whole, graph)
     if (masks := mask_input_candidates(graph)) and samples is not None:
         samples.check_finite(masks)
         graph = trace.run(bound_mask_inputs, graph, mask_ranges(samples, masks))
-    floats = target.takes(DYNAMIC)
+    floats = target.has_floats
     if not floats and (sigmoids := trace.run(two_class_sigmoid, graph)) is not graph:
         graph = trace.run(prune_channels, trace.run(simplify, sigmoids), target.channel_multiple)
     if samples is not None:
         arithmetic = Arithmetic(floats, target.tabulates, partial(_stays_wide, target))
         graph = trace.run(distances_as_products, graph, samples, arithmetic)
-    return trace.run(rescale_chains, graph, floats, samples), masks
+    return trace.run(rescale_chains, graph, floats, samples), masks, dead
 
 
 def calibrated(
@@ -195,7 +188,7 @@ def calibrated(
     axes = watched_axes(graph) | channel_axes(graph)
     statistics = calibrate(BySample(graph, samples, device), axes, partial(refuse_overflow, target))
     split = trace.run(split_uneven, trace.run(split_outputs, graph, statistics), statistics)
-    if not target.takes(DYNAMIC):
+    if not target.has_floats:
         split = trace.run(floor_faint_bands, split, statistics)
     if (even := trace.run(equalize, split, statistics)) is not graph:
         statistics = calibrate(BySample(even, samples, device), channel_axes(even), description="Calibrating again")

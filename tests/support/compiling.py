@@ -20,7 +20,7 @@ from tests.support.small_models import sqnr
 
 def calibrated(graph, feeds, options):
     target, samples, trace = find_target(options.target), Dataset(lambda: iter(feeds)), Trace()
-    graph, masks = pipeline.simplified(graph, samples, target, options, trace)
+    graph, masks, _ = pipeline.simplified(graph, samples, target, options, trace)
     graph = trace.run(target.legalize, graph)
     check_supported(graph, target, options)
     return pipeline.calibrated(graph, samples, masks, target, torch.device("cpu"), trace)

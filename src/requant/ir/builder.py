@@ -26,6 +26,7 @@ _SMALL_BYTES = 4096
 class Builder:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
+        self.made: dict[Node, Node] = {}  # During `replay`: what has taken the place of each node so far.
         self._nodes: dict[Hashable, Node] = {}
         self._inputs: dict[str, Node] = {}
         self._names: set[str] = set()
@@ -147,7 +148,7 @@ class Builder:
         """Call `visit(old node, its new operands)` in order. What it returns takes the old node's name."""
         self._names.update(node.name for node in graph.nodes)
         self._entries = graph.entries
-        made: dict[Node, Node] = {}
+        made = self.made = {}
         for node in graph.nodes:
             self.at(node.name, node.source)
             if isinstance(node.op, Input):

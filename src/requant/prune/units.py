@@ -19,6 +19,7 @@ from requant.ir.types import with_size
 from requant.numerics.encoding import Array
 from requant.prune.cuts import is_dense, refittable
 from requant.simplify.support.axes import along, channel_axis, compact, is_view, to_result, varying
+from requant.simplify.support.labels import Labels
 
 _FIXED = 0  # The label of what no layer made.
 
@@ -41,11 +42,12 @@ class Group:
 class Units:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._layers = graph, set(refittable(graph))
-        self._parents, self._labels = [_FIXED], dict[Node, Array]()
+        self._all, self._labels = Labels(), dict[Node, Array]()
+        self._all.new(_FIXED + 1)
         for node in graph.operations:
             if (labels := self._follow(node)) is not None:
                 self._labels[node] = labels
-        roots = np.array([self._root(label) for label in range(len(self._parents))])
+        roots = self._all.roots()
         self._fixed = np.arange(len(roots)) == _FIXED
         self.channels: dict[Node, Channels] = {}
         for node, labels in self._labels.items():
@@ -99,9 +101,7 @@ class Units:
         """An array that broadcasts against the node."""
         op, labelled = node.op, {at: self._labels[x] for at, x in enumerate(node.inputs) if x in self._labels}
         if is_dense(node) and node in self._layers:
-            start, count = len(self._parents), len(node.inputs[1].data)
-            self._parents += range(start, start + count)
-            return along(np.arange(start, start + count), channel_axis(node), node.rank)
+            return along(self._all.new(len(node.inputs[1].data)), channel_axis(node), node.rank)
         if not labelled or is_dense(node):
             return None
         if isinstance(op, ops.Conv):
@@ -169,17 +169,8 @@ class Units:
 
     def _unite(self, first: Array, second: Array) -> Array:
         first, second = np.broadcast_arrays(first, second)
-        for left, right in set(zip(first.ravel().tolist(), second.ravel().tolist(), strict=True)):
-            low, high = sorted((self._root(left), self._root(right)))
-            self._parents[high] = low
+        self._all.unite(first, second)
         return first
-
-    def _root(self, label: int) -> int:
-        parents = self._parents
-        while parents[label] != label:
-            parents[label] = parents[parents[label]]
-            label = parents[label]
-        return label
 
 
 def _operand_axes(node: Node, axis: int) -> dict[int, int]:

@@ -11,7 +11,7 @@ from requant.ir import Graph, Node
 from requant.ops import ChannelAffine, Conv, Join, Linear, Normalize, Pin
 from requant.ops.boundary import parts_of
 from requant.options import Options, chosen
-from requant.precision import DYNAMIC, FLOAT, Precision
+from requant.precision import FLOAT, Precision
 from requant.quantize.plan import Calibrated
 from requant.quantize.precisions import assign_precisions, overridden
 from requant.quantize.widths import activations, follows, returned, sources_of
@@ -43,16 +43,12 @@ class Layers:
     def of(self, graph: Graph) -> dict[Node, Precision]:
         """With "auto" as a8w8. A search changes no node that is FLOAT here, or overridden."""
         asked = asked_precisions(graph, self.options)
-        if self.has_floats:
+        if self.target.has_floats:
             chains = (node for node in graph.operations if node.source.wide)
             asked |= {node: FLOAT for node in chains if not overridden(node, self.options.overrides)}
         if falls_back(self.target, self.options):
             asked |= host_precisions(graph, unsupported(graph, asked, self.target))
         return asked
-
-    @property
-    def has_floats(self) -> bool:
-        return self.target.takes(DYNAMIC)
 
     def open(self, graph: Graph) -> list[Node]:
         """Those that round, and that no override, pinned encoding or rule of the target has settled."""
@@ -60,7 +56,7 @@ class Layers:
         narrow, wide = (assign_precisions(graph, default, self.options.overrides) for default in (NARROW, WIDE))
         # An input has its readers' width, unless it is returned as it is.
         sources, integer_edges = sources_of(graph), self._integer_edges(graph)
-        passed = set() if self.has_floats else {source for node in returned(graph) for source in sources[node]}
+        passed = set() if self.target.has_floats else {source for node in returned(graph) for source in sources[node]}
         return [
             node
             for node in graph.nodes
@@ -74,7 +70,7 @@ class Layers:
 
     def widened(self, node: Node) -> Precision | None:
         """The wide choice for a layer. Where there are floats, they are faster than 16-bit integers."""
-        wide = FLOAT if self.has_floats else WIDE
+        wide = FLOAT if self.target.has_floats else WIDE
         return None if node.inputs and self.target.why_unsupported(node, wide) else wide
 
     def accepted(self, node: Node, precision: Precision) -> Precision:
@@ -85,7 +81,7 @@ class Layers:
     def base(self, graph: Graph) -> dict[Node, Precision]:
         """Before any choice. Where there are floats, rounding an edge that no integer kernel touches gains nothing."""
         precisions = self.of(graph)
-        if self.has_floats:
+        if self.target.has_floats:
             kept = {*self.open(graph), *self._integer_edges(graph)}
             for node in (*graph.inputs.values(), *returned(graph)):
                 settled = isinstance(node.op, Pin) or (node.inputs and overridden(node, self.options.overrides))
@@ -95,7 +91,7 @@ class Layers:
 
     def _integer_edges(self, graph: Graph) -> set[Node]:
         """Those that must not become floats."""
-        edges = {**graph.inputs, **graph.outputs} if self.has_floats else {}
+        edges = {**graph.inputs, **graph.outputs} if self.target.has_floats else {}
         named = [node for name, node in edges.items() if chosen(self.options.quantized_io, graph.untagged(name))]
         return {x for node in named for x in parts_of(node)}
 
@@ -132,7 +128,7 @@ def widenable(graph: Graph, layers: Layers) -> Mapping[Node, Precision]:
 def wide_modules(graph: Graph, layers: Layers, rough: Choice) -> tuple[str, ...] | None:
     """The modules of the convolutions and linear layers to keep wide. None if nothing at all is."""
     wide = [node for node in graph.operations if rough.get(node.name, NARROW) != NARROW]
-    kept = (x for x in wide if _may_stay_wide(x) and not (layers.has_floats and isinstance(x.op, Linear)))
+    kept = (x for x in wide if _may_stay_wide(x) and not (layers.target.has_floats and isinstance(x.op, Linear)))
     return tuple(dict.fromkeys(node.source.module for node in kept)) if wide else None
 
 

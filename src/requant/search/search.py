@@ -331,7 +331,7 @@ class Search:
         if self._target.estimates_cycles:
             return binding or self._short_of_flash() or self._short_of_time()
         # Beside floats, 4 bits are slower than 8.
-        return binding and not self._layers.has_floats and self._target.scheme.weight_codes(4, 8).bits < 8
+        return binding and not self._target.has_floats and self._target.scheme.weight_codes(4, 8).bits < 8
 
     def _short_of_flash(self) -> bool:
         limit = self._job.budget.max_flash

@@ -47,14 +47,12 @@ def _tabulate(graph: Graph) -> Graph:
         return graph
 
     builder = Builder(graph.stage)
-    made: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        made.update(zip(node.inputs, inputs, strict=True))
         if node not in tables:
             return builder.copy(node, inputs)
         root, body = tables[node]
-        return builder.add(ops.Table(body), made[root])
+        return builder.add(ops.Table(body), builder.made[root])
 
     return builder.transform(graph, visit)
 

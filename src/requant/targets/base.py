@@ -16,7 +16,7 @@ from requant.ir.trace import Trace
 from requant.manifest import Manifest
 from requant.numerics.encoding import Array
 from requant.options import Options
-from requant.precision import Precision
+from requant.precision import DYNAMIC, Precision
 from requant.quantize.scheme import Scheme
 
 
@@ -196,6 +196,11 @@ class Target(ABC):
 
     def takes(self, precision: Precision) -> bool:
         return str(precision) in self.precisions
+
+    @property
+    def has_floats(self) -> bool:
+        """Whether values may stay in float between its integer layers."""
+        return self.takes(DYNAMIC)
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse bad settings, before any long work."""

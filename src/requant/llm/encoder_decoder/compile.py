@@ -72,7 +72,7 @@ def compile_encoder_decoder(
     with step("Exporting"):
         captured, layout = export(model, first := next(given), context)
         settings.check(captured.graph)
-        graph, _ = simplified(captured.graph, None, target, settings.options, trace)
+        graph, *_ = simplified(captured.graph, None, target, settings.options, trace)
         graph = tie_constants(trace.run(target.legalize, graph))
         refuse_operators(model, graph, settings)
         check(graph, layout, model, first)

@@ -151,10 +151,8 @@ def _order_operands(graph: Graph) -> Graph:
     if not plans:
         return graph
     builder = Builder(graph.stage)
-    made: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        made.update(zip(node.inputs, inputs, strict=True))
         if node not in plans:
             return builder.copy(node, inputs)
         steps, order = plans[node]
@@ -163,7 +161,9 @@ def _order_operands(graph: Graph) -> Graph:
         weight = inputs[1].data if op == node.op else _block_diagonal(inputs[1].data, width)
         weight = np.concatenate([rows[:, own] for rows, own in zip(np.split(weight, groups), order, strict=True)])
         indices = (order + width * np.arange(groups)[:, None]).ravel()
-        x = Selector(builder, {made[x] for x in steps}.__contains__).take(inputs[0], {channel_axis(node): indices})
+        x = Selector(builder, {builder.made[x] for x in steps}.__contains__).take(
+            inputs[0], {channel_axis(node): indices}
+        )
         return remake(builder, node, x, builder.constant(weight), inputs[2], op=op)
 
     return builder.transform(graph, visit)
@@ -192,16 +192,14 @@ def _as_gathers(graph: Graph) -> Graph:
     if not shuffles:
         return graph
     builder = Builder(graph.stage)
-    made: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        made.update(zip(node.inputs, inputs, strict=True))
         if (picks := shuffles.get(node)) is None:
             return builder.copy(node, inputs)
         selector = Selector(builder, lambda _: False)  # It remembers nodes, and a visit's result is renamed.
         needed: dict[Node, list[int]] = {}
         for x, index in picks.channels:
-            needed.setdefault(made[x], []).append(index)
+            needed.setdefault(builder.made[x], []).append(index)
         alternates = len(list(groupby(x for x, _ in picks.channels))) > len(needed)
         parts = [
             selector.take(x, {picks.axis: (np.sort if alternates else np.array)(own)}) for x, own in needed.items()
@@ -233,16 +231,14 @@ def _order_results(graph: Graph) -> Graph:
     if not plans:
         return graph
     builder = Builder(graph.stage)
-    made: dict[Node, Node] = {}
     ordered: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        made.update(zip(node.inputs, inputs, strict=True))
         if node not in plans:
             return builder.copy(node, inputs)
         run, order, steps = plans[node]
         if (x := inputs[0]) not in ordered:
-            ordered[x] = Selector(builder, {made[x] for x in steps}.__contains__).take(x, {run.axis: order})
+            ordered[x] = Selector(builder, {builder.made[x] for x in steps}.__contains__).take(x, {run.axis: order})
         return remake(builder, node, ordered[x], op=run)
 
     return builder.transform(graph, visit)

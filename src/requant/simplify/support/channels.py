@@ -17,6 +17,7 @@ from requant.ir import Graph, Node, Role
 from requant.numerics.encoding import Array
 from requant.simplify.support.axes import along, channel_axis, to_result, varying
 from requant.simplify.support.edit import is_plain
+from requant.simplify.support.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class ChannelTrace:
         self.sinks: set[Node] = set()
         self.untracked: dict[tuple[Node, int], int] = {}  # By Concat and operand: one channel for all of it.
         self._passes, self._editable = passes, editable or is_free_layer
-        self._parents: list[int] = []
+        self._labels = Labels()
         stuck: list[Node] = []
         for node in graph.operations:
             if (held := self._follow(node)) is not None:
@@ -50,7 +51,7 @@ class ChannelTrace:
             if self._editable(node):
                 x, axis = node.inputs[0], channel_axis(node)
                 self.sources.add(node)
-                self.maps[node] = ChannelMap(axis, self._new(node.shape[axis]))
+                self.maps[node] = ChannelMap(axis, self._labels.new(node.shape[axis]))
                 if x in self.maps and self.maps[x].axis == axis:
                     self.sinks.add(node)
                     continue
@@ -58,7 +59,7 @@ class ChannelTrace:
         for weight, layers in graph.layers_by_weight.items():
             if graph.uses(weight) > 1:
                 stuck += self._tie(layers, graph.uses(weight) == len(layers))
-        roots = np.array([self._root(channel) for channel in range(len(self._parents))], np.intp)
+        roots = self._labels.roots()
         self.maps = {node: replace(held, channels=roots[held.channels]) for node, held in self.maps.items()}
         self.untracked = {place: int(roots[channel]) for place, channel in self.untracked.items()}
         self.fixed = np.zeros(len(roots), bool)
@@ -98,7 +99,7 @@ class ChannelTrace:
         part = concat.inputs[index]
         if part in self.maps:
             return self.maps[part].channels
-        (self.untracked[concat, index],) = channel = self._new(1)
+        (self.untracked[concat, index],) = channel = self._labels.new(1)
         return channel.repeat(part.shape[axis])
 
     def _unite_operands(self, node: Node, first: ChannelMap) -> bool:
@@ -122,20 +123,7 @@ class ChannelTrace:
 
     def _unite(self, maps: list[ChannelMap]) -> None:
         for other in maps[1:]:
-            for left, right in zip(maps[0].channels.tolist(), other.channels.tolist(), strict=True):
-                self._parents[self._root(right)] = self._root(left)
-
-    def _new(self, count: int) -> Array:
-        start = len(self._parents)
-        self._parents += range(start, start + count)
-        return np.arange(start, start + count)
-
-    def _root(self, channel: int) -> int:
-        parents = self._parents
-        while parents[channel] != channel:
-            parents[channel] = parents[parents[channel]]
-            channel = parents[channel]
-        return channel
+            self._labels.unite(maps[0].channels, other.channels)
 
 
 def is_free_layer(node: Node) -> bool:
