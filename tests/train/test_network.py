@@ -8,6 +8,7 @@ from requant.frontends.torch import capture
 from requant.ir.evaluate import Interpreter
 from requant.options import Options
 from requant.quantize.materialize import materialize
+from requant.simplify import simplify
 from requant.train.network import Network
 from requant.train.weights import Weights
 from tests.support.compiling import plan_of
@@ -56,3 +57,20 @@ def test_finite_gradients_reach_every_weight_through_the_rounding(case):
     sum(values[node].sum() for node in weights.running.results).backward()
     assert {slot.index for slot in parameters} == {0, 1, 2}
     assert all(x.grad.isfinite().all() and x.grad.any() for x in parameters.values())
+
+
+def test_using_memory_again_changes_no_value_and_no_gradient():
+    def forward(self, x):
+        y = self.first(x).relu()
+        return self.last((self.second(y).clamp(-0.2, 0.3) + y).relu().mean((2, 3)))
+
+    layers = seeded(lambda: {"first": nn.Conv2d(3, 4, 3), "second": nn.Conv2d(4, 4, 1), "last": nn.Linear(4, 2)})
+    x = seeded(lambda: torch.randn(5, 1, 3, 6, 6))
+    graph = simplify(capture(module(forward, **layers), (x[0],), {}).graph)
+    (output,), (name,), first = graph.outputs.values(), graph.inputs, graph.operations[0]
+    found = []
+    for kept in None, ():
+        weight = torch.tensor(first.inputs[1].data, requires_grad=True)
+        values = Network(graph)({name: x}, {(first.name, 1): weight}, kept)
+        found.append((values[output], *torch.autograd.grad(values[output].square().sum(), weight)))
+    assert list(values) == [output] and all(map(torch.equal, *found))

@@ -7,7 +7,7 @@ Lengths follow from the graph's size, never from a clock, and every draw is seed
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,6 +35,7 @@ _MOST_STEPS = {"fast": 400, "normal": 4000, "thorough": 12000}
 _WORK = {"fast": 1 << 37, "normal": 1 << 40, "thorough": 1 << 44}  # In multiplications of the forward pass.
 _PER_OPERATION, _PER_ELEMENT, _PER_WEIGHT = 1 << 20, 32, 64  # What each costs in multiplications.
 _ROUNDED_SHARE = 1 / 8  # Through rounding, the weights start near their end.
+_LARGE_LOSS, _LEAST_SHARE = 0.04, 1 / 4  # A start under this loss has less to gain, and gets a shorter run.
 _RATE, _HIGHEST_RATE = 0.05, 0.015  # The first is for each unit of the start's relative error.
 _SLOWER = 0.2  # The rate after a run that ended worse than it began.
 _LUCK = 1.25  # The best of several short trials may seem this much better than it is.
@@ -68,8 +69,8 @@ class Distiller:
         if not labelled and start < _NEGLIGIBLE:
             return weights.graph
         rate = _HIGHEST_RATE if labelled else min(_RATE * math.sqrt(start), _HIGHEST_RATE)
-        steps = lesson.affordable * share * (1 if plan is None else _ROUNDED_SHARE)
-        length = max(round(steps), _FEWEST_STEPS)
+        need = 1.0 if labelled else min(max(math.sqrt(start / _LARGE_LOSS), _LEAST_SHARE), 1.0)
+        length = max(round(lesson.affordable * share * (need if plan is None else _ROUNDED_SHARE)), _FEWEST_STEPS)
 
         kinds: dict[str, Augmentation | None] = {"no augmentation": None}
         if lesson.imitation.terms and length * lesson.size > _FEWEST_EPOCHS * len(self.examples[0].all):
@@ -122,7 +123,7 @@ class Lesson:
             self.imitation = Imitation(weights.running, teacher, [*_calls(self._teacher, seen[0])][-1])
             self.units = Units(weights, (x for batch in seen for x in _calls(self._student, batch)), device)
             held = [] if training.loss else self._held.batches(self.size)
-            self._expected = [[self._taught(x) for x in _calls(self._teacher, batch)] for batch in held]
+            self._expected = list(map(self._taught, held))
         self._labels = training.loss and LabelLoss(training.loss, weights.running, distiller.signature, training.batch)
 
     def train(self, steps: int, rate: float, augmentation: Augmentation | None, description: str) -> Run:
@@ -164,9 +165,7 @@ class Lesson:
                 weights = self._weights.bound(self.units.values(parameters))
                 losses = [self._on_labels(batch, weights)] if self._labels else []
                 if varied or not self._labels:
-                    with torch.no_grad():
-                        expected = [self._taught(x) for x in _calls(self._teacher, taught)]
-                    losses.append(self._imitated(taught, weights, expected))
+                    losses.append(self._imitated(taught, weights, self._taught(taught)))
                 if (loss := share * torch.stack(losses).sum()).requires_grad:
                     gradients = list(torch.autograd.grad(loss, parameters, materialize_grads=True))
         flat = self._ranks.sum(torch.cat([x.flatten() for x in gradients]).nan_to_num_(0.0, 0.0, 0.0))
@@ -174,23 +173,28 @@ class Lesson:
             parameter.grad = gradient.view_as(parameter)
 
     def _imitated(self, batch: Batch, weights: Mapping[Use, Tensor], expected: Sequence[Values]) -> Tensor:
-        pairs = zip(_calls(self._student, batch, weights), expected, strict=True)
+        pairs = zip(
+            _calls(self._student, batch, weights, [x.student for x in self.imitation.terms]), expected, strict=True
+        )
         return torch.stack([self.imitation(ours, theirs) for ours, theirs in pairs]).mean()
 
     def _on_labels(self, batch: Batch, weights: Mapping[Use, Tensor]) -> Tensor:
         assert self._labels is not None
-        pairs = zip(_calls(self._student, batch, weights), batch, strict=True)
+        pairs = zip(_calls(self._student, batch, weights, ()), batch, strict=True)
         return torch.stack([self._labels(x, feed[LABEL].to(self._student.device)) for x, feed in pairs]).mean()
 
-    def _taught(self, values: Values) -> Values:
-        return {term.teacher: values[term.teacher] for term in self.imitation.terms}
+    @torch.no_grad()
+    def _taught(self, batch: Batch) -> Sequence[Values]:
+        return list(_calls(self._teacher, batch, None, [term.teacher for term in self.imitation.terms]))
 
 
-def _calls(network: Network, batch: Batch, weights: Mapping[Use, Tensor] | None = None) -> Iterator[dict[Node, Tensor]]:
+def _calls(
+    network: Network, batch: Batch, weights: Mapping[Use, Tensor] | None = None, kept: Container[Node] | None = None
+) -> Iterator[dict[Node, Tensor]]:
     """Each call's values. After the first, the network reads its own state."""
     graph, carried = network.graph, dict[str, Tensor]()
     for feed in batch:
-        yield (values := network({**feed, **carried}, weights))
+        yield (values := network({**feed, **carried}, weights, kept))
         carried = {state.input: values[graph.outputs[state.output]] for state in graph.state}
 
 

@@ -5,7 +5,7 @@ A graph has the shapes of one sample. Here every value but the constants has one
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from requant.ir import Graph, Input, Node, Op, Role
 from requant.ir.evaluate import CPU, Feed, bound, free_sizes
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Encoding
-from requant.ops import Clamp, Div, Elementwise, Linear, Pad, Pin, Pointwise, Spatial, Table
+from requant.ops import Add, Clamp, Conv, Div, Elementwise, Linear, Pad, Pin, Pointwise, Spatial, Table
 
 # An operand, by its reader's name and its position.
 Use = tuple[str, int]
@@ -26,13 +26,29 @@ class Network:
         self.graph, self.device = graph, device
         self._constants: dict[Node, Tensor] = {}
         self._rounding = {node: _rounding(node) for node in graph.nodes if not node.is_constant}
+        inner = self._rounding.keys() - graph.results
+        self._last_read = {
+            node: [x for x in dict.fromkeys(node.inputs) if x in inner and graph.readers[x][-1] is node]
+            for node in self._rounding
+        }
         self._static = all(node.type.static for node in graph.inputs.values())
 
-    def __call__(self, batch: Feed, weights: Mapping[Use, Tensor] | None = None) -> dict[Node, Tensor]:
-        """The value of every input, operation and output. `weights` stand in for constants."""
+    def __call__(
+        self, batch: Feed, weights: Mapping[Use, Tensor] | None = None, kept: Container[Node] | None = None
+    ) -> dict[Node, Tensor]:
+        """The value of every input, operation and output. `weights` stand in for constants.
+
+        With `kept`, only those and the outputs are given. The others' memory is used again, which is much faster.
+        """
         values: dict[Node, Tensor] = {}
-        for node in self._rounding:
-            values[node] = self.compute(node, values, batch, weights)
+        for node, last_read in self._last_read.items():
+            spent = [x for x in last_read if kept is not None and x not in kept]
+            if isinstance(node.op, Clamp) and spent and self._may_overwrite(node):
+                values[node] = _clamped_in_place(values[spent[0]], node.op)
+            else:
+                values[node] = self.compute(node, values, batch, weights)
+            for x in spent:
+                del values[x]
         fixed = (node for node in self.graph.results if node.is_constant)
         return values | {node: self._constant(node).expand(size_of(batch), *node.shape) for node in fixed}
 
@@ -58,6 +74,11 @@ class Network:
         else:
             value = _evaluate(op, operands, constant)
         return value if (encoding := self._rounding[node]) is None else _rounded(value, encoding)
+
+    def _may_overwrite(self, clamp: Node) -> bool:
+        """These operators make a tensor of their own, and their gradient does not read it."""
+        (x,) = clamp.inputs
+        return isinstance(x.op, Conv | Linear | Add) and self.graph.uses(x) == 1 and self._rounding[clamp] is None
 
     def _constant(self, node: Node) -> Tensor:
         if node not in self._constants:
@@ -105,6 +126,14 @@ def _evaluate(op: Op, operands: Sequence[Tensor], constant: Sequence[bool]) -> T
         return torch.unflatten(op.evaluate(x.flatten(0, 1), *weights), 0, x.shape[:2])
     mapped: Tensor = torch.vmap(op.evaluate, tuple(None if fixed else 0 for fixed in constant))(*operands)
     return mapped
+
+
+def _clamped_in_place(x: Tensor, op: Clamp) -> Tensor:
+    """Unseen by autograd, which would copy x. The result shows as well as x where the gradient passes."""
+    result = x.data.clamp_(op.low, op.high)
+    if x.requires_grad:
+        x.register_hook(lambda gradient: torch.ops.aten.hardtanh_backward(gradient, result, op.low, op.high))  # type: ignore[no-untyped-call]
+    return x
 
 
 def _with_finite_gradient(x: Tensor) -> Tensor:
