@@ -70,9 +70,8 @@ def pruned(case, seeds):
     answers = torch.cat(expected).argmax(1)
     rows = []
     for seed in range(seeds if tflite else 1):  # Only the tiny models have a TFLite route.
-        training = random.Random(seed).sample(
-            samples[: case.trained], case.trained
-        )  # Its order decides what is held out.
+        # Their order decides what is held out.
+        training = random.Random(seed).sample(samples[: case.trained], case.trained)
         options = {**case.chip.options, "channels_last": case.model not in (KEYWORDS, "distilbert")}
         start = cpu_seconds()
         compiled = requant.compile(model, training[:100], training=training, max_cycles=budget, **options)
@@ -87,6 +86,7 @@ def pruned(case, seeds):
             drop = (load.score(earlier + expected) - load.score(earlier + actual)) * len(load.evaluation) / len(scored)
         rows.append((cycles, agreement, drop, seconds))
         print(f"seed {seed}: {cycles:,} cycles, {agreement:.1f}% agreement, {drop:.1f} points lost", file=sys.stderr)
+        print(compiled.report, file=sys.stderr)
     cycles, agreement, drop, seconds = zip(*rows, strict=True)
     constant = 100 * answers.bincount().max().item() / len(answers)
     yield Figure("cycles, the most", max(cycles), None, budget, tflite, "TFLite")

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import requant
+from requant.prune.costs import Draft, Limits
+from requant.search.pruning import beside
 from requant.train import distill
 from tests.support.small_models import contents, draws, module, seeded, sqnr
 
@@ -112,3 +114,47 @@ def test_a_cut_classifier_is_judged_by_its_decisions():
         report = requant.compile(model, None, training=samples, evaluation=evaluation, recipe=recipe).report
     answers = torch.cat([model(x).argmax(1) for x in evaluation])
     assert report.outputs[0].constant_agreement == answers.bincount().max().item() / 64
+
+
+def two_heads(end):
+    """The first head has channels to spare, and the second has none."""
+
+    def forward(self, x):
+        return self.spare(x), end(self.needed(x))
+
+    needed = seeded(lambda: nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 8)), 1)
+    return module(forward, spare=redundant_mlp(), needed=needed)
+
+
+def cut_to(share, model, samples, **options):
+    budget = int(share * requant.compile(model, samples[:8], U55, **FAST).report.cycles)
+    report = requant.compile(model, None, U55, max_cycles=budget, **{"training": samples, **FAST, **options}).report
+    assert report.cycles <= budget
+    return {cut.module for cut in report.cuts}
+
+
+@pytest.mark.filterwarnings("ignore::requant.AccuracyWarning")
+@pytest.mark.parametrize(
+    "end",
+    [lambda y: y > 0, lambda y: (y - 30).relu(), lambda y: (y - 30).relu().sigmoid()],
+    ids=["boolean", "silent", "silent before a sigmoid"],
+)
+def test_an_output_that_shows_no_error_is_not_cut_for_free(end):
+    assert cut_to(0.8, two_heads(end), VECTORS) == {"spare.0", "spare.2"}
+
+
+def test_cuts_beside_a_constant_output_and_with_no_batch_axis():
+    model = module(lambda self, x: (self.inner(x), torch.tensor([1.0, 2.0])), inner=redundant_mlp())
+    assert cut_to(0.7, model, [x[0] for x in VECTORS]) == {"inner.0", "inner.2"}
+
+
+def test_labels_do_not_lead_a_cut_model_away_from_its_min_sqnr():
+    model = redundant_mlp()
+    labelled = [(x, model(x).argmin(1)) for x in VECTORS]
+    assert cut_to(0.7, model, VECTORS, training=labelled, loss=nn.functional.cross_entropy, min_sqnr=30)
+
+
+def test_widths_that_cost_about_as_much_as_the_draft_leave_the_limit_of_the_cuts_alone():
+    draft, limits = Draft({}, 100_000), Limits(70_000)
+    assert [beside(limits, draft, cost).cycles for cost in (98_500, 101_500)] == [70_000, 70_000]
+    assert [beside(limits, draft, cost).cycles for cost in (80_000, 120_000)] == [87_500, 50_000]

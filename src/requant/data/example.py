@@ -90,7 +90,7 @@ def _arguments(forward: inspect.Signature, sample: Any, explicit: bool) -> tuple
             notes.append(f"The samples' {', '.join(unused)} went unused: forward has no such parameter.")
     elif len(args) > 1 and not takes(*args) and takes(*args[:-1]):
         args = args[:-1]
-        notes.append("The last item of each sample was dropped as a label: forward does not take it.")
+        notes.append("The last item of each sample is taken for a label: forward does not take it.")
     try:
         forward.bind(*args, **kwargs)
     except TypeError as error:
@@ -127,7 +127,7 @@ def _without_label(
         return _results(model, _in_model_dtypes(model, (given, {}), explicit=True)[0]) is not None
 
     if found == "label" or (not runs(args) and runs(args[:-1])):
-        return args[:-1], [f"The last item of each sample was dropped as a label: it cannot be {parameter.name}."]
+        return args[:-1], [f"The last item of each sample is taken for a label: it cannot be {parameter.name}."]
     raise DataError(
         f"The last item of each sample, {list(np.shape(item))}, could be a label or forward's {parameter.name}. "
         "Say which with example=: a sample without that item leaves it out, and a whole sample passes it."

@@ -88,11 +88,10 @@ class TrainingSet:
     def unlabelled(self) -> Dataset:
         return without_labels(self.samples)
 
-    def unseen_by(self, calibration: Dataset | None) -> Dataset:
-        """Calibration data that leaves the held-out samples unseen. Users often pass the same samples for both."""
-        return (calibration and _without(calibration, self.held, self.batch)) or self.unlabelled.spread(
-            _MOST_CALIBRATING
-        )
+    def unseen_by(self, calibration: Dataset | None, held: Dataset) -> Dataset:
+        """Calibration data that leaves the `held` samples unseen. Users often pass the same samples for both."""
+        others = calibration and _without(calibration, held, self.batch)
+        return others or self.unlabelled.spread(_MOST_CALIBRATING)
 
 
 def without_labels(samples: Dataset) -> Dataset:

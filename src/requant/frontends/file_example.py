@@ -33,7 +33,7 @@ def file_example(file: ModelFile, sample: Any, state: Collection[str] = ()) -> E
         if len(items) > len(names) + 1:
             raise DataError(f"The sample has {len(items)} items, and {file.path.name} takes ({', '.join(names)}).")
         if len(items) > len(names):
-            notes.append("The last item of each sample was dropped as a label: the file does not take it.")
+            notes.append("The last item of each sample is taken for a label: the file does not take it.")
     if missing := [name for name in names if name not in given and name not in state]:
         raise DataError(
             f"The sample lacks {missing[0]}: {file.path.name} takes ({', '.join(names)}). "

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from requant.errors import Error
-from requant.ir import Builder, Graph, Node, rewrite
+from requant.ir import Builder, Graph, Node, Op, rewrite
 from requant.ir.evaluate import Feed
 from requant.ir.graph import tensor_of
 from requant.numerics.encoding import Array
@@ -171,6 +171,11 @@ class _Walk:
                     values.pop(operand, None)
 
 
+def as_one_batch(op: Op, samples: Tensor) -> Tensor:
+    """A convolution takes one axis of samples. A linear layer takes any number, and may have had none."""
+    return samples.flatten(0, 1) if isinstance(op, Conv) else samples
+
+
 def taps(layer: Node) -> int:
     return int(layer.inputs[1].data[0, 0].size)
 
@@ -182,7 +187,7 @@ def rows_for(layer: Node, x: Tensor, weights: Tensor | None, total: int, *result
 
     def rows(op: Conv | Linear, batch: Tensor) -> Tensor:
         """The same seed picks the same places."""
-        return rows_of(op, batch.flatten(0, 1), most, torch.Generator().manual_seed(0))
+        return rows_of(op, as_one_batch(op, batch), most, torch.Generator().manual_seed(0))
 
     assert isinstance(layer.op, Conv | Linear)
     given, axis = rows(layer.op, x), channel_axis(layer) + 1

@@ -18,7 +18,7 @@ from requant.ir import Node, Op
 from requant.ir.graph import tensor_of
 from requant.progress import bar
 from requant.prune.cuts import DENSE, Form, is_dense
-from requant.prune.refit import in_form, rows_for, taps
+from requant.prune.refit import as_one_batch, in_form, rows_for, taps
 from requant.prune.regression import Elimination, Regression, eliminate
 from requant.prune.teacher import Teacher
 from requant.prune.units import Group, Units
@@ -98,7 +98,7 @@ class _Probes:
         weight, bias = change.reshape(layer.inputs[1].data.shape), -change @ moments.mean[0]
         effects = []
         for x, gradients in (found[layer] for found in self._found):
-            changed = layer.op.evaluate(x.flatten(0, 1), weight, bias).reshape(gradients.shape[1:])
+            changed = layer.op.evaluate(as_one_batch(layer.op, x), weight, bias).reshape(gradients.shape[1:])
             effects.append((changed * gradients).flatten(2).sum(2).flatten())
         return torch.cat(effects)
 

@@ -64,9 +64,12 @@ class Teacher:
 
     def error(self, student: Graph, batches: int | None = None) -> float:
         """The loss of distillation on the first judging batches, as the noise-to-signal ratio that loses as much."""
-        network, imitation = Network(student, self.device), Imitation(student, self.graph, self._expected[0])
+        network, imitation = Network(student, self.device), Imitation(student, self.graph, self._seen)
         pairs = zip(self.judging[:batches], self._expected, strict=False)
-        losses = [(size_of(batch), float(imitation(network(batch), expected))) for batch, expected in pairs]
+        kept = [term.student for term in imitation.terms]
+        if len(kept) < len(self._imitation.terms):  # A value that stood for an output is cut.
+            return _RUINED
+        losses = [(size_of(batch), float(imitation(network(batch, None, kept), expected))) for batch, expected in pairs]
         loss = sum(size * x for size, x in losses) / sum(size for size, _ in losses) / self._loss_per_noise
         return loss if math.isfinite(loss) else _RUINED
 
@@ -124,13 +127,16 @@ class Teacher:
         return shares
 
     @cached_property
+    def _seen(self) -> Values:
+        return self._network(self.judging[0])
+
+    @cached_property
     def _imitation(self) -> Imitation:
-        return Imitation(self.graph, self.graph, self._network(self.judging[0]))
+        return Imitation(self.graph, self.graph, self._seen)
 
     @cached_property
     def _expected(self) -> list[Values]:
-        kept = {*self.graph.results, *(term.teacher for term in self._imitation.terms)}
-        return [{node: values[node] for node in kept} for values in map(self._network, self.judging)]
+        return [self._network(batch, None, [term.teacher for term in self._imitation.terms]) for batch in self.judging]
 
     @cached_property
     def _loss_per_noise(self) -> float:

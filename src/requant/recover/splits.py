@@ -57,7 +57,8 @@ class Splits:
         cls, graph: Graph, samples: Dataset | None, evaluation: Dataset | None, training: TrainingSet
     ) -> Splits:
         """A trained model knows its samples by heart, so others validate at every effort."""
-        held, calibration = evaluation or without_labels(training.held), training.unseen_by(samples)
+        held = evaluation or without_labels(training.held)
+        calibration = training.unseen_by(samples, held)
         return cls(graph, calibration, held, "evaluation" if evaluation else "held-out", held, training)
 
     @cached_property

@@ -152,7 +152,7 @@ def _shortfall(facts: Facts, options: Options, as_given: bool) -> str | None:
     judged = [x for x in facts.outputs if facts.cuts and not Budget.of(options).binds_accuracy and _decides(x)]
     outputs = [output for output in facts.outputs if output not in judged]
     faults = [
-        *filter(None, map(_disagreement, judged)),
+        *filter(None, (_disagreement(output, basis(facts)) for output in judged)),
         *(
             f"{output.title} has an SQNR of {output.sqnr:.1f} dB, under {least:g}"
             for output in outputs
@@ -179,14 +179,12 @@ def _decides(output: OutputAccuracy) -> bool:
     return output.constant_agreement is not None and output.constant_agreement < 1
 
 
-def _disagreement(output: OutputAccuracy) -> str | None:
+def _disagreement(output: OutputAccuracy, samples: str) -> str | None:
     """A useful pruned classifier has 13 to 21 dB, so its decisions judge it."""
     ours, constant = output.agreement or 0.0, output.constant_agreement or 0.0
     if ours >= POOR_AGREEMENT and 1 - ours <= _MOST_OF_CONSTANT * (1 - constant):
         return None
-    return (
-        f"{output.title} decides as it does on {ours:.0%} of the samples, where a constant answer gets {constant:.0%}"
-    )
+    return f"{output.title} decides as it does on {ours:.0%} of {samples}, where a constant answer gets {constant:.0%}"
 
 
 def _remedies(facts: Facts, graph: Graph, target: Target, alternatives: Alternatives) -> Iterator[str]:

@@ -44,6 +44,8 @@ _CURVE_SHARES, _CURVE_SAMPLES = (1 / 3, 2 / 3, 4 / 3), 128  # The first are of t
 
 class Pruning:
     def __init__(self, layers: Layers, splits: Splits, distiller: Distiller, program: Program) -> None:
+        if layers.options.min_sqnr is not None:  # Labels would lead away from the float model's values.
+            distiller = replace(distiller, training=replace(distiller.training, loss=None))
         self._layers, self._splits, self._distiller, self._program = layers, splits, distiller, program
         self._graph, self._options, self._budget = distiller.teacher, layers.options, Budget.of(layers.options)
         self._curve: list[SearchPoint] = []
@@ -111,19 +113,14 @@ class Pruning:
         if uncut is None:
             return limits if draft.overflows else None
 
-        def beside(widths: SearchPoint) -> Limits:
-            """Narrow weights save a share of the cycles. Wide tensors mostly lie where no cut reaches."""
-            if 1 / _LEAST_SAVING < draft.cycles / widths.cost < _LEAST_SAVING:  # Its cost is only an estimate.
-                return limits
-            extra, scaled = widths.cost - draft.cycles, limits.cycles * draft.cycles / widths.cost
-            return replace(limits, cycles=max(limits.cycles - extra, 1) if extra > 0 else scaled)
-
         def error(widths: SearchPoint) -> float:
-            cuts = self._pruner.expected_error(beside(widths)) if beside(widths).excess(draft) > 1 else 0.0
+            left = beside(limits, draft, widths.cost)
+            cuts = self._pruner.expected_error(left) if left.excess(draft) > 1 else 0.0
             return _noise(widths.sqnr) + _LEFT_BY_TRAINING * cuts
 
         curve = uncut.curve if budget.binds_time and self._in_float is self._graph else ()  # Pinned widths say nothing.
-        chosen = beside(best) if curve and error(best := min(curve, key=error)) < math.inf else limits
+        best = min(curve, key=error, default=None)
+        chosen = beside(limits, draft, best.cost) if best and error(best) < math.inf else limits
         if chosen.excess(draft) > 1:
             return chosen
         return None if budget.fits(uncut.figures) else chosen.times(chosen.excess(draft) / _LEAST_SAVING)
@@ -214,6 +211,17 @@ class Pruning:
 
         target, short = self._layers.target, self._uncut.flash > (self._budget.max_flash or math.inf)
         return Pruner(self._teacher, self._units, target, self._options.effort, draft, self._uncut, saves_flash=short)
+
+
+def beside(limits: Limits, draft: Draft, cycles: float) -> Limits:
+    """The limits for drafts, given widths at which the uncut model takes these cycles.
+
+    Narrow weights save a share of the cycles. Wide tensors mostly lie where no cut reaches.
+    """
+    if 1 / _LEAST_SAVING < draft.cycles / cycles < _LEAST_SAVING:  # They are only an estimate.
+        return limits
+    extra = cycles - draft.cycles
+    return replace(limits, cycles=max(limits.cycles - extra, 1) if extra > 0 else limits.cycles * draft.cycles / cycles)
 
 
 def point_of(label: str, result: Result) -> Iterator[SearchPoint]:

@@ -58,24 +58,33 @@ class Term:
 
 
 class Imitation:
-    """A softmax is compared by its logits, and other outputs by their values. Scores and sigmoids count both ways."""
+    """A softmax is compared by its logits, and other outputs by their values. Scores and sigmoids count both ways.
+
+    An output that is not real, or that never varies on these samples, is compared by the values that it comes from.
+    """
 
     def __init__(self, student: Graph, teacher: Graph, seen: Values) -> None:
         """`seen` is what the teacher gave for a batch."""
         fed_back = {state.output for state in teacher.state}
-        self.terms = []
+        self.terms, twins = [], {node.name: node for node in student.operations}
         for name, theirs in teacher.outputs.items():
             ours, terms = student.outputs[name], []
             first, second = classifier(ours), classifier(theirs)
             if first and second and first[1] == second[1] and first[0].shape == second[0].shape:
                 terms = [Term(first[0], second[0], first[1] + 1)]
+            elif not _varies(theirs, seen):
+                pairs = ((twins.get(x.name), x) for x in _varying_sources(theirs, seen))
+                terms = [Term(twin, x) for twin, x in pairs if twin is not None and twin.shape == x.shape]
             elif (own := _sigmoid_operand(ours)) and (taught := _sigmoid_operand(theirs)) and own.shape == taught.shape:
                 terms = [Term(ours, theirs), Term(own, taught, 0, binary=True)]
-            elif theirs.is_real:
+            else:
                 terms = [Term(ours, theirs), *[Term(ours, theirs, 2)] * _holds_scores(seen[theirs])]
             share = _STATE_SHARE / len(fed_back) if name in fed_back else 1.0
             for term in terms:
-                if 0 < (unit := float(term.between(torch.zeros_like(x := seen[term.teacher]), x))) < math.inf:
+                x = seen[term.teacher]
+                # A value that an output only comes from may have any offset.
+                blank = torch.zeros_like(x) + (0 if _varies(theirs, seen) or term.axis is not None else x.mean())
+                if 0 < (unit := float(term.between(blank, x))) < math.inf:
                     self.terms.append(replace(term, unit=unit / share))
 
     def __call__(self, ours: Values, theirs: Values) -> Tensor:
@@ -127,6 +136,23 @@ def classifier(output: Node) -> tuple[Node, int] | None:
         inner = classifier(logits) if isinstance(output.op, Argmax) else None
         return inner or ((logits, output.op.axis) if logits.is_real else None)
     return None
+
+
+def _varies(node: Node, seen: Values) -> bool:
+    """Whether it is real, and has more than one value."""
+    return (
+        node.is_real
+        and not node.is_constant
+        and (seen[node].numel() == 1 or bool(seen[node].amin() != seen[node].amax()))
+    )
+
+
+def _varying_sources(output: Node, seen: Values) -> list[Node]:
+    """The nearest on each path."""
+    reached = [output]
+    for node in reached:
+        reached += (x for x in dict.fromkeys(node.inputs) if x not in reached and not _varies(node, seen))
+    return [node for node in reached if _varies(node, seen)]
 
 
 def _sigmoid_operand(output: Node) -> Node | None:
