@@ -46,3 +46,14 @@ def test_channels_that_answer_to_single_samples_say_that_others_are_unseen(teach
         model[0].bias -= 1.2
     _, rare = teacher_of(model, samples).unseen.values()
     assert rare > 0.5 and common < 0.15
+
+
+def test_the_weights_of_tokens_do_not_depend_on_the_order_in_which_they_are_asked_for(teacher_of):
+    """A replay asks in another order than a search."""
+    model = seeded(lambda: nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4)))
+    found = []
+    for order in 1, -1:
+        teacher = teacher_of(model, draws(64, 1, 5, 8))
+        found.append([teacher.row_weights(batch) for batch in teacher.fitting[::order]][::order])
+    assert len(found[0]) > 1 and found[0][0]
+    torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -67,9 +67,8 @@ def survey(units: Units, teacher: Teacher, forms: Mapping[Node, Sequence[Form]])
         if not all(moments[x].usable for x in (place.readers if isinstance(place, Group) else [place])):
             continue
         if isinstance(place, Group):
-            options = _with_unseen(
-                list(_removals(units, place, moments, probes)), max(moments[x].unseen for x in place.readers)
-            )
+            unseen = max(moments[x].unseen for x in place.readers)
+            options = _with_unseen(list(_removals(units, place, moments, probes)), unseen)
         else:
             options = [_reformed(place, form, moments[place], probes) for form in forms[place]]
         sites.append(Site(place, (Option(), *options)))

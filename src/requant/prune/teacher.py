@@ -31,7 +31,7 @@ _WORK = {"fast": 1 << 37, "normal": 1 << 39, "thorough": 1 << 41}  # In multipli
 _FEWEST, _USUAL, _MOST = 32, 320, 2048  # Samples to fit on.
 _SPARED_FROM, _MOST_JUDGING, _MOST_CHECKING = 256, 256, 64
 _LARGEST_BATCH, _BATCH_ELEMENTS, _HELD_ELEMENTS = 128, 1 << 26, 1 << 28
-_SURVEYED = 96
+_SURVEYED = 96  # Samples that show how much is unseen.
 _NOISE, _RUINED = 1e-3, 1e6  # Ratios of noise to signal.
 _PER_ELEMENT = 32  # In multiplications.
 
@@ -42,7 +42,6 @@ class Teacher:
     def __init__(self, graph: Graph, training: TrainingSet, effort: Effort, device: torch.device) -> None:
         self.graph, self.device, self.layers = graph, device, refittable(graph)
         self._network, self._generator = Network(graph, device), torch.Generator().manual_seed(0)
-        self._row_weights: dict[int, dict[str, Tensor]] = {}
         sizes = [elements(node) for node in graph.operations] or [1]
         self.work = sum(map(multiplications, graph.operations)) + _PER_ELEMENT * sum(sizes)  # For one sample.
         self._size = min(max(_BATCH_ELEMENTS // sum(sizes), 1), _LARGEST_BATCH)
@@ -99,13 +98,18 @@ class Teacher:
         return {layer: (values[layer.inputs[0]].detach(), found[layer]) for layer in layers}
 
     def row_weights(self, batch: Feed) -> dict[str, Tensor]:
-        """For one of its batches, how much each token of a linear layer matters. Padding does not at all."""
-        if id(batch) not in self._row_weights:
-            layers = [x for x in self.layers if isinstance(x.op, Linear) and x.rank > 2 and positions(x) > 1]
-            gradients = self.gradients(batch, layers, len(self._row_weights)) if layers else {}
-            sizes = {x.name: gradient[0].norm(dim=-1).flatten(1) for x, (_, gradient) in gradients.items()}
-            self._row_weights[id(batch)] = {k: (x / x.sum(1, keepdim=True)).nan_to_num(0.0) for k, x in sizes.items()}
+        """For a fitting or checking batch, how much each token of a linear layer matters. Padding does not at all."""
         return self._row_weights[id(batch)]
+
+    @cached_property
+    def _row_weights(self) -> dict[int, dict[str, Tensor]]:
+        layers = [x for x in self.layers if isinstance(x.op, Linear) and x.rank > 2 and positions(x) > 1]
+        found = {}
+        for seed, batch in enumerate((*self.fitting, *self.checking)):
+            gradients = self.gradients(batch, layers, seed) if layers else {}
+            sizes = {x.name: gradient[0].norm(dim=-1).flatten(1) for x, (_, gradient) in gradients.items()}
+            found[id(batch)] = {name: (x / x.sum(1, keepdim=True)).nan_to_num(0.0) for name, x in sizes.items()}
+        return found
 
     @cached_property
     def unseen(self) -> dict[str, float]:

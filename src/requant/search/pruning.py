@@ -58,8 +58,6 @@ class Pruning:
 
     def search(self) -> Result:
         """The best program that meets the budget, or else the nearest to it."""
-        if not self._teacher.can_judge:
-            return self._program(self._graph, False)
         try:
             uncut = self._program(self._graph, False)
         except TooLargeError:
@@ -70,7 +68,7 @@ class Pruning:
         poor = not budget.accurate(figures) or _noise(figures.sqnr) > _noise(AUTO_DB)
         if not budget.fits(figures) or (poor and self._options.searches and (budget.binds_time or budget.max_flash)):
             found = self._within_limits(uncut)  # Where it fits, cuts may still make room for wider integers.
-        elif budget.binds_accuracy and budget.met(figures) and not budget.binds_time:
+        elif budget.binds_accuracy and budget.met(figures) and not budget.binds_time and self._teacher.can_judge:
             found = self._cheapest(uncut)
         else:
             return uncut
@@ -81,7 +79,7 @@ class Pruning:
         return replace(found, curve=(*first, *point_of("Uncut", uncut), *self._curve))
 
     def _within_limits(self, uncut: Result | None) -> Result | None:
-        if (limits := self._limits(uncut)) is None:
+        if not self._teacher.can_judge or (limits := self._limits(uncut)) is None:
             return None
         budget, results = self._budget, [] if uncut is None else [uncut]
         for _ in range(_ATTEMPTS):

@@ -173,9 +173,8 @@ class Lesson:
             parameter.grad = gradient.view_as(parameter)
 
     def _imitated(self, batch: Batch, weights: Mapping[Use, Tensor], expected: Sequence[Values]) -> Tensor:
-        pairs = zip(
-            _calls(self._student, batch, weights, [x.student for x in self.imitation.terms]), expected, strict=True
-        )
+        calls = _calls(self._student, batch, weights, [term.student for term in self.imitation.terms])
+        pairs = zip(calls, expected, strict=True)
         return torch.stack([self.imitation(ours, theirs) for ours, theirs in pairs]).mean()
 
     def _on_labels(self, batch: Batch, weights: Mapping[Use, Tensor]) -> Tensor:
